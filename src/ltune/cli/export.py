@@ -1,0 +1,57 @@
+"""`ltune export`."""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+from ltune.cli.arguments import Parser
+from ltune.errors import require
+from ltune.ship.export import export
+from ltune.ship.push import check_access, push
+from ltune.ship.run import Run
+
+
+def main(command: str, arguments: list[str]) -> None:
+    parser = Parser(command)
+    parser.add_argument(
+        "--format", choices=["merged", "gguf", "adapter"], help="adapter: what fit writes when it finishes."
+    )
+    parser.add_argument("--output", type=Path, help="A folder, or a .gguf file. Default: inside RUN.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace an earlier export.")
+    parser.add_argument(
+        "--base",
+        choices=["dequantized", "original"],
+        default="dequantized",
+        help="The weights to merge into. Default: the dequantized ones, which the adapter was trained against.",
+    )
+    parser.add_argument("--gguf_type", choices=["f16", "q8_0"], default="f16", help="Default: f16.")
+    parser.add_argument("--llama_cpp", type=Path, help="A llama.cpp checkout whose converter writes the GGUF file.")
+    parser.add_argument(
+        "--push",
+        action="store_true",
+        help="Push to export.repo_id. Without --format: what is already exported.",
+    )
+    parser.add_argument("--repo_id", help="Push to this Hub repository instead.")
+    options = parser.parse_args(arguments)
+
+    run, pushing = Run(options.run), options.push or options.repo_id
+    require(
+        options.format or pushing,
+        "Say what to do: --format merged, --format gguf, --format adapter or --push.",
+    )
+    target = replace(run.written.export, repo_id=options.repo_id or run.written.export.repo_id)
+    if pushing:
+        require(target.repo_id, "The run has no export.repo_id. Give --repo_id.")
+        run.written = replace(run.written, export=target)
+        check_access(target)
+    path = options.output or (run.folder.merged if target.merge else run.result)
+    if options.format or not (options.output or (path.exists() and not run.checkpoint)):
+        kind = options.format or ("merged" if target.merge else "adapter")
+        path, check = export(
+            run, kind, options.output, options.overwrite, options.base, options.gguf_type, options.llama_cpp
+        )
+        print(f"{check}\n" * bool(check) + f"Wrote {path}")
+    if pushing:
+        require(path.exists(), f"There is nothing at {path} to push. Add --format.")
+        retry = shlex.join(["ltune", "export", options.run, "--repo_id", str(target.repo_id), "--output", str(path)])
+        print(f"Pushed to {push(path, target, retry)}")

@@ -1,0 +1,179 @@
+"""`ltune inspect`: what would be trained on, and what it would cost. It loads no weights."""
+
+import json
+import os
+import sys
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from lightning.pytorch.cli import LightningArgumentParser
+
+from ltune.cli.parser import ConfigCLI
+from ltune.config import Config
+from ltune.config.files import with_absolute_paths
+from ltune.data.module import DataModule
+from ltune.data.summary import Summary, listing, spans, summarize
+from ltune.errors import require
+from ltune.model.estimate import Estimate, estimate
+from ltune.run.atomic import replacing
+from ltune.run.trainer import device_kind
+from ltune.ship.results import as_text
+from ltune.types import Sequence
+
+_STREAM_ROWS = 10_000
+_SHOWN_CHARACTERS = 600
+
+
+class InspectCLI(ConfigCLI):
+    flags = ConfigCLI.flags | {"json", "dump", "samples", "gpu_memory"}
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--json", action="store_true", help="Print the figures as one JSON object.")
+        parser.add_argument("--dump", type=str | None, help="Write the training sequences to this file, as JSON lines.")
+        parser.add_argument("--samples", type=int, default=2, help="How many rows of each source to show.")
+        parser.add_argument("--gpu_memory", type=float | None, help="Estimate memory for a GPU of this many GiB.")
+        parser.add_argument("--ckpt_path", type=str | None, help="Accepted so that fit's command line works here.")
+
+
+def _bounded(config: Config) -> Config:
+    """A stream may have no end, so its first rows stand for it."""
+    return (
+        replace(
+            config,
+            data=replace(config.data, max_train_examples=config.data.max_train_examples or _STREAM_ROWS),
+        )
+        if config.data.streaming
+        else config
+    )
+
+
+def _steps(summary: Summary, trainer: dict[str, Any], streaming: bool) -> int:
+    limit, max_steps, epochs = trainer["limit_train_batches"], trainer["max_steps"], trainer["max_epochs"]
+    require(
+        not streaming or max_steps >= 0,
+        "data.streaming needs trainer.max_steps: a stream's length is unknown.",
+    )
+    per_epoch = summary.steps_per_epoch
+    if limit is not None:
+        per_epoch = min(limit, per_epoch) if isinstance(limit, int) else int(limit * per_epoch)
+    if max_steps < 0:
+        return per_epoch * (1 if epochs is None else epochs)
+    return max_steps if streaming or epochs in (None, -1) else min(max_steps, per_epoch * epochs)
+
+
+def _dump(data: DataModule, path: Path) -> None:
+    with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
+        for example in data.train_set:
+            for s in example:
+                file.write(
+                    json.dumps(
+                        {
+                            "source": s.source,
+                            "line": s.line,
+                            "input_ids": s.ids.tolist(),
+                            "labels": s.labels.tolist(),
+                        }
+                    )
+                    + "\n"
+                )
+
+
+def _marked(sequence: Sequence, data: DataModule, colour: bool) -> str:
+    parts = []
+    for trained, ids in spans(sequence):
+        text = data.encoder.tokenizer.decode(ids)
+        text = "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+        if len(text) > _SHOWN_CHARACTERS:
+            half = _SHOWN_CHARACTERS // 2
+            text = f"{text[:half]} [... {len(text) - 2 * half:,} characters ...] {text[-half:]}"
+        text = f"⟦{text}⟧" if trained else text
+        parts.append(f"\033[{'32' if trained else '2'}m{text}\033[0m" if colour else text)
+    return "".join(parts)
+
+
+def _samples(data: DataModule, count: int) -> list[str]:
+    colour = not os.environ.get("NO_COLOR") and (sys.stdout.isatty() or bool(os.environ.get("FORCE_COLOR")))
+    corpus = data.train_set
+    chosen = [index for n in range(len(corpus.stores)) for index in np.flatnonzero(corpus.members[:, 0] == n)[:count]]
+    return [f"--- {s.source}:{s.line}\n{_marked(s, data, colour)}" for index in chosen for s in corpus[index]]
+
+
+def _histogram(lengths: Any) -> str:
+    width = max(-(-int(lengths.max() - lengths.min() + 1) // 8), 1)
+    counts = np.bincount((lengths - lengths.min()) // width)
+    starts = int(lengths.min()) + width * np.arange(len(counts))
+    rows = [
+        [
+            f"{start:>6,} to {start + width - 1:,}",
+            f"{count:,}",
+            "#" * -(-40 * int(count) // int(counts.max())),
+        ]
+        for start, count in zip(starts, counts, strict=True)
+    ]
+    return as_text([["Tokens", "Rows", ""], *rows])
+
+
+def _report(data: DataModule, summary: Summary, steps: int, memory: Estimate, samples: int) -> str:
+    sources = [
+        [s.path, f"{s.read:,}", f"{s.kept:,}", f"{s.tokens:,}", listing(s.dropped) or "-"] for s in summary.sources
+    ]
+    checks = [
+        [
+            "Truncated answers",
+            f"{summary.truncated_answers:,} ({summary.cut_trained_tokens:,} trained tokens cut)",
+        ],
+        ["Duplicate rows", f"{summary.duplicates:,}"],
+        ["Validation rows also in training", f"{summary.val_in_train:,}"],
+        ["Steps in all", f"{steps:,}"],
+    ]
+    parts = [
+        f"The data is streamed. These figures are for its first {data.config.data.max_train_examples:,} rows at most."
+        * data.config.data.streaming,
+        "\n".join(summary.lines()),
+        as_text([["Source", "Read", "Kept", "Tokens", "Dropped"], *sources]),
+        "\n".join(["Text in ⟦ ⟧ is trained. The rest is masked.", *_samples(data, samples)]) * bool(samples),
+        _histogram(data.train_set.column("tokens")),
+        as_text(checks),
+        str(memory),
+        "\n".join(f"Warning: {warning}" for warning in [*summary.warnings(), *memory.warnings]),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def main(command: str, arguments: list[str]) -> None:
+    cli = InspectCLI(arguments, run=False, prog="ltune inspect")
+    options, trainer = cli.values, cli.trainer_options
+    require(options.gpu_memory is None or options.gpu_memory > 0, "--gpu_memory must be above 0.")
+    require(trainer["accumulate_grad_batches"] >= 1, "trainer.accumulate_grad_batches must be at least 1.")
+    data = DataModule(_bounded(with_absolute_paths(cli.settings)))
+    summary = summarize(data, trainer["accumulate_grad_batches"])
+    steps = _steps(summary, trainer, data.config.data.streaming)
+    devices = trainer["devices"]
+    ranks = trainer["num_nodes"] * (
+        len(devices) if isinstance(devices, list) else int(devices) if str(devices).isdigit() else 1
+    )
+    memory = estimate(
+        data.config,
+        data.vocabulary,
+        data.epochs(trainer["accumulate_grad_batches"]),
+        data.longest,
+        device_kind(trainer["accelerator"]),
+        trainer["precision"],
+        ranks,
+        trainer["strategy"] == "fsdp",
+        options.gpu_memory and int(options.gpu_memory * 2**30),
+    )
+    if options.dump:
+        _dump(data, Path(options.dump))
+    if options.json:
+        extra = {
+            "steps": steps,
+            "peak_memory_bytes": memory.total,
+            "memory": memory.parts,
+            "warnings": [*summary.warnings(), *memory.warnings],
+        }
+        print(json.dumps(asdict(summary) | extra, indent=2))
+    else:
+        print(_report(data, summary, steps, memory, options.samples))

@@ -1,0 +1,71 @@
+"""The entry point: it picks the command, and turns the ways a run can end into exit codes. It imports no torch."""
+
+import importlib
+import os
+import signal
+import sys
+from types import FrameType
+from typing import NoReturn
+
+from ltune import __version__
+from ltune.errors import Stopped, UserError, did_you_mean, require
+from ltune.run import ranks
+
+COMMANDS = {
+    "init": "Write a config from a preset, or by answering a few questions",
+    "convert": "Turn another trainer's recipe into an ltune config",
+    "inspect": "Show what would be trained on and what it would cost, without loading weights",
+    "fit": "Train",
+    "validate": "Measure validation loss, perplexity and token accuracy",
+    "evaluate": "Compare a run's tuned model with its base, by loss and by generation",
+    "generate": "Answer one prompt, or a file of prompts",
+    "chat": "Talk to a run's model",
+    "export": "Write a run's model as a merged folder or a GGUF file, or push it to the Hub",
+}
+
+
+def _usage() -> str:
+    commands = "".join(f"\n  {name:<10}{summary}" for name, summary in COMMANDS.items())
+    return (
+        "usage: ltune COMMAND [options]\n\nFine-tune quantized causal language models with LoRA.\n\n"
+        f"commands:{commands}\n\n`ltune COMMAND --help` lists a command's options. `ltune --version` prints the version."
+    )
+
+
+def run(arguments: list[str]) -> None:
+    name, *rest = arguments or ["--help"]
+    if name in ("-h", "--help"):
+        print(_usage())
+    elif name == "--version":
+        print(f"ltune {__version__}")
+    else:
+        require(name in COMMANDS, f"There is no command {name}.{did_you_mean(name, COMMANDS)} See `ltune --help`.")
+        command = importlib.import_module(f"ltune.cli.{'fit' if name == 'validate' else name}")
+        from ltune.cli.console import configure_logging
+
+        configure_logging()
+        command.main(name, rest)
+
+
+def _stop(number: int, _: FrameType | None) -> NoReturn:
+    raise Stopped(number)
+
+
+def main() -> None:
+    ranks.join_or_lead()
+    for number in (signal.SIGINT, signal.SIGTERM):  # while training, these finish the update and save first
+        signal.signal(number, _stop)
+    try:
+        run(sys.argv[1:])
+    except UserError as error:
+        ranks.let_leader_report()
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except Stopped:
+        if not ranks.is_follower():  # Lightning kills the leader as soon as a follower exits with an error
+            raise
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except Exception:
+        ranks.let_leader_report()
+        raise

@@ -1,0 +1,169 @@
+"""The LightningCLI that `fit`, `validate` and `inspect` share: every key of the config, and short errors."""
+
+import inspect
+import re
+import textwrap
+import warnings
+from dataclasses import MISSING, fields
+from typing import Any, NoReturn
+
+import yaml
+from jsonargparse import Namespace, set_dumper, set_loader, set_parsing_settings
+from lightning import Trainer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from ltune.config import Config
+from ltune.config.files import dump_yaml, expand_quantization, load_yaml, read_yaml
+from ltune.config.foreign import hint_for
+from ltune.config.schema import describe, flatten, keys
+from ltune.errors import UserError, did_you_mean, require
+
+set_parsing_settings(docstring_parse_attribute_docstrings=True)
+set_loader("ltune", load_yaml, exceptions=(yaml.YAMLError,))
+set_dumper("ltune", dump_yaml)
+
+KEYS = {key.name: key for key in keys()}
+_TRAINER_KEYS = [f"trainer.{name}" for name in inspect.signature(Trainer).parameters]
+_SECTIONS = {"trainer", *(name for name, key in KEYS.items() if key.section)}
+
+
+def _check_key(name: str, place: str, extra: set[str]) -> None:
+    """Below a key that holds a mapping or a class, anything may follow; its own checks take it from there."""
+    known = [*KEYS, *_TRAINER_KEYS]
+    name = name.removesuffix("+").removesuffix(".help")
+    if name in {*known, *_SECTIONS, *extra} or any(name.startswith(f"{key}.") for key in known if key not in _SECTIONS):
+        return
+    leaf = name.rpartition(".")[2]
+    namesakes = [key for key in known if key.rpartition(".")[2] == leaf]
+    hint = (
+        hint_for(leaf)
+        or did_you_mean(name, namesakes or [*known, *_SECTIONS, *extra])
+        or did_you_mean(namesakes[0] if namesakes else "", namesakes)
+    )
+    if not hint:  # it may be both misspelt and in the wrong section
+        leaves = {key.rpartition(".")[2]: key for key in known}
+        hint = re.sub(r"(\w+)\?", lambda match: f"{leaves[match[1]]}?", did_you_mean(leaf, leaves))
+    raise UserError(f"{place}: unknown key {name}.{hint or ' `ltune fit --help` lists them all.'}")
+
+
+def _checked(arguments: list[str], extra: set[str]) -> list[str]:
+    """Refuse unknown keys, in flags and in files, and spell out `--model.quantization TYPE`."""
+    result, waiting = [], list(reversed(arguments))
+    while waiting:
+        argument = waiting.pop()
+        flag, has_value, value = argument.partition("=")
+        if flag in ("-c", "--config", "--model.quantization") and (has_value or waiting):
+            value = value if has_value else waiting.pop()
+            if flag != "--model.quantization":
+                values = load_yaml(value) if value.startswith("{") else read_yaml(value)
+                for name in flatten(values):
+                    _check_key(name, value, extra)
+                result += [f"--config={value}"] if values else []
+            else:
+                options = expand_quantization(load_yaml(value))
+                result += [f"{flag}.{k}={v}" for k, v in options.items()] if options else [f"{flag}=null"]
+            continue
+        if re.fullmatch(r"--[A-Za-z][\w.+-]*", flag):
+            _check_key(flag[2:], "Command line", extra | {"config", "help", "print_config"})
+        result.append(argument)
+    return result
+
+
+def _nested_help() -> str:
+    """jsonargparse lists the keys of a section that can be null only under that section's own --help."""
+    lines = ["keys of the sections that can be null:"]
+    for name, key in KEYS.items():
+        if name.startswith(("model.quantization.", "model.lora.", "model.adapter.")):
+            default = "required" if key.default is MISSING else f"default: {dump_yaml([key.default])[2:].strip()}"
+            text = f"{key.help} ({describe(key.type)}; {default})"
+            lines += [
+                f"  --{name}",
+                textwrap.fill(text, 100, initial_indent=" " * 24, subsequent_indent=" " * 24),
+            ]
+    return "\n".join(lines)
+
+
+class ConfigParser(LightningArgumentParser):
+    def format_help(self) -> str:
+        return f"{super().format_help()}\n{_nested_help()}\n"
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        """The library's own comes after the whole usage, with every member of a union that did not fit."""
+        if required := re.search(
+            r"(?:Option|Key) ['\"](?:fit\.|validate\.)?([\w.]+)['\"] is required|arguments are required: (.+)",
+            message,
+        ):
+            raise UserError(f"{required[1] or required[2]} is required. Set it in a --config file or as a flag.")
+        name = ".".join(dict.fromkeys(re.findall(r'Parser key "(?:fit\.|validate\.)?([\w.]+)"', message)))
+        if name in KEYS:
+            values = re.findall(r"(?:Got|Given) value: (.*)", message)
+            raise UserError(f"{name} must be {describe(KEYS[name].type)}" + (f", not {values[0]}." if values else "."))
+        lines = [line.strip(" -") for line in message.splitlines()]
+        noise = (
+            "Does not validate",
+            "Subtypes",
+            "Errors",
+            "Given value type",
+            "Expected a <class 'NoneType'>",
+        )
+        raise UserError(
+            textwrap.shorten(" ".join(dict.fromkeys(line for line in lines if not line.startswith(noise))), 400)
+        )
+
+
+class ConfigCLI(LightningCLI):
+    """Parses the command line into a `Config` (`self.settings`) and the Trainer's options."""
+
+    flags: frozenset[str] = frozenset({"ckpt_path"})
+    """Keys beside the config's."""
+
+    def __init__(self, arguments: list[str], run: bool, prog: str) -> None:
+        self._arguments = arguments
+        options: dict[str, Any] = {"parser_mode": "ltune", "allow_abbrev": False, "dump_header": None}
+        usage = {"usage": "%(prog)s --config FILE [--key VALUE ...]"}
+        super().__init__(
+            trainer_defaults={"gradient_clip_val": 1.0},
+            parser_class=ConfigParser,
+            parser_kwargs={
+                "prog": prog,
+                **options,
+                **(dict.fromkeys(self.subcommands(), options | usage) if run else usage),
+            },
+            run=run,
+            save_config_callback=None,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_class_arguments(Config)
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_lightning_class_args(Trainer, "trainer")
+        parser.set_defaults({f"trainer.{name}": value for name, value in self.trainer_defaults.items()})
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings(
+                "ignore", module="lightning|jsonargparse"
+            )  # Lightning calls what jsonargparse has deprecated
+            self.config = parser.parse_args(_checked(self._arguments, set(self.flags)))
+        self.command_parser = self._parser(self.config.get("subcommand"))
+        self.values: Namespace = self.config.get(str(self.config.get("subcommand")), self.config)
+        require(0 <= self.values.seed_everything < 2**32, "seed_everything must be from 0 to 4294967295.")
+
+    def _parse_ckpt_path(self) -> None:
+        """Lightning would let a checkpoint's hyperparameters override the command line."""
+
+    def instantiate_classes(self) -> None:
+        try:
+            built = self.command_parser.instantiate(self.values)
+        except (ValueError, TypeError, ImportError) as error:
+            cause: BaseException | None = error
+            while cause and not isinstance(cause, UserError):
+                cause = cause.__cause__ or cause.__context__
+            if cause:
+                raise cause from None
+            self.command_parser.error(str(error))
+        self.settings = Config(**{option.name: built[option.name] for option in fields(Config)})
+        self.trainer_options: dict[str, Any] = dict(vars(built.trainer))

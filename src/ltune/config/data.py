@@ -1,0 +1,189 @@
+"""The `data` and `tokenizer` sections."""
+
+from dataclasses import dataclass, field, fields, replace
+from datetime import date
+from typing import Any, Literal
+
+from ltune.errors import UserError, did_you_mean, require
+
+Sources = list[str | dict[str, Any]] | dict[str, Any] | str
+"""Sources stay plain values in the config, so that an override replaces them whole."""
+
+_ROLE_SETS = ({"prompt", "response"}, {"messages"}, {"text"})
+
+
+def _check_columns(columns: object, key: str) -> None:
+    if columns is None:
+        return
+    if not isinstance(columns, dict) or not all(isinstance(name, str) for name in columns.values()):
+        raise UserError(f"{key} maps roles to column names, as in {{prompt: question, response: answer}}.")
+    roles = ("prompt", "response", "system", "text", "messages")
+    for role in columns:
+        require(role in roles, f"{key}.{role} is not one of {', '.join(roles)}.{did_you_mean(role, roles)}")
+    require(
+        set(columns) - {"system"} in (set(), *_ROLE_SETS) and set(columns) != {"system", "text"},
+        f"{key} needs prompt and response, or messages, or text alone; it has {', '.join(columns)}.",
+    )
+
+
+@dataclass(frozen=True)
+class Source:
+    """One entry of `data.train` or `data.val`."""
+
+    path: str
+    """A file, folder, glob, save_to_disk folder or Hub id."""
+    subset: str | None = None
+    """A Hub dataset's configuration."""
+    split: str | None = None
+    """null: train for data.train; validation or test for data.val."""
+    revision: str | None = None
+    """A Hub dataset's branch, tag or commit."""
+    fraction: float = 1.0
+    """Use the first floor(fraction x N) rows. Above 1, rows repeat."""
+    max_examples: int | None = None
+    """Use a seeded random sample of this many rows from each file."""
+    columns: dict[str, str] | None = None
+    """Replaces data.columns for this source."""
+
+    @classmethod
+    def parse(cls, entry: str | dict[str, Any], key: str) -> "Source":
+        values = {"path": entry} if isinstance(entry, str) else entry
+        names = [option.name for option in fields(cls)]
+        for name in values:
+            require(name in names, f"{key}: a source has no key {name}.{did_you_mean(name, names)}")
+        require(values.get("path"), f"{key}: a source needs a path, as in {{path: data.jsonl}}.")
+        source = cls(**values)
+        for name in ("path", "subset", "split", "revision"):
+            require(isinstance(values.get(name), str | None), f"{key}: {name} must be text. Quote it.")
+        require(
+            isinstance(source.fraction, int | float) and 0 <= source.fraction < float("inf"),
+            f"{key}: the fraction of {source.path} must be a number from 0 up, not {source.fraction}.",
+        )
+        require(
+            source.max_examples is None or (isinstance(source.max_examples, int) and source.max_examples > 0),
+            f"{key}: max_examples of {source.path} must be a whole number above 0.",
+        )
+        _check_columns(source.columns, f"{key}: columns")
+        return source
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    """The data and how it is batched."""
+
+    train: Sources
+    """A source or a list of them: a path, or {path, subset, split, revision, fraction, max_examples, columns}."""
+    val: Sources | None = None
+    """Validation sources, in the same form."""
+    val_size: int | float = 0
+    """Without val: hold out this fraction (below 1) or count of train."""
+    columns: dict[str, str] | None = None
+    """Maps prompt, response, system, text or messages to a column or a "{a} {b}" pattern. null: detect."""
+    system_prompt: str | None = None
+    """The system message of conversations that have none."""
+    cutoff_len: int = 2048
+    """The most tokens in a sequence."""
+    truncation: Literal["right", "left", "drop"] = "right"
+    """The side of a longer sequence that is cut, or drop for the whole row."""
+    train_on: Literal["responses", "last_response", "all"] = "responses"
+    """Which tokens of a conversation are trained."""
+    packing: bool = False
+    """Fill rows of cutoff_len tokens with examples, which stay isolated from each other."""
+    global_batch_size: int = 16
+    """Examples (packed: rows) in a batch, over all devices."""
+    micro_batch_tokens: Literal["auto"] | int = "auto"
+    """The most tokens in one forward pass. It changes time and memory, never the update."""
+    micro_batch_size: int | None = None
+    """The most examples in one forward pass."""
+    shuffle: bool = True
+    """Draw a new order for each epoch."""
+    seed: int | None = None
+    """The seed of order, samples and the held-out split. null: seed_everything."""
+    max_train_examples: int | None = None
+    """Train on this many examples: a seeded sample, or the first ones when not shuffling or when streaming."""
+    max_val_examples: int | None = None
+    """Validate on this many examples, chosen in the same way."""
+    streaming: bool = False
+    """Read and tokenize while training, in constant memory. Needs trainer.max_steps."""
+    shuffle_buffer: int = 2048
+    """Rows of a stream that are shuffled and packed together."""
+    on_error: Literal["fail", "skip"] = "fail"
+    """skip: drop and count bad rows."""
+    remove_stop_words: bool = False
+    """Leave stop words and punctuation out of Llama2Vec's targets."""
+    preprocessing_workers: int | None = None
+    """Processes that tokenize. null: this one."""
+    cache_dir: str | None = None
+    """Where tokenized data goes. null: the folder ltune in the Hugging Face cache."""
+
+    def __post_init__(self) -> None:
+        for name in (
+            "global_batch_size",
+            "micro_batch_tokens",
+            "micro_batch_size",
+            "max_train_examples",
+            "max_val_examples",
+            "shuffle_buffer",
+            "preprocessing_workers",
+        ):
+            value = getattr(self, name)
+            require(value in (None, "auto") or value >= 1, f"data.{name} must be at least 1, not {value}.")
+        require(self.cutoff_len >= 2, f"data.cutoff_len must be at least 2, not {self.cutoff_len}.")
+        require(self.seed is None or self.seed >= 0, f"data.seed must not be negative; it is {self.seed}.")
+        require(
+            0 <= self.val_size < 1 or (self.val_size >= 1 and self.val_size % 1 == 0),
+            f"data.val_size is a fraction below 1 or a whole count, not {self.val_size}.",
+        )
+        require(
+            not (self.val and self.val_size),
+            "data.val and data.val_size are both set. Set data.val to null or data.val_size to 0.",
+        )
+        require(
+            not (self.streaming and self.val_size),
+            "data.val_size cannot split a stream. Give validation data in data.val.",
+        )
+        _check_columns(self.columns, "data.columns")
+        require(self.sources("train"), "data.train is empty. Name a file, a folder or a Hub dataset.")
+        for source in self.sources("val"):
+            require(
+                source.fraction == 1,
+                f"data.val: {source.path} has a fraction, but validation data is used whole. "
+                "Use max_examples or data.max_val_examples.",
+            )
+
+    def sources(self, part: Literal["train", "val"]) -> list[Source]:
+        """The sources of one part, each with the columns that apply to it."""
+        value = getattr(self, part) or []
+        entries = value if isinstance(value, list) else [value]
+        sources = [Source.parse(entry, f"data.{part}") for entry in entries]
+        return [source if source.columns is not None else replace(source, columns=self.columns) for source in sources]
+
+
+@dataclass(frozen=True)
+class TokenizerConfig:
+    """The tokenizer and the chat template."""
+
+    name_or_path: str | None = None
+    """Its Hub id or folder. null: that of model.adapter, if it has one, else the model's."""
+    use_fast: bool = True
+    """false asks for the Python implementation, where transformers has one."""
+    chat_template: str | None = None
+    """plain, chatml, none, a .jinja file or Jinja text. null: the tokenizer's, else plain."""
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Variables for the template, such as enable_thinking."""
+    template_date: str | None = None
+    """The date (YYYY-MM-DD) for templates that print one. null: the day on which the run started."""
+    pad_token: str | None = None
+    """A token, or eos or unk. null: the tokenizer's, else eos."""
+    padding_side: Literal["right", "left"] = "right"
+    """The side that is padded when model.speed.flatten is off. It is saved with the tokenizer."""
+    add_tokens: list[str] = field(default_factory=list)
+    """Special tokens to add. Their embeddings are trained and saved."""
+
+    def __post_init__(self) -> None:
+        require(all(self.add_tokens), "tokenizer.add_tokens holds an empty token. Remove it.")
+        if self.template_date is not None:
+            try:
+                date.fromisoformat(self.template_date)
+            except ValueError:
+                raise UserError(f"tokenizer.template_date must be YYYY-MM-DD, not {self.template_date}.") from None

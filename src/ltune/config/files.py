@@ -1,0 +1,137 @@
+"""Configs as YAML files, and the paths inside them."""
+
+import dataclasses
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jsonargparse import ArgumentError, ArgumentParser
+
+from ltune.config.data import Sources
+from ltune.config.run import Config
+from ltune.errors import UserError
+
+_TEXT_KEYS = {"revision", "code_revision", "template_date", "subset", "split"}
+_TAG = "tag:yaml.org,2002:"
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML as people mean it: 2e-4 is a number, a commit or a date is text, and no key comes twice."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                continue
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+            seen.add(key.value)
+            if key.value in _TEXT_KEYS and isinstance(value, yaml.ScalarNode) and value.tag != _TAG + "null":
+                value.tag = _TAG + "str"
+        return super().construct_mapping(node, deep)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes the text that `_Loader` would read as a number."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+for _class in (_Loader, _Dumper):
+    _class.add_implicit_resolver(_TAG + "float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
+_Dumper.add_representer(tuple, yaml.SafeDumper.represent_list)
+_Loader.add_constructor(_TAG + "timestamp", yaml.SafeLoader.construct_yaml_str)
+
+
+def expand_quantization(value: Any) -> Any:
+    """Spell out the short forms of `model.quantization`."""
+    if value is False or (isinstance(value, str) and value.lower() in ("none", "null")):
+        return None
+    return {"type": value} if isinstance(value, str) else value
+
+
+def load_yaml(text: str) -> Any:
+    values = yaml.load(text, _Loader)
+    model = values.get("model") if isinstance(values, dict) else None
+    if isinstance(model, dict) and "quantization" in model:
+        model["quantization"] = expand_quantization(model["quantization"])
+    return values
+
+
+def dump_yaml(values: Any) -> str:
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=110)
+
+
+def read_yaml(path: str | Path) -> dict[str, Any]:
+    try:
+        values = load_yaml(Path(path).read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{path}{line}: this is not valid YAML: {error.problem}.") from None
+    except (UnicodeDecodeError, yaml.YAMLError):
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    if not isinstance(values, dict | None):
+        raise UserError(f"{path} must hold keys and values, such as `model: {{name_or_path: ...}}`.")
+    return values or {}
+
+
+def read_config(path: str | Path) -> Config:
+    """The `Config` in a YAML file. The keys that belong to Lightning are left out."""
+    values = {k: v for k, v in read_yaml(path).items() if k not in ("trainer", "ckpt_path")}
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_class_arguments(Config)
+    try:
+        return Config(**vars(parser.instantiate(parser.parse_object(values))))
+    except ArgumentError as error:
+        raise UserError(f"{path}: {error}") from None
+
+
+def _absolute(path: str | None) -> str | None:
+    return path and str(Path(path).expanduser().resolve())
+
+
+def _absolute_if_local(name: str | None) -> str | None:
+    """Hub ids and literal text pass unchanged."""
+    try:
+        return _absolute(name) if name and Path(name).expanduser().exists() else name
+    except (OSError, ValueError, RuntimeError):  # text that no file system takes for a name
+        return name
+
+
+def _absolute_sources(sources: Any) -> Sources | None:
+    if isinstance(sources, list):
+        return [_absolute_sources(source) for source in sources]  # type: ignore[misc]
+    if isinstance(sources, dict):
+        return sources | {"path": _absolute_sources(sources["path"])}
+    return _absolute(sources) if sources and re.search(r"[*?[]", sources) else _absolute_if_local(sources)
+
+
+def with_absolute_paths(config: Config) -> Config:
+    """The same config, made independent of the working directory."""
+
+    def convert(section: Any, **converters: Any) -> Any:
+        return dataclasses.replace(section, **{k: f(getattr(section, k)) for k, f in converters.items()})
+
+    local = _absolute_if_local
+    return convert(
+        config,
+        output_dir=_absolute,
+        model=lambda model: convert(
+            model,
+            name_or_path=local,
+            config_name_or_path=local,
+            cache_dir=_absolute,
+            adapter=lambda adapter: adapter and convert(adapter, name_or_path=local),
+        ),
+        tokenizer=lambda tokenizer: convert(
+            tokenizer,
+            name_or_path=local,
+            chat_template=lambda name: local(name) if name and name.endswith(".jinja") else name,
+        ),
+        data=lambda data: convert(data, train=_absolute_sources, val=_absolute_sources, cache_dir=_absolute),
+        export=lambda export: convert(export, readme=local),
+    )

@@ -1,0 +1,2 @@
+def hint_for(name: str) -> str:
+    return ""

@@ -1,0 +1,145 @@
+"""The `model` section."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ltune.errors import require
+
+Switch = Literal["auto"] | bool
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+
+
+@dataclass(frozen=True)
+class QuantizationConfig:
+    """How the frozen weights are stored."""
+
+    type: Literal["nf4", "fp4", "int8"] = "nf4"
+    """The storage format. int8 is weight-only."""
+    double_quant: bool = False
+    """Quantize the 4-bit scales too, which saves 0.4 bits a weight."""
+    compute_dtype: Dtype = "auto"
+    """The dtype of the quantized layers' products. auto: model.dtype."""
+
+    def __post_init__(self) -> None:
+        require(
+            not (self.double_quant and self.type == "int8"),
+            "model.quantization.double_quant is for nf4 and fp4. Turn it off, or choose one of them.",
+        )
+
+
+@dataclass(frozen=True)
+class LoraConfig:
+    """The adapter to train."""
+
+    r: int = 16
+    """The rank."""
+    alpha: int | float = 32
+    """The adapter's output is scaled by alpha / r."""
+    dropout: float = 0.0
+    """Dropout on the adapter's input."""
+    target_modules: list[str] | str | None = "all-linear"
+    """Layer names, a regular expression, all-linear, or null for PEFT's choice for the architecture."""
+    modules_to_save: list[str] = field(default_factory=list)
+    """Modules that are trained whole and saved with the adapter."""
+    bias: Literal["none", "all", "lora_only"] = "none"
+    """Which biases are trained."""
+    use_rslora: bool = False
+    """Scale by alpha / sqrt(r)."""
+    use_dora: bool = False
+    """Also learn a magnitude for each output (DoRA)."""
+
+    def __post_init__(self) -> None:
+        require(self.r >= 1, f"model.lora.r must be at least 1, not {self.r}.")
+        require(self.alpha > 0, f"model.lora.alpha must be above 0, not {self.alpha}.")
+        require(0 <= self.dropout < 1, f"model.lora.dropout must be from 0 to below 1, not {self.dropout}.")
+        require(
+            self.target_modules not in ([], ""),
+            "model.lora.target_modules is empty. Name some layers, or use all-linear.",
+        )
+
+
+@dataclass(frozen=True)
+class AdapterConfig:
+    """An existing adapter to start from."""
+
+    name_or_path: str
+    """Its Hub id or folder."""
+    revision: str = "main"
+    """Its branch, tag or commit."""
+    merge: bool = False
+    """true: fold it into the base and train a new adapter. false: go on training it, in its own shape."""
+
+
+@dataclass(frozen=True)
+class SpeedConfig:
+    """Speed-ups. auto uses each one that passes the start-up check; with true, a failure is an error."""
+
+    flatten: Switch = "auto"
+    """Run a micro-batch as one flat row, without padding."""
+    share_prefixes: Switch = "auto"
+    """Compute a prefix that examples share once per micro-batch. Needs flatten."""
+    fused_loss: Switch = "auto"
+    """Compute logits for trained positions only, a chunk at a time."""
+    fused_lora: Switch = "auto"
+    """Run each LoRA layer as one autograd function."""
+    compile: Switch = "auto"
+    """Compile the element-wise layers. auto: when the run is long enough to repay it."""
+
+    def __post_init__(self) -> None:
+        require(
+            not (self.share_prefixes is True and self.flatten is False),
+            "model.speed.share_prefixes: true needs model.speed.flatten. Set one of them to auto.",
+        )
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The model and how it is tuned."""
+
+    name_or_path: str
+    """The base model's Hub id or folder."""
+    revision: str = "main"
+    """Its branch, tag or commit."""
+    code_revision: str | None = None
+    """The revision of its remote code, if that differs."""
+    config_name_or_path: str | None = None
+    """Take the architecture's config from this Hub id, folder or file."""
+    from_scratch: bool = False
+    """Start from random weights. Needs lora and quantization null."""
+    trust_remote_code: bool = False
+    """Run Python code from the model's repository."""
+    cache_dir: str | None = None
+    """Where downloads go. null: the Hugging Face cache."""
+    dtype: Dtype = "auto"
+    """The dtype of frozen weights and of computation. auto: trainer.precision's, else what is fast here."""
+    attention: Literal["auto", "sdpa", "eager", "flash_attention_2"] = "auto"
+    """The attention implementation."""
+    gradient_checkpointing: Switch = "auto"
+    """Recompute activations in the backward pass. auto: only when memory needs it."""
+    quantization: QuantizationConfig | None = field(default_factory=QuantizationConfig)
+    """null or none: off. A bare type, such as int8, works too."""
+    lora: LoraConfig | None = field(default_factory=LoraConfig)
+    """null: train all weights."""
+    adapter: AdapterConfig | None = None
+    """Start from an existing adapter."""
+    speed: SpeedConfig = field(default_factory=SpeedConfig)
+    """Speed-ups."""
+
+    def __post_init__(self) -> None:
+        require(
+            not (self.from_scratch and (self.lora or self.quantization or self.adapter)),
+            "model.from_scratch trains all weights. Set model.lora, model.quantization and model.adapter to null.",
+        )
+        require(
+            self.lora or not self.quantization,
+            "Quantized weights cannot be trained, and model.lora is null. Keep model.lora, "
+            "or set model.quantization to null to train all weights.",
+        )
+        require(
+            self.lora or not self.adapter or self.adapter.merge,
+            "model.lora is null, so model.adapter cannot go on training. Set model.adapter.merge to true.",
+        )
+        require(
+            self.code_revision is None or self.trust_remote_code,
+            "model.code_revision selects remote code. Set model.trust_remote_code to true, or remove it.",
+        )

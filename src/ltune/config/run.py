@@ -1,0 +1,143 @@
+"""The `optimizer`, `checkpoint` and `export` sections, and the whole config."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ltune.config.data import DataConfig, TokenizerConfig
+from ltune.config.model import ModelConfig
+from ltune.errors import require
+
+OptimizerName = Literal["adamw", "adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit", "lion_8bit", "adafactor", "sgd"]
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    """The optimizer and its learning-rate schedule."""
+
+    name: OptimizerName = "adamw"
+    """The algorithm."""
+    lr: float = 2e-4
+    """The peak learning rate."""
+    betas: tuple[float, float] = (0.9, 0.999)
+    """The decay rates of Adam's and Lion's moving averages."""
+    eps: float = 1e-8
+    """Adam's epsilon."""
+    weight_decay: float = 0.0
+    """Weight decay. Biases and norms get none."""
+    schedule: str = "cosine"
+    """Any transformers scheduler that needs no metric. constant honours warm-up."""
+    schedule_kwargs: dict[str, Any] = field(default_factory=dict)
+    """The scheduler's own arguments, such as min_lr."""
+    warmup_ratio: float = 0.03
+    """The share of all steps that warm up."""
+    warmup_steps: int | None = None
+    """The number of warm-up steps. It wins over the ratio."""
+    lora_plus_ratio: float | None = None
+    """Multiplies the learning rate of the LoRA B matrices (LoRA+)."""
+
+    def __post_init__(self) -> None:
+        for name in ("lr", "eps", "weight_decay", "warmup_steps"):
+            value = getattr(self, name) or 0
+            require(0 <= value < float("inf"), f"optimizer.{name} must be a number from 0 up, not {value}.")
+        require(all(0 <= beta < 1 for beta in self.betas), "optimizer.betas must be from 0 to below 1.")
+        require(
+            0 <= self.warmup_ratio <= 1,
+            "optimizer.warmup_ratio must be from 0 to 1. For a count, use optimizer.warmup_steps.",
+        )
+        require(
+            self.lora_plus_ratio is None or self.lora_plus_ratio > 0,
+            "optimizer.lora_plus_ratio must be above 0.",
+        )
+        require(
+            self.name not in ("sgd", "adafactor") or tuple(self.betas) == OptimizerConfig.betas,
+            f"{self.name} has no betas. Remove optimizer.betas.",
+        )
+        require(
+            "adam" in self.name or self.eps == OptimizerConfig.eps,
+            f"{self.name} takes no eps. Remove optimizer.eps.",
+        )
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    """When checkpoints are written."""
+
+    every: Literal["epoch", "never"] | int = "epoch"
+    """epoch, never, or a number of steps. The last step is saved too, unless never."""
+    keep: int = 2
+    """How many of the newest checkpoints stay."""
+
+    def __post_init__(self) -> None:
+        require(
+            isinstance(self.every, str) or self.every >= 1,
+            f"checkpoint.every must be epoch, never or at least 1, not {self.every}.",
+        )
+        require(self.keep >= 1, f"checkpoint.keep must be at least 1, not {self.keep}.")
+
+
+@dataclass(frozen=True)
+class ExportConfig:
+    """What fit writes when it ends."""
+
+    weights: Literal["last", "best"] = "last"
+    """best: the weights of the step with the lowest val/loss."""
+    merge: bool = False
+    """Also write merged/, a model that loads without PEFT."""
+    repo_id: str | None = None
+    """Push the result to this Hub repository."""
+    private: bool = True
+    """Create that repository as a private one."""
+    readme: str | None = None
+    """Text, or a file, to place in the model card."""
+
+
+@dataclass(frozen=True)
+class Config:
+    """Everything that defines a run, apart from Lightning's `trainer` section."""
+
+    model: ModelConfig
+    """The model and how it is tuned."""
+    data: DataConfig
+    """The data and how it is batched."""
+    tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
+    """The tokenizer and the chat template."""
+    objective: Literal["next_token", "llama2vec"] = "next_token"
+    """The loss. llama2vec adapts the model to make retrieval embeddings."""
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    """The optimizer and its learning-rate schedule."""
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    """When checkpoints are written."""
+    export: ExportConfig = field(default_factory=ExportConfig)
+    """What fit writes when it ends."""
+    output_dir: str | None = None
+    """The run folder. null: runs/<model name>-<time>."""
+    seed_everything: int = 42
+    """The seed of initial weights and dropout, and of the data unless data.seed is set."""
+
+    def __post_init__(self) -> None:
+        require(0 <= self.seed_everything < 2**32, "seed_everything must be from 0 to 4294967295.")
+        require(
+            self.model.lora or self.optimizer.lora_plus_ratio is None,
+            "optimizer.lora_plus_ratio needs model.lora. Remove it to train all weights.",
+        )
+        require(
+            self.model.lora or not self.export.merge,
+            "export.merge needs model.lora. When all weights train, model/ is already a whole model.",
+        )
+        require(
+            self.objective == "llama2vec" or not self.data.remove_stop_words,
+            "data.remove_stop_words changes Llama2Vec's targets only. Remove it, or set objective: llama2vec.",
+        )
+        if self.export.weights == "best":
+            require(
+                self.data.val or self.data.val_size,
+                "export.weights: best needs validation. Set data.val or data.val_size.",
+            )
+            require(
+                self.checkpoint.every != "never",
+                "export.weights: best keeps the best step as a checkpoint, but checkpoint.every is never.",
+            )
+
+    @property
+    def data_seed(self) -> int:
+        return self.seed_everything if self.data.seed is None else self.data.seed

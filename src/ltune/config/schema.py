@@ -1,0 +1,74 @@
+"""The config seen as dotted keys: for help text, hints and comparisons."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from types import NoneType, UnionType
+from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
+
+from docstring_parser import parse_from_object
+
+from ltune.config.run import Config
+
+
+class Key(NamedTuple):
+    name: str
+    type: Any
+    default: Any
+    """`dataclasses.MISSING` for a required key."""
+    help: str
+    section: type | None
+    """The dataclass that holds the keys below this one, if any."""
+
+
+def keys(section: type = Config, prefix: str = "") -> Iterator[Key]:
+    """Every key, each section before its contents."""
+    texts = {entry.arg_name: entry.description or "" for entry in parse_from_object(section).params}
+    for option in dataclasses.fields(section):
+        members = (option.type, *get_args(option.type))
+        inner = next((m for m in members if isinstance(m, type) and dataclasses.is_dataclass(m)), None)
+        default = option.default_factory() if callable(option.default_factory) else option.default
+        yield Key(prefix + option.name, option.type, default, texts[option.name], inner)
+        if inner:
+            yield from keys(inner, f"{prefix}{option.name}.")
+
+
+def describe(hint: Any) -> str:
+    """A type in the words of someone who writes YAML."""
+    origin = get_origin(hint)
+    if origin is Literal:
+        return " | ".join(map(str, get_args(hint)))
+    if origin in (Union, UnionType):
+        return " | ".join(dict.fromkeys(map(describe, get_args(hint))))
+    words = {
+        bool: "true | false",
+        int: "integer",
+        float: "number",
+        str: "text",
+        list: "list",
+        tuple: "pair",
+        NoneType: "null",
+    }
+    return words.get(origin or hint, "mapping")
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested mappings as one mapping with dotted keys."""
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        if isinstance(value, Mapping) and value:
+            flat |= flatten(value, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}"] = list(value) if isinstance(value, tuple) else value
+    return flat
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse of `flatten`."""
+    values: dict[str, Any] = {}
+    for key, value in flat.items():
+        *path, name = key.split(".")
+        section = values
+        for part in path:
+            section = section.setdefault(part, {})
+        section[name] = value
+    return values

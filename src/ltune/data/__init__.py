@@ -1,0 +1,1 @@
+"""From files to steps: sources -> formats -> encode -> cache -> corpus or stream -> order."""

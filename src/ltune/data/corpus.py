@@ -1,0 +1,104 @@
+"""The training and validation sets: sources mixed by fraction, split and capped."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ltune.config import Config
+from ltune.data.cache import Store
+from ltune.data.records import Record
+from ltune.errors import UserError, require
+from ltune.types import Example
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """A choice of examples from stores, in source order."""
+
+    stores: list[Store]
+    members: NDArray[np.int64]
+    """[examples, 2]: the store, and the index in it."""
+    left_out: dict[str, NDArray[np.int64]] = field(default_factory=dict)
+    """For each reason, how many examples of each store it removed."""
+
+    @classmethod
+    def mix(cls, stores: list[Store]) -> "Corpus":
+        """Every store's examples, repeated where its fraction is above 1."""
+        parts = []
+        for number, store in enumerate(stores):
+            indices = np.arange(len(store.examples))
+            if store.reader.source.fraction > 1:
+                copies, rest = divmod(store.reader.rows_for(store.reader.source.fraction), store.available)
+                indices = np.concatenate([np.tile(indices, copies), indices[store.examples["row"] < rest]])
+            parts.append(np.stack([np.full_like(indices, number), indices], axis=1))
+        return cls(stores, np.concatenate(parts))
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def __getitem__(self, index: int) -> Example:
+        store, position = self.members[index]
+        return self.stores[store][position]
+
+    def __iter__(self) -> Iterator[Example]:
+        return (self[index] for index in range(len(self)))
+
+    def column(self, name: str) -> NDArray[Any]:
+        """One fact about each example, such as `tokens`, without touching the tokens themselves."""
+        return np.concatenate(
+            [store.examples[name][self.members[self.members[:, 0] == n, 1]] for n, store in enumerate(self.stores)]
+        )
+
+    def records(self, system_prompt: str | None) -> Iterator[tuple[str, int, Record]]:
+        """Each example's source, line and record, read again from its file."""
+        rows = self.column("row")
+        for number, store in enumerate(self.stores):
+            reader, wanted = store.reader, set(rows[self.members[:, 0] == number].tolist())
+            chosen = (selected for selected in reader.select(reader.source.fraction) if selected.index in wanted)
+            for table, _, row in islice(chosen, len(wanted)):
+                assert isinstance(row.value, dict)
+                yield reader.tables[table].name, row.line, reader.shape(table).read(row.value, system_prompt)
+
+    def keep(self, mask: NDArray[np.bool_], reason: str) -> "Corpus":
+        removed = np.bincount(self.members[~mask, 0], minlength=len(self.stores))
+        return replace(self, members=self.members[mask], left_out=self.left_out | {reason: removed})
+
+    def dropped(self, number: int) -> Counter[str]:
+        """Why rows of one store are not here."""
+        store = self.stores[number]
+        unselected = {"outside fraction or max_examples": store.available - store.tally.read}
+        left_out = {reason: int(counts[number]) for reason, counts in self.left_out.items()}
+        return store.tally.dropped + Counter(unselected | left_out)
+
+    def cap(self, limit: int | None, key: str, config: Config) -> "Corpus":
+        if limit is None or limit >= len(self):
+            return self
+        # Files are often sorted by label, and the first rows of one would be a poor sample.
+        random = np.random.default_rng([config.data_seed, 1])
+        ranks = random.permutation(len(self)) if config.data.shuffle else np.arange(len(self))
+        return self.keep(ranks < limit, f"over {key}")
+
+    def hold_out(self, size: float, seed: int) -> tuple["Corpus", "Corpus"]:
+        """The training and the validation part. A row that `fraction` repeats is never in both."""
+        rows, row_of_member = np.unique(self.members, axis=0, return_inverse=True)
+        count = max(round(size * len(rows)), 1) if size < 1 else int(size)
+        require(
+            count < len(rows),
+            f"data.val_size holds out {count} of {len(rows)} examples, which leaves none. Lower it.",
+        )
+        held = np.random.default_rng([seed, 2]).permutation(len(rows)) < count
+        return self.keep(~held[row_of_member.ravel()], "held out for validation"), Corpus(self.stores, rows[held])
+
+    def require_examples(self, key: str) -> None:
+        if len(self):
+            return
+        reasons = sum(map(self.dropped, range(len(self.stores))), Counter[str]())
+        places = [place for store in self.stores for place in (store.tally.errors + store.tally.places)[:2]]
+        advice = " Raise data.cutoff_len, or set data.truncation to left." if "cutoff_len" in str(reasons) else ""
+        listing = ", ".join(f"{reason} ({count})" for reason, count in reasons.items())
+        raise UserError("\n  ".join([f"{key}: no rows are left. Dropped: {listing}.{advice}", *places]))

@@ -1,0 +1,70 @@
+"""A row as it is read, and what can go wrong with one."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ltune.errors import UserError
+
+MAX_ROW_CHARACTERS = 2**24
+MAX_NESTING = 100
+SHOWN_ROWS = 10
+
+
+class BadRow(Exception):
+    """A row that cannot be trained on as it stands. `reason` is counted; `detail` is for this row."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(reason, detail)
+        self.reason, self.detail = reason, detail
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.detail}" if self.detail else self.reason
+
+
+class Unusable(BadRow):
+    """A sound row that the settings leave nothing of. It is dropped and counted, and never fails a run."""
+
+
+def too_large() -> BadRow:
+    return BadRow("row too large", f"the limit is {MAX_ROW_CHARACTERS:,} characters; split it")
+
+
+class Row(NamedTuple):
+    line: int
+    """Where the row starts in a text file; its number, from 1, in other tables."""
+    value: dict[str, Any] | BadRow
+
+
+def column_key(name: str) -> str:
+    """Column names match whatever their case and spacing."""
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+@dataclass
+class Tally:
+    """Accounts for every row: read = kept + dropped."""
+
+    read: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)
+    places: list[str] = field(default_factory=list)
+    """`file:line: reason` for the first dropped rows."""
+    errors: list[str] = field(default_factory=list)
+    """The same for the first bad rows."""
+
+    @property
+    def kept(self) -> int:
+        return self.read - self.dropped.total()
+
+    def drop(self, source: str, line: int, fault: BadRow) -> None:
+        self.dropped[fault.reason] += 1
+        places = self.places if isinstance(fault, Unusable) else self.errors
+        if len(places) < SHOWN_ROWS:
+            places.append(f"{source}:{line}: {fault}")
+
+    def raise_errors(self) -> None:
+        if self.errors:
+            count = f"The first {SHOWN_ROWS} bad rows" if len(self.errors) == SHOWN_ROWS else "Bad rows"
+            lines = "".join(f"\n  {error}" for error in self.errors)
+            raise UserError(f"{count}:{lines}\nFix them, or set data.on_error to skip to drop and count them.")

@@ -1,0 +1,198 @@
+"""From a `Source` to tables of rows: files, folders, globs, `save_to_disk` folders and the Hub."""
+
+import glob
+import logging
+import re
+from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+import xxhash
+
+from ltune.config import Source
+from ltune.data.csv_files import read_csv
+from ltune.data.json_files import read_json
+from ltune.data.rows import Row
+from ltune.data.text_files import CHUNK, read_text
+from ltune.errors import UserError, did_you_mean, first_line, require
+from ltune.hub import explain
+
+log = logging.getLogger(__name__)
+
+_JSON, _CSV = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv")
+SUFFIXES = (*_JSON, *_CSV, ".parquet", ".txt")
+_DEFAULT_SPLITS = {"train": ("train",), "val": ("validation", "val", "dev", "test")}
+
+
+class Table(Protocol):
+    """Rows that can be read any number of times, always in the same order."""
+
+    name: str
+
+    def rows(self) -> Iterator[Row]: ...
+
+    @property
+    def size(self) -> int | None:
+        """The number of rows, unless only a download would tell."""
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes when the content does."""
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _hash_files(paths: Iterable[Path]) -> str:
+    digest = xxhash.xxh3_128()
+    for path in paths:
+        try:
+            with path.open("rb") as file:
+                while chunk := file.read(CHUNK):
+                    digest.update(chunk)
+        except OSError as error:
+            raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    return digest.hexdigest()
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every object of a column all the keys that any of them has, filled with nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and value and isinstance(value[0], dict | list):
+        return [_without_nulls(item) for item in value]
+    return value
+
+
+def _arrow_rows(values: Iterable[dict[str, Any]]) -> Iterator[Row]:
+    for number, row in enumerate(values, 1):
+        yield Row(number, {name: _without_nulls(value) for name, value in row.items()})
+
+
+class FileTable:
+    def __init__(self, path: Path, known_columns: Collection[str]) -> None:
+        self.path, self.name, self._known_columns = path, str(path), known_columns
+
+    def rows(self) -> Iterator[Row]:
+        suffix = _suffix(self.path)
+        if suffix in _JSON:
+            return read_json(self.path)
+        if suffix in _CSV:
+            return read_csv(self.path, self._known_columns)
+        return self._parquet_rows() if suffix == ".parquet" else read_text(self.path)
+
+    def _parquet_rows(self) -> Iterator[Row]:
+        import pyarrow
+        from pyarrow import parquet
+
+        try:
+            with parquet.ParquetFile(self.path) as file:
+                yield from _arrow_rows(row for batch in file.iter_batches(1024) for row in batch.to_pylist())
+        except (pyarrow.ArrowException, OSError) as error:
+            raise UserError(f"Cannot read {self.path} as Parquet: {first_line(error)}") from None
+
+    @cached_property
+    def size(self) -> int:
+        return sum(1 for _ in self.rows())
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return _suffix(self.path) + _hash_files([self.path])
+
+
+class DatasetTable:
+    """One split of a `datasets` dataset, on disk or streamed."""
+
+    def __init__(self, name: str, dataset: Any) -> None:
+        self.name, self._dataset = name, dataset.with_format(None)
+
+    def rows(self) -> Iterator[Row]:
+        return _arrow_rows(self._dataset)
+
+    @property
+    def size(self) -> int | None:
+        if hasattr(self._dataset, "__len__"):
+            return len(self._dataset)
+        split = (self._dataset.info.splits or {}).get(str(self._dataset.split))
+        return (split and split.num_examples) or None
+
+    @cached_property
+    def fingerprint(self) -> str:
+        if files := getattr(self._dataset, "cache_files", None):
+            return _hash_files(Path(file["filename"]) for file in files)
+        # A stream's content is out of reach, so its name and its first rows stand for it.
+        head = [row for row, _ in zip(self.rows(), range(100), strict=False)]
+        return xxhash.xxh3_128_hexdigest(repr((self.name, self.size, head)).encode())
+
+
+def _choose_split(source: Source, splits: Any, part: str) -> Table:
+    wanted = (source.split,) if source.split else _DEFAULT_SPLITS[part]
+    split = next((name for name in wanted if name in splits), None)
+    require(
+        split,
+        f"data.{part}: {source.path} has no split {' or '.join(wanted)}. It has: {', '.join(splits)}. "
+        f"Choose one, as in {{path: {source.path}, split: {next(iter(splits), 'train')}}}.",
+    )
+    return DatasetTable(":".join(filter(None, (source.path, source.subset, split))), splits[split])
+
+
+def _open_saved(source: Source, part: str) -> Table:
+    import datasets
+
+    dataset = datasets.load_from_disk(source.path)
+    if isinstance(dataset, datasets.DatasetDict):
+        return _choose_split(source, dataset, part)
+    require(not source.split, f"data.{part}: {source.path} has no splits. Remove `split`.")
+    return DatasetTable(source.path, dataset)
+
+
+def _open_hub(source: Source, part: str, streaming: bool, cache_dir: str | None) -> Table:
+    import datasets
+
+    try:
+        splits = datasets.load_dataset(
+            source.path, source.subset, revision=source.revision, streaming=streaming, cache_dir=cache_dir
+        )
+    except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
+        # The library's message about a wrong subset lists the right ones on its second line.
+        advice = " ".join(str(error).splitlines()[:2]) if "onfig" in str(error) else explain(error)
+        raise UserError(f"data.{part}: cannot load {source.path}: {advice}") from error
+    return _choose_split(source, splits, part)
+
+
+def _find_files(source: Source, part: str) -> list[Path]:
+    path = Path(source.path).expanduser()
+    formats = f"ltune reads {', '.join(SUFFIXES)}, and gzipped text"
+    if path.is_file():
+        require(_suffix(path) in SUFFIXES, f"data.{part}: {path} has an unknown format. {formats}.")
+        return [path]
+    if path.is_dir() or glob.has_magic(source.path):
+        pattern = str(Path(glob.escape(str(path)), "**", "*") if path.is_dir() else path)
+        found = sorted(p for p in map(Path, glob.glob(pattern, recursive=True)) if p.is_file())  # noqa: PTH207
+        files = [file for file in found if _suffix(file) in SUFFIXES]
+        require(files, f"data.{part}: {source.path} holds no data files. {formats}.")
+        if others := [file.name for file in found if _suffix(file) not in SUFFIXES]:
+            log.warning(f"{source.path}: {len(others)} files are not data and are left out, such as {others[0]}.")
+        return files
+    neighbours = map(str, path.parent.iterdir()) if path.parent.is_dir() else ()
+    raise UserError(f"data.{part}: there is no file {path}.{did_you_mean(str(path), neighbours)}")
+
+
+def is_hub_id(name: str) -> bool:
+    path = Path(name)
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and _suffix(path) not in SUFFIXES and not path.exists()
+
+
+def open_tables(
+    source: Source, part: str, known_columns: Collection[str], streaming: bool, cache_dir: str | None
+) -> list[Table]:
+    """The tables of a source of `data.<part>`: one for each file, or one dataset split."""
+    if is_hub_id(source.path):
+        return [_open_hub(source, part, streaming, cache_dir)]
+    saved = any(Path(source.path, name).is_file() for name in ("state.json", "dataset_dict.json"))
+    files = [] if saved else _find_files(source, part)
+    for name in ("subset", "revision") if saved else ("subset", "revision", "split"):
+        require(not getattr(source, name), f"data.{part}: {source.path} is local and has no {name}. Remove it.")
+    return [_open_saved(source, part)] if saved else [FileTable(file, known_columns) for file in files]

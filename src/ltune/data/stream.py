@@ -1,0 +1,120 @@
+"""Steps from sources that are read and tokenized on the way, in the memory of one block.
+
+Source rows are taken in fixed blocks, and each block is shuffled and packed on its own. A position in the
+stream is therefore a block and an offset, and a resume reads past earlier blocks without tokenizing them.
+"""
+
+import heapq
+import json
+import logging
+from collections.abc import Iterator
+from dataclasses import asdict
+from itertools import chain, count, islice, takewhile
+
+import numpy as np
+import xxhash
+
+from ltune.data.cache import encode_rows
+from ltune.data.encode import Encoder
+from ltune.data.packing import Examples, Packed
+from ltune.data.reader import Reader, Selected
+from ltune.data.rows import BadRow, Tally
+from ltune.errors import require
+from ltune.types import Example, Position, Step, count_tokens
+
+log = logging.getLogger(__name__)
+
+
+def _source_rows(reader: Reader) -> Iterator[Selected]:
+    """The selected rows, again and again where the fraction is above 1."""
+    fraction = reader.source.fraction
+    if fraction <= 1:
+        return reader.select(fraction)
+    copies, rest = divmod(reader.rows_for(fraction), reader.size or 1)
+    partial = takewhile(lambda selected: selected.index < rest, reader.select())
+    return chain(chain.from_iterable(reader.select() for _ in range(copies)), partial)
+
+
+def _expected_rows(reader: Reader) -> float | None:
+    source = reader.source
+    if reader.size is None:
+        return None
+    sampled = sum(min(table.size or 0, source.max_examples or reader.size) for table in reader.tables)
+    return min(sampled, source.fraction * reader.size) * max(source.fraction, 1) or 1
+
+
+class Stream:
+    def __init__(self, readers: list[Reader], encoder: Encoder) -> None:
+        self.readers, self.encoder = readers, encoder
+        self.tally = Tally()
+        """The rows that this process has tokenized, each counted once."""
+        self._counted = -1
+
+    @property
+    def fingerprint(self) -> str:
+        data = self.encoder.config.data
+        sources = [
+            [asdict(reader.source) | {"path": None}, [table.fingerprint for table in reader.tables]]
+            for reader in self.readers
+        ]
+        key = [sources, self.encoder.fingerprint, data.shuffle_buffer, data.max_train_examples]
+        return xxhash.xxh3_128_hexdigest(json.dumps(key).encode())
+
+    def rows(self) -> Iterator[tuple[Reader, Selected]]:
+        """One pass. Sources are interleaved so as to end together, or in turns if a size is unknown."""
+        sizes = [_expected_rows(reader) for reader in self.readers] if len(self.readers) > 1 else [None]
+
+        def timed(reader: Reader, size: float | None) -> Iterator[tuple[float, Reader, Selected]]:
+            pace = size if size and None not in sizes else 1
+            return (((n + 0.5) / pace, reader, row) for n, row in enumerate(_source_rows(reader)))
+
+        merged = heapq.merge(*map(timed, self.readers, sizes), key=lambda item: item[0])
+        return islice((item[1:] for item in merged), self.encoder.config.data.max_train_examples)
+
+    def _block(self, rows: list[tuple[Reader, Selected]], epoch: int, number: int) -> Examples:
+        config, data = self.encoder.config, self.encoder.config.data
+        tally = self.tally if number > self._counted else Tally()
+        dropped_before = tally.dropped.total()
+        examples = []
+        for reader, selected, encoded in encode_rows(self.encoder, rows):
+            tally.read += 1
+            if isinstance(encoded, BadRow):
+                tally.drop(reader.tables[selected.table].name, selected.row.line, encoded)
+            else:
+                examples.append(encoded.example)
+        if data.on_error == "fail":
+            tally.raise_errors()
+        if number > self._counted and tally.dropped.total() > dropped_before:
+            reasons = ", ".join(f"{count} {reason}" for reason, count in tally.dropped.items())
+            log.warning(f"The stream has dropped {tally.dropped.total()} of {tally.read} rows so far: {reasons}.")
+        self._counted = max(self._counted, number)
+
+        random = np.random.default_rng([config.data_seed, 0, epoch, number])
+        order = random.permutation(len(examples)) if data.shuffle else np.arange(len(examples))
+        if not data.packing:
+            return [examples[index] for index in order]
+        tokens = np.array([count_tokens(example) for example in examples], np.int32)
+        longest = np.array([max(len(s.ids) for s in example) for example in examples], np.int32)
+        return Packed(examples, tokens, longest, order, data.cutoff_len, data.shuffle_buffer)
+
+    def _examples(self, start: Position) -> Iterator[tuple[int, int, Example]]:
+        size = self.encoder.config.data.shuffle_buffer
+        rows = islice(self.rows(), start.block * size, None)
+        for number in count(start.block):
+            if not (block_rows := list(islice(rows, size))):
+                return
+            block = self._block(block_rows, start.epoch, number)
+            for offset in range(start.offset if number == start.block else 0, len(block)):
+                yield number, offset, block[offset]
+
+    def steps(self, start: Position, step_size: int) -> Iterator[Step]:
+        """From `start` to the end of the stream. Every rank sees the same steps, so all end together."""
+        examples = self._examples(start)
+        waiting = list(islice(examples, 1))
+        require(waiting, f"data.train: the stream has no usable rows. Dropped: {dict(self.tally.dropped)}.")
+        while waiting:
+            waiting += islice(examples, step_size)  # one more than a step, to see whether it is the last
+            taken, waiting = waiting[:step_size], waiting[step_size:]
+            end = Position(start.epoch, start.step + 1, *waiting[0][:2]) if waiting else Position(start.epoch + 1)
+            yield Step(tuple(example for _, _, example in taken), start, end)
+            start = end

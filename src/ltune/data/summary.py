@@ -1,0 +1,154 @@
+"""What would be trained on, in numbers."""
+
+from collections import Counter
+from dataclasses import dataclass
+from itertools import islice, pairwise
+
+import numpy as np
+
+from ltune.data.corpus import Corpus
+from ltune.data.module import DataModule
+from ltune.types import Sequence, shared_length
+
+MAX_LABELS = 256
+_SAMPLED_STEPS = 50
+
+
+@dataclass(frozen=True)
+class SourceSummary:
+    path: str
+    shape: str
+    read: int
+    kept: int
+    dropped: dict[str, int]
+    tokens: int
+    places: list[str]
+    """The first rows that were dropped for a fault of their own."""
+
+
+@dataclass(frozen=True)
+class Summary:
+    """The training set. Rows that `fraction` repeats count each time."""
+
+    template: str
+    sources: list[SourceSummary]
+    read: int
+    kept: int
+    dropped: dict[str, int]
+    truncated: int
+    truncated_answers: int
+    tokens: int
+    trained_tokens: int
+    cut_trained_tokens: int
+    longest: int
+    duplicates: int
+    packed_rows: int | None
+    steps_per_epoch: int
+    prefix_sharing_saves: float
+    """The share of tokens that repeat a prefix within their step, over the first steps."""
+    val_examples: int
+    val_dropped: dict[str, int]
+    val_in_train: int
+    """Validation examples whose prompt, or text, is also trained on."""
+
+    def lines(self) -> list[str]:
+        """The five lines that `fit` prints."""
+        dropped = f" ({listing(self.dropped)})" if self.dropped else ""
+        packed = f", in {self.packed_rows:,} packed rows" if self.packed_rows else ""
+        shapes = "; ".join(dict.fromkeys(source.shape for source in self.sources))
+        val = f"{self.val_examples:,} examples" if self.val_examples else "none"
+        return [
+            f"Shape       {shapes}; template: {self.template}",
+            f"Rows        {self.read:,} read = {self.kept:,} kept + {self.read - self.kept:,} dropped{dropped}",
+            f"Tokens      {self.tokens:,}, of which {self.trained_tokens:,} trained{packed}; "
+            f"longest {self.longest:,}; {self.truncated:,} rows truncated",
+            f"Validation  {val}" + (f"; dropped: {listing(self.val_dropped)}" if self.val_dropped else ""),
+            f"Steps       {self.steps_per_epoch:,} an epoch; {self.prefix_sharing_saves:.0%} of tokens are shared prefixes",
+        ]
+
+    def warnings(self) -> list[str]:
+        found = [f"Dropped {place}" for source in self.sources for place in source.places]
+        cut = self.cut_trained_tokens / (self.cut_trained_tokens + self.trained_tokens)
+        if cut > 0.05 or self.truncated_answers > 0.1 * self.kept:
+            found.append(
+                f"data.cutoff_len cuts {cut:.0%} of the text to be trained, in {self.truncated_answers:,} of {self.kept:,} rows. "
+                "An answer that loses its end does not teach the model to stop. Raise data.cutoff_len; for plain text, set data.packing."
+            )
+        if self.val_in_train:
+            found.append(
+                f"{self.val_in_train:,} of {self.val_examples:,} validation examples are also in the training set, which flatters the score."
+            )
+        return found
+
+
+def listing(counts: dict[str, int]) -> str:
+    return ", ".join(f"{reason}: {count:,}" for reason, count in counts.items())
+
+
+def spans(sequence: Sequence) -> list[tuple[bool, list[int]]]:
+    """Runs of trained and of masked tokens."""
+    edges = [0, *(np.flatnonzero(np.diff(sequence.trained)) + 1), len(sequence.ids)]
+    return [(bool(sequence.trained[start]), sequence.ids[start:stop].tolist()) for start, stop in pairwise(edges)]
+
+
+def _sources(corpus: Corpus) -> list[SourceSummary]:
+    tokens, summaries = corpus.column("tokens"), []
+    for number, store in enumerate(corpus.stores):
+        mine, dropped, reader = corpus.members[:, 0] == number, corpus.dropped(number), store.reader
+        shape = "; ".join(dict.fromkeys(str(reader.shape(table)) for table in range(len(reader.tables))))
+        kept, places = int(mine.sum()), store.tally.errors + store.tally.places[:3]
+        summaries.append(
+            SourceSummary(
+                reader.source.path,
+                shape,
+                kept + dropped.total(),
+                kept,
+                dict(dropped),
+                int(tokens[mine].sum()),
+                places,
+            )
+        )
+    return summaries
+
+
+def summarize(data: DataModule, accumulate_grad_batches: int = 1) -> Summary:
+    train, val, epochs = data.train_set, data.val_set, data.epochs(accumulate_grad_batches)
+    sources = _sources(train)
+    shared = total = 0
+    for step in islice(epochs, _SAMPLED_STEPS):
+        ids = sorted((s.ids for example in step.examples for s in example), key=np.ndarray.tobytes)
+        shared += sum(shared_length(first, second) for first, second in pairwise(ids))
+        total += sum(map(len, ids))
+    val_dropped = [Counter(source.dropped) for source in _sources(val)] if val and data.config.data.val else []
+    return Summary(
+        template=data.encoder.tokenizer.template_name,
+        sources=sources,
+        read=sum(source.read for source in sources),
+        kept=len(train),
+        dropped=dict(sum((Counter(source.dropped) for source in sources), Counter[str]())),
+        truncated=int(np.count_nonzero(train.column("cut"))),
+        truncated_answers=int(np.count_nonzero(train.column("cut_trained"))),
+        tokens=int(train.column("tokens").sum()),
+        trained_tokens=int(train.column("trained").sum()),
+        cut_trained_tokens=int(train.column("cut_trained").sum()),
+        longest=int(train.column("longest").max()),
+        duplicates=len(train) - len(np.unique(train.column("hash"))),
+        packed_rows=len(data.train_rows) if data.config.data.packing else None,
+        steps_per_epoch=len(epochs),
+        prefix_sharing_saves=shared / total,
+        val_examples=len(val) if val else 0,
+        val_dropped=dict(sum(val_dropped, Counter[str]())),
+        val_in_train=int(np.isin(val.column("prompt_hash"), train.column("prompt_hash")).sum()) if val else 0,
+    )
+
+
+def label_set(data: DataModule) -> list[str]:
+    """The answers of the training set, if they are a small set of short labels."""
+    corpus, answers = data.train_set, set()
+    indices = np.unique(np.linspace(0, len(corpus) - 1, 20_000, dtype=np.int64))
+    for index in indices:
+        sequence = corpus[index][-1]
+        answers.add(tuple(sequence.ids[sequence.trained][:-1].tolist()))
+        if len(answers) > min(MAX_LABELS, len(indices) // 2) or sequence.trained.sum() > 32:
+            return []
+    return sorted({data.encoder.tokenizer.decode(ids).strip() for ids in answers})

@@ -1,0 +1,31 @@
+"""The two ways in which ltune ends early on purpose."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A fault that the user can fix. The message names the cause, the place and the fix."""
+
+
+class Stopped(SystemExit):
+    """A signal ended the run. The exit code is the shell's: 128 plus the signal's number."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(128 + signal_number)
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)
+
+
+def did_you_mean(word: str, candidates: Iterable[str]) -> str:
+    """A sentence that offers the closest candidate, with a leading space, or nothing."""
+    matches = difflib.get_close_matches(word, list(candidates), n=1)
+    return f" Did you mean {matches[0]}?" if matches else ""
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's exception."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

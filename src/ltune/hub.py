@@ -1,0 +1,128 @@
+"""Finding a model on disk or on the Hub, short of loading its weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from httpx2 import TransportError
+from huggingface_hub import constants, errors
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
+from transformers.utils import cached_file
+
+from ltune.config import ModelConfig
+from ltune.errors import UserError, first_line, require
+
+_LOGIN = "set HF_TOKEN or run `hf auth login`"
+
+
+def explain(error: BaseException) -> str:
+    """What a failed Hub request means, and what to do about it."""
+    causes: list[BaseException] = [error]
+    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
+        causes.append(cause)
+
+    def caused_by(*kinds: type) -> bool:
+        return any(isinstance(cause, kinds) for cause in causes)
+
+    if caused_by(errors.GatedRepoError):
+        return f"it is gated. Accept its terms on its Hub page, then {_LOGIN}."
+    if caused_by(errors.RevisionNotFoundError):
+        return "it has no such revision. Give a branch, tag or commit from its Hub page."
+    if caused_by(errors.HFValidationError):
+        return "there is no such path, and it is not a Hub id. Check the spelling."
+    if caused_by(errors.RepositoryNotFoundError):
+        return f"there is no such path or Hub repository. Check the spelling; if it is private, {_LOGIN}."
+    statuses = [cause.response.status_code for cause in causes if isinstance(cause, errors.HfHubHTTPError)]
+    if {401, 403} & set(statuses):
+        return f"the Hub refused access. Check the name, then {_LOGIN} with a token that has access."
+    if caused_by(errors.LocalEntryNotFoundError, ConnectionError, TransportError):
+        if constants.HF_HUB_OFFLINE:
+            return "it is not in the cache, and HF_HUB_OFFLINE is set. Unset it for one download."
+        return f"{constants.ENDPOINT} cannot be reached. Check the connection, or use a local copy."
+    return first_line(error)
+
+
+@contextmanager
+def fetching(key: str, name: str) -> Iterator[None]:
+    """Turn a library's failure to find or read `name` into a short error about the config key."""
+    try:
+        yield
+    except (OSError, ValueError, errors.HfHubHTTPError) as error:
+        if "trust_remote_code" in str(error):
+            raise UserError(
+                f"{key}: {name} needs its own Python code. Read it, then set model.trust_remote_code to true."
+            ) from error
+        raise UserError(f"{key}: cannot load {name}: {explain(error)}") from error
+
+
+def hub_options(model: ModelConfig, name: str | None = None) -> dict[str, Any]:
+    """Arguments of `from_pretrained` for `name`. The revisions belong to the model's repository alone."""
+    options: dict[str, Any] = {"cache_dir": model.cache_dir, "trust_remote_code": model.trust_remote_code}
+    if name in (None, model.name_or_path):
+        options["revision"] = model.revision
+        if model.code_revision:
+            options["code_revision"] = model.code_revision
+    return options
+
+
+def find_file(name: str, filename: str, revision: str, cache_dir: str | None) -> Path | None:
+    """One file of a folder or repository, if it is there."""
+    try:
+        found = cached_file(name, filename, revision=revision, cache_dir=cache_dir)
+    except (OSError, ValueError):
+        return None
+    return Path(found) if found else None
+
+
+def load_architecture(model: ModelConfig) -> PreTrainedConfig:
+    """The transformers config of the model."""
+    key = "model.config_name_or_path" if model.config_name_or_path else "model.name_or_path"
+    name = model.config_name_or_path or model.name_or_path
+    try:
+        with fetching(key, name):
+            return AutoConfig.from_pretrained(name, **hub_options(model, name))
+    except UserError:
+        require(
+            not find_file(name, "adapter_config.json", model.revision, model.cache_dir),
+            f"{key}: {name} is an adapter, not a model. Put its base model in model.name_or_path, and add\n"
+            f"  model.adapter: {{name_or_path: {name}}}",
+        )
+        require(
+            not Path(name).is_dir() or (Path(name) / "config.json").exists(),
+            f"{key}: {name} has no config.json. Give a folder that save_pretrained wrote.",
+        )
+        raise
+
+
+def known_stop_ids(model: ModelConfig, architecture: PreTrainedConfig) -> set[int]:
+    """The tokens on which the base model's `generate` stops."""
+    if model.from_scratch:
+        return set()
+    path = find_file(model.name_or_path, "generation_config.json", model.revision, model.cache_dir)
+    settings = GenerationConfig.from_pretrained(path.parent) if path else architecture.get_text_config()
+    ids = getattr(settings, "eos_token_id", None)
+    return {ids} if isinstance(ids, int) else set(ids or ())
+
+
+def identify(name: str, revision: str, cache_dir: str | None, filename: str = "config.json") -> str:
+    """What a model or an adapter is, wherever it is kept: its commit on the Hub, or a digest of its folder."""
+    path = Path(name)
+    if not path.exists():
+        found = find_file(name, filename, revision, cache_dir)
+        return found.parent.name if found else revision
+    digest = xxhash.xxh3_64()
+    files = (
+        [path]
+        if path.is_file()
+        else sorted([*path.glob(filename), *path.glob("*.safetensors"), *path.glob("*model*.bin")])
+    )
+    for file in files:
+        # Samples from all over each file tell two models apart without reading gigabytes.
+        size = file.stat().st_size
+        with file.open("rb") as content:
+            for offset in range(0, size, max(size // 256, 2**16)):
+                content.seek(offset)
+                digest.update(content.read(2**16))
+    return f"local-{digest.hexdigest()}"

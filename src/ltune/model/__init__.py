@@ -1,0 +1,1 @@
+"""From a step to an update: batches -> network -> loss -> module."""

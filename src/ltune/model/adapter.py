@@ -1,0 +1,185 @@
+"""What trains: a new LoRA adapter, an existing one, or every weight."""
+
+import logging
+import re
+import warnings
+from typing import Any
+
+import peft
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from ltune.config import LoraConfig, ModelConfig
+from ltune.errors import UserError, first_line, require
+from ltune.hub import fetching
+from ltune.types import Vocabulary
+
+log = logging.getLogger(__name__)
+
+_PEFT_NAMES = {
+    "r": "r",
+    "alpha": "lora_alpha",
+    "bias": "bias",
+    "use_rslora": "use_rslora",
+    "use_dora": "use_dora",
+}
+
+
+def expert_weights(model: nn.Module) -> list[nn.Parameter]:
+    """A mixture's experts: stacks of matrices, which bitsandbytes does not quantize."""
+    return [p for name, p in model.named_parameters() if p.ndim == 3 and "expert" in name and "lora_" not in name]
+
+
+def _untrained_ids(model: PreTrainedModel, vocabulary: Vocabulary, known: int) -> list[int]:
+    """Tokens whose embeddings must be learned: new ones, and markers that pre-training never moved."""
+    ids = {*vocabulary.new_ids, *range(known, vocabulary.size)}
+    weight = model.get_input_embeddings().weight.detach()
+    if vocabulary.template_ids and not weight.is_meta:
+        norms = torch.linalg.vector_norm(weight, dim=1)
+        markers = torch.tensor(vocabulary.template_ids, device=weight.device)
+        ids |= set(markers[norms[markers] < 0.01 * norms.median()].tolist())
+    return sorted(ids)
+
+
+def _check_names(model: PreTrainedModel, lora: LoraConfig, targets: list[str] | str | None) -> None:
+    """PEFT is content when one name of a list matches. Here every name must."""
+    modules = dict(model.named_modules())
+    linear = sorted({n.rpartition(".")[2] for n, m in modules.items() if isinstance(m, nn.Linear | Conv1D)})
+    if isinstance(targets, str) and targets != "all-linear":
+        unmatched = [] if any(re.fullmatch(targets, name) for name in modules) else [targets]
+    else:
+        names = targets if isinstance(targets, list) else []
+        # PEFT maps these older names to a mixture's stacked experts.
+        aliases = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3") if expert_weights(model) else ()
+        unmatched = [t for t in names if t not in aliases and not any(f".{n}".endswith(f".{t}") for n in modules)]
+    require(
+        not unmatched,
+        f"model.lora.target_modules: nothing matches {', '.join(unmatched)}. This model's linear layers are: {', '.join(linear)}.",
+    )
+    for name in lora.modules_to_save:
+        owners = sorted({n.rpartition(".")[2] for n, m in modules.items() if list(m.parameters(recurse=False))})
+        require(
+            any(module.endswith(name) for module in modules),
+            f"model.lora.modules_to_save: nothing matches {name}. This model's layers are: {', '.join(owners)}.",
+        )
+
+
+def _new_adapter(model: PreTrainedModel, options: ModelConfig, token_ids: list[int]) -> peft.PeftModel:
+    lora = options.lora
+    assert lora
+    targets = lora.target_modules
+    if isinstance(targets, str) and re.fullmatch(r"\w+(,\s*\w+)*", targets):
+        targets = re.split(r",\s*", targets)
+    names = {module: name for name, module in model.named_modules()}
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    tied = embeddings.weight is head.weight
+
+    def saved_whole(layer: nn.Module) -> bool:
+        return any(names[layer].endswith(name) for name in lora.modules_to_save)
+
+    whole = [layer for layer in (embeddings, head) if saved_whole(layer)]
+    rows = [] if tied and whole else [layer for layer in (embeddings, head)[: 1 if tied else 2] if layer not in whole]
+    for layer, name in names.items():
+        require(
+            not (options.quantization and layer is not head and saved_whole(layer))
+            or not any(isinstance(inner, nn.Linear | Conv1D) for inner in layer.modules()),
+            f"model.lora.modules_to_save: {name} is quantized and cannot be trained whole. Put it in target_modules.",
+        )
+    try:
+        _check_names(model, lora, targets)
+        config = peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            target_modules=targets,
+            lora_dropout=lora.dropout,
+            modules_to_save=list(lora.modules_to_save) or None,
+            ensure_weight_tying=tied and bool(whole),
+            trainable_token_indices=dict.fromkeys((names[layer] for layer in rows), token_ids)
+            if token_ids and rows
+            else None,
+            fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in names),
+            **{theirs: getattr(lora, ours) for ours, theirs in _PEFT_NAMES.items()},
+        )
+        return peft.get_peft_model(model, config)
+    except (ValueError, re.error) as error:
+        if "ParamWrapper" in str(error):
+            raise UserError(
+                "PEFT cannot put LoRA with dropout or DoRA on a mixture's experts. Turn off model.lora.dropout and "
+                "model.lora.use_dora, or name only the attention layers in model.lora.target_modules."
+            ) from None
+        raise UserError(f"model.lora: {first_line(error)}") from None
+
+
+def _adapter_config(options: ModelConfig) -> Any:
+    assert options.adapter
+    name = options.adapter.name_or_path
+    with fetching("model.adapter.name_or_path", name):
+        config = peft.PeftConfig.from_pretrained(name, revision=options.adapter.revision, cache_dir=options.cache_dir)
+    require(isinstance(config, peft.LoraConfig), f"model.adapter: {name} is not a LoRA adapter.")
+    return config
+
+
+def load_adapter(model: PreTrainedModel, options: ModelConfig, config: Any = None) -> peft.PeftModel:
+    assert options.adapter
+    name = options.adapter.name_or_path
+    with fetching("model.adapter.name_or_path", name), warnings.catch_warnings():
+        warnings.filterwarnings("error", "Found missing adapter keys")
+        try:
+            return peft.PeftModel.from_pretrained(
+                model,
+                name,
+                config=config or _adapter_config(options),
+                is_trainable=config is not None,
+                revision=options.adapter.revision,
+                cache_dir=options.cache_dir,
+                torch_device="cpu",
+            )
+        except (RuntimeError, IndexError, UserWarning) as error:
+            raise UserError(
+                f"model.adapter: {name} does not fit {options.name_or_path} ({first_line(error)[:100]}). Name the base that it was trained on."
+            ) from None
+
+
+def _continued_adapter(model: PreTrainedModel, options: ModelConfig, token_ids: list[int]) -> peft.PeftModel:
+    """The adapter keeps its own shape, so a `model.lora` key that asks for another one is refused."""
+    assert options.lora
+    config, default = _adapter_config(options), LoraConfig()
+    for ours, theirs in (
+        _PEFT_NAMES | {"target_modules": "target_modules", "modules_to_save": "modules_to_save"}
+    ).items():
+        asked, actual = getattr(options.lora, ours), getattr(config, theirs)
+        if isinstance(asked, list):
+            asked, actual = (sorted({name.rpartition(".")[2] for name in names or ()}) for names in (asked, actual))
+        require(
+            asked in (actual, getattr(default, ours), None),
+            f"model.lora.{ours} is {asked}, but model.adapter has {actual}. Remove the key, or set model.adapter.merge to true.",
+        )
+    rows = config.trainable_token_indices or []
+    trained = {token for ids in (rows.values() if isinstance(rows, dict) else [rows]) for token in ids}
+    require(
+        set(token_ids) <= trained or config.modules_to_save,
+        f"model.adapter does not train the new tokens {sorted(set(token_ids) - trained)[:5]}. Set model.adapter.merge to true.",
+    )
+    config.lora_dropout, config.inference_mode = options.lora.dropout, False
+    if model.device.type == "meta":
+        return peft.get_peft_model(model, config)
+    return load_adapter(model, options, config)
+
+
+def make_trainable(
+    model: PreTrainedModel, options: ModelConfig, vocabulary: Vocabulary, known_tokens: int
+) -> nn.Module:
+    """Add the adapter, if any. Whatever trains is float32. `known_tokens` is the base's own vocabulary size."""
+    if options.lora is None:
+        return model.requires_grad_(True)
+    if options.adapter and not options.adapter.merge:
+        model = _continued_adapter(model, options, list(range(known_tokens, vocabulary.size)))
+    else:
+        if options.adapter:
+            _adapter_config(options)
+        model = _new_adapter(model, options, _untrained_ids(model, vocabulary, known_tokens))
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+    return model

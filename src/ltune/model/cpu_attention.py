@@ -1,0 +1,71 @@
+"""Forest attention on the CPU, without copying a shared prefix for each of its descendants.
+
+A segment attends causally to itself, and all of its descendants attend to it in one call. The parts are joined
+through their log-sum-exps. torch's CPU FlashAttention returns those only through the two private operators
+below, which are used nowhere else.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ltune.model.forest import Segment
+
+_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+_TILE = 256
+"""The kernel skips masked keys only in blocks of 512, so long segments are cut into shorter ones."""
+
+
+def _blocks(segments: list[Segment]) -> list[tuple[slice, slice]]:
+    """(queries, keys). Those on the diagonal are causal, and come first."""
+    diagonal, below = [], []
+    for segment in segments:
+        length = segment.stop - segment.start
+        tile = -(-length // max(round(length / _TILE), 1))
+        for start in range(segment.start, segment.stop, tile):
+            keys = slice(start, min(start + tile, segment.stop))
+            diagonal.append((keys, keys))
+            if keys.stop < segment.subtree_stop:
+                below.append((slice(keys.stop, segment.subtree_stop), keys))
+    return diagonal + below
+
+
+class BlockAttention(torch.autograd.Function):
+    """q [1, heads, tokens, size], k and v [1, key heads, tokens, size] -> [1, tokens, heads, size]."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, segments: list[Segment], scale: float | None) -> Tensor:
+        ctx.blocks, ctx.scale = _blocks(segments), scale
+        _, heads, tokens, size = q.shape
+        result = q.new_empty(1, tokens, heads, size)
+        output = result.transpose(1, 2)
+        total = q.new_empty(1, tokens, heads, dtype=torch.float32).transpose(1, 2)
+        for rows, keys in ctx.blocks:
+            part, log_sum = _forward(q[:, :, rows], k[:, :, keys], v[:, :, keys], 0.0, rows == keys, scale=scale)
+            if rows == keys:
+                output[:, :, rows], total[:, :, rows] = part, log_sum
+            else:
+                share = torch.sigmoid(log_sum - total[:, :, rows])
+                output[:, :, rows].lerp_(part, share.unsqueeze(-1).to(part.dtype))
+                total[:, :, rows] = torch.logaddexp(total[:, :, rows], log_sum)
+        ctx.save_for_backward(q, k, v, result, total)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, result, total = ctx.saved_tensors
+        grad, output = grad.contiguous().transpose(1, 2), result.transpose(1, 2)
+        grads = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
+        for rows, keys in ctx.blocks:
+            # Given the joined output and log-sum-exp, each block's gradients are its exact share of the whole.
+            inputs = grad[:, :, rows], q[:, :, rows], k[:, :, keys], v[:, :, keys]
+            parts = _backward(*inputs, output[:, :, rows], total[:, :, rows], 0.0, rows == keys, scale=ctx.scale)
+            for whole, part, where in zip(grads, parts, (rows, keys, keys), strict=True):
+                if rows == keys:
+                    whole[:, :, where] = part
+                else:
+                    whole[:, :, where].add_(part)
+        return *grads, None, None

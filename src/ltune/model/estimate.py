@@ -1,0 +1,90 @@
+"""A run's peak memory on one device, from the model's config and the data's lengths."""
+
+from collections.abc import Iterable
+from dataclasses import asdict
+from itertools import islice
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from ltune.config import Config
+from ltune.model import batches, memory
+from ltune.model.adapter import expert_weights
+from ltune.model.forest import plant
+from ltune.model.network import Network
+from ltune.model.precision import choose_dtype
+from ltune.types import Step, Vocabulary
+
+_SAMPLED_STEPS = 50
+_CUDA_CONTEXT = 2**29
+
+
+class Estimate(NamedTuple):
+    parts: dict[str, int]
+    """Bytes of `weights`, `optimizer` (with gradients), `activations` and `runtime` (Python and its libraries, or CUDA's context)."""
+    available: int
+    setting: str
+    warnings: list[str]
+
+    @property
+    def total(self) -> int:
+        return sum(self.parts.values())
+
+    def __str__(self) -> str:
+        parts = " + ".join(f"{name} {size / 2**30:.2f}" for name, size in self.parts.items())
+        return f"Memory      about {self.total / 2**30:.2f} GiB of {self.available / 2**30:.1f} available = {parts}\n            {self.setting}"
+
+
+def estimate(
+    config: Config,
+    vocabulary: Vocabulary,
+    steps: Iterable[Step],
+    longest: int,
+    device: torch.device,
+    precision: str | int | None = None,
+    ranks: int = 1,
+    sharded: bool = False,
+    gpu_bytes: int | None = None,
+) -> Estimate:
+    """It takes the speed-ups that are not turned off to pass their check. `gpu_bytes` stands in for a GPU that is not here."""
+    if gpu_bytes:
+        device, precision = (
+            torch.device("cuda"),
+            precision or ("bf16-mixed" if config.model.dtype == "auto" else None),
+        )
+    dtype = choose_dtype(config.model.dtype, precision, device)
+    runtime = _CUDA_CONTEXT if device.type == "cuda" else psutil.Process().memory_info().rss
+    available = gpu_bytes or runtime + memory.free_memory(device) // (ranks if device.type == "cpu" else 1)
+
+    skeleton = Network.load(config, vocabulary, torch.device("meta"), dtype)
+    levers = frozenset(name for name, switch in asdict(config.model.speed).items() if switch)
+    flatten, share = "flatten" in levers, {"flatten", "share_prefixes"} <= levers
+    needs = memory.footprint(skeleton, config, levers, device, ranks if sharded else 1)
+    budget, checkpointing = memory.fit_memory(config, needs, available - runtime - needs.weights, longest, device)
+    tokens = longest
+    for step in islice(steps, _SAMPLED_STEPS):
+        for batch in batches.split(batches.deal(step.examples, ranks)[0], budget, flatten, share):
+            rows = [sequence.ids for sequence in batch]
+            tokens = max(tokens, len(plant(rows, share).ids) if flatten else len(rows) * max(map(len, rows)))
+
+    parts = {
+        "weights": needs.weights,
+        "optimizer": needs.optimizer,
+        "activations": needs.activations(tokens, checkpointing),
+        "runtime": runtime,
+    }
+    warnings = []
+    if sum(parts.values()) > available:
+        warnings.append(
+            "This may not fit. Lower data.cutoff_len, quantize the model, or shard it with trainer.strategy: fsdp."
+        )
+    if config.model.quantization and (experts := sum(weight.numel() for weight in expert_weights(skeleton))):
+        warnings.append(
+            f"The {experts:,} weights of this model's experts cannot be quantized. The estimate counts them at full size."
+        )
+    setting = (
+        f"{device.type}, {str(dtype).removeprefix('torch.')}, up to {tokens:,} tokens a pass"
+        + ", gradient checkpointing" * checkpointing
+    )
+    return Estimate(parts, available, setting, warnings)

@@ -1,0 +1,134 @@
+"""The base model: its weights, quantized or not, with room for every token of the tokenizer."""
+
+import importlib.util
+import tempfile
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+from ltune.config import ModelConfig
+from ltune.errors import require
+from ltune.hub import fetching, hub_options, load_architecture
+from ltune.model.adapter import load_adapter
+from ltune.model.quantized import adopt_layers, library_config, product_dtype
+from ltune.types import Vocabulary
+
+
+def _architecture(options: ModelConfig, vocabulary: Vocabulary) -> PreTrainedConfig:
+    architecture = load_architecture(options)
+    text = architecture.get_text_config()
+    if options.from_scratch:
+        text.vocab_size, text.eos_token_id = vocabulary.size, vocabulary.stop_ids[0]
+        text.bos_token_id, text.pad_token_id = vocabulary.bos_id, None
+    if getattr(text, "output_router_logits", False):
+        text.output_router_logits = False  # the router's auxiliary loss would depend on the micro-batch
+    return architecture
+
+
+def _attention(options: ModelConfig, architecture: PreTrainedConfig) -> str | None:
+    soft_capped = getattr(architecture.get_text_config(), "attn_logit_softcapping", None)
+    require(
+        not (soft_capped and options.attention == "sdpa"),
+        "model.attention: sdpa cannot soft-cap as this model does. Use auto.",
+    )
+    if options.attention == "auto":
+        return "eager" if soft_capped else None
+    return options.attention
+
+
+def check_attention(options: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
+    if options.attention != "flash_attention_2":
+        return
+    require(
+        importlib.util.find_spec("flash_attn"),
+        "model.attention: flash_attention_2 is not installed. Run `pip install flash-attn --no-build-isolation`, or use auto.",
+    )
+    require(
+        device.type == "cuda" and dtype != torch.float32,
+        "model.attention: flash_attention_2 needs a CUDA device and half precision. Use auto.",
+    )
+
+
+def _from_config(options: ModelConfig, vocabulary: Vocabulary, **arguments: Any) -> PreTrainedModel:
+    if options.code_revision:
+        arguments["code_revision"] = options.code_revision
+    architecture = _architecture(options, vocabulary)
+    attention = _attention(options, architecture)
+    with fetching("model.name_or_path", options.name_or_path):
+        return AutoModelForCausalLM.from_config(
+            architecture,
+            trust_remote_code=options.trust_remote_code,
+            **{"attn_implementation": attention, **arguments},
+        )
+
+
+def load_skeleton(options: ModelConfig, vocabulary: Vocabulary) -> PreTrainedModel:
+    """The model's shapes on the meta device. It takes no memory and reads no weights."""
+    with torch.device("meta"):
+        model = _from_config(options, vocabulary, attn_implementation="eager", dtype=torch.float32)
+        _attention(options, model.config)
+        _grow_embeddings(model, vocabulary.size)
+    return model
+
+
+def _grow_embeddings(model: PreTrainedModel, size: int) -> None:
+    """New rows start as the mean of the old ones, so they leave the predictions nearly as they were."""
+    known = model.get_input_embeddings().weight.shape[0]
+    if size > known:
+        model.resize_token_embeddings(size, mean_resizing=False)
+        with torch.no_grad():
+            for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+                layer.weight[known:] = layer.weight[:known].mean(0)
+
+
+def _pretrained(options: ModelConfig, vocabulary: Vocabulary, **arguments: Any) -> PreTrainedModel:
+    architecture = _architecture(options, vocabulary)
+    with fetching("model.name_or_path", options.name_or_path):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            options.name_or_path,
+            config=architecture,
+            attn_implementation=_attention(options, architecture),
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **hub_options(options),
+            **arguments,
+        )
+    lacking = sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])
+    require(
+        not lacking,
+        f"model.name_or_path: {options.name_or_path} has no fitting weights for {', '.join(lacking[:3])}, which would stay "
+        "random. Check that it is a causal language model, and that model.config_name_or_path matches it.",
+    )
+    return model
+
+
+def load_base(
+    options: ModelConfig, vocabulary: Vocabulary, device: torch.device, dtype: torch.dtype
+) -> PreTrainedModel:
+    """The model that training starts from. An adapter with `merge: true` is already folded in."""
+    if options.from_scratch:
+        return _from_config(options, vocabulary, dtype=dtype).to(device)
+    arguments: dict[str, Any] = {"dtype": dtype, "device_map": {"": device}}
+    product = product_dtype(options.quantization, dtype)
+    if options.quantization:
+        arguments["quantization_config"] = library_config(options.quantization, product)
+    if options.adapter and options.adapter.merge:
+        # Fold before quantizing: added to weights that are already on the 4-bit grid, it would be rounded away.
+        model = _pretrained(options, vocabulary, dtype=dtype)
+        _grow_embeddings(model, vocabulary.size)
+        with tempfile.TemporaryDirectory(prefix="ltune-") as folder:
+            load_adapter(model, options).merge_and_unload().save_pretrained(folder)
+            attention = model.config._attn_implementation
+            del model
+            model = AutoModelForCausalLM.from_pretrained(
+                folder,
+                attn_implementation=attention,
+                trust_remote_code=options.trust_remote_code,
+                **arguments,
+            )
+    else:
+        model = _pretrained(options, vocabulary, **arguments)
+        _grow_embeddings(model, vocabulary.size)
+    adopt_layers(model, product)
+    return model

@@ -1,0 +1,119 @@
+"""How much memory there is, how much a run will take, and the micro-batch that fits."""
+
+import resource
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from ltune.config import Config
+from ltune.model.batches import Budget
+from ltune.model.loss import chunk_rows
+from ltune.model.network import Levers, Network
+from ltune.model.optim import STATE_BYTES
+
+_HEADROOM = 0.85
+"""The share of free memory that a plan may count on. The rest is for fragmentation."""
+_CGROUPS = (
+    ("memory.max", "memory.current", "memory.stat"),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat"),
+)
+
+
+def preferred_tokens(device: torch.device) -> int:
+    """A larger micro-batch would take more memory and run no faster."""
+    return 8192 if device.type == "cuda" else 640
+
+
+def free_memory(device: torch.device, cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """Bytes that this process could still allocate, within its container's limit."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    free = psutil.virtual_memory().available
+    for names in _CGROUPS:
+        try:
+            limit, usage, statistics = ((cgroup / name).read_text() for name in names)
+            cached = dict(line.split() for line in statistics.splitlines()).get("inactive_file", 0)
+            free = min(free, int(limit) - int(usage) + int(cached))
+        except (OSError, ValueError):  # the other version of cgroups, or no limit
+            continue
+    return free
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most that this process has held: allocated on a GPU, resident on the CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "linux":  # getrusage would include the peak of the process that started this one
+        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
+class Footprint(NamedTuple):
+    """One device's bytes, from the model's shapes alone."""
+
+    weights: int
+    optimizer: int
+    """Gradients and optimizer state."""
+    workspace: int
+    """What a pass needs whatever its size: a chunk of logits, or a dequantized weight."""
+    per_token: int
+    per_token_checkpointed: int
+
+    def activations(self, tokens: int, checkpointing: bool) -> int:
+        return self.workspace + tokens * (self.per_token_checkpointed if checkpointing else self.per_token)
+
+
+def footprint(skeleton: Network, config: Config, levers: Levers, device: torch.device, shards: int = 1) -> Footprint:
+    model, options = skeleton.language_model, config.model
+    text, head = model.config.get_text_config(), model.get_output_embeddings()
+    size = skeleton.dtype.itemsize
+    frozen_size = 4 if options.dtype == "float32" else size
+    linear = [
+        module.weight
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D) and "lora_" not in name and module not in set(head.modules())
+    ]
+    trained = sum(p.numel() for p in skeleton.trainable().values())
+    frozen = sum(p.numel() for p in model.parameters()) - trained
+    weights = 4 * trained + frozen_size * frozen
+    if quantization := options.quantization:
+        bits = 8 if quantization.type == "int8" else 4.127 if quantization.double_quant else 4.5
+        weights -= int(sum(weight.numel() for weight in linear) * (frozen_size - bits / 8))
+
+    layers, hidden, vocabulary = text.num_hidden_layers, text.hidden_size, head.weight.shape[0]
+    inner = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None) or 4 * hidden
+    inner *= getattr(text, "num_experts_per_tok", None) or 1
+    layer = size * (8 * hidden + 4 * inner)
+    logits = 0 if "fused_loss" in levers else 4 * 4 * vocabulary
+    chunk = 4 * chunk_rows(device, vocabulary) * vocabulary if "fused_loss" in levers else 0
+    return Footprint(
+        weights=weights // shards,
+        optimizer=trained * (4 + STATE_BYTES[config.optimizer.name]) // shards,
+        workspace=chunk + size * max((weight.numel() for weight in linear), default=0),
+        per_token=layers * layer + logits,
+        per_token_checkpointed=layers * size * hidden + 2 * layer + logits,
+    )
+
+
+def fit_memory(config: Config, needs: Footprint, free: int, longest: int, device: torch.device) -> tuple[Budget, bool]:
+    """The micro-batch budget, and whether to checkpoint. `free` is what is left beside the weights."""
+    room = int(_HEADROOM * free) - needs.optimizer
+    asked, checkpointing = config.data.micro_batch_tokens, config.model.gradient_checkpointing
+    if checkpointing == "auto":
+        checkpointing = needs.activations(longest if asked == "auto" else max(asked, longest), False) > room
+    if asked != "auto":
+        return Budget(asked, asked, config.data.micro_batch_size), checkpointing
+    per_token = needs.per_token_checkpointed if checkpointing else needs.per_token
+    tokens = max((room - needs.workspace) // per_token, 1)
+    tokens = 1 << tokens.bit_length() - 1  # a power of two, so that a little more free memory changes nothing
+    return Budget(tokens, preferred_tokens(device), config.data.micro_batch_size), checkpointing

@@ -1,0 +1,144 @@
+"""The model with its objective: sequences in, summed loss terms out, by the plain path or the fast one."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from peft import PeftModel
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ltune.config import Config
+from ltune.hub import load_architecture
+from ltune.model import attention
+from ltune.model.adapter import make_trainable
+from ltune.model.attention import Declined
+from ltune.model.forest import plant
+from ltune.model.fused_lora import fusable_layers, set_fused_lora
+from ltune.model.load import load_base, load_skeleton
+from ltune.model.loss import Fused, Head, Plain, Predictions
+from ltune.model.objectives import OBJECTIVES, Objective, Output
+from ltune.model.precision import autocast
+from ltune.model.transfer import to_device
+from ltune.types import Sequence, Vocabulary
+
+Levers = frozenset[str]
+"""The speed-ups in use: keys of `model.speed`, and `varlen` for the CUDA attention kernel."""
+
+
+class Network(nn.Module):
+    """The loss is computed inside `forward`, since under FSDP the head's weights exist only there."""
+
+    def __init__(self, model: nn.Module, config: Config, vocabulary: Vocabulary, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.model, self.vocabulary, self.dtype = model, vocabulary, dtype
+        self.objective: Objective = OBJECTIVES[config.objective]
+        self.levers: Levers = frozenset()
+        self._eager = config.model.attention == "eager"
+        self._plain_attention = self.language_model.config._attn_implementation
+        self._takes_positions = "position_ids" in inspect.signature(self.language_model.forward).parameters
+
+    @classmethod
+    def load(cls, config: Config, vocabulary: Vocabulary, device: torch.device, dtype: torch.dtype) -> "Network":
+        """With `device` meta, only the shapes. Random weights follow from the seed, so every rank draws the same."""
+        options = config.model
+        known = vocabulary.size if options.from_scratch else load_architecture(options).get_text_config().vocab_size
+        stored = torch.float32 if options.lora is None or options.dtype == "float32" else dtype
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            torch.manual_seed(config.seed_everything)
+            shapes_only = device.type == "meta"
+            base = load_skeleton(options, vocabulary) if shapes_only else load_base(options, vocabulary, device, stored)
+            with device if shapes_only else nullcontext():
+                model = make_trainable(base, options, vocabulary, known)
+        return cls(model, config, vocabulary, dtype).train()
+
+    @property
+    def language_model(self) -> PreTrainedModel:
+        """The transformers model. PEFT puts its layers inside it, so they run with it."""
+        return self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
+
+    def use(self, levers: Levers) -> None:
+        """Switch speed-ups on and off. It raises `Declined` for one that cannot apply to this model."""
+        model = self.language_model
+        if "flatten" in levers and not (model.is_backend_compatible() or model._can_set_attn_implementation()):
+            raise Declined("its attention cannot be replaced")
+        if "fused_loss" in levers and isinstance(model.get_output_embeddings(), LoraLayer):
+            raise Declined("its output layer has an adapter")
+        if "fused_lora" in levers and not fusable_layers(model):
+            raise Declined("it has no plain LoRA layers")
+        if ("flatten" in levers) != ("flatten" in self.levers):
+            model.set_attn_implementation(attention.NAME if "flatten" in levers else self._plain_attention)
+        set_fused_lora(model, "fused_lora" in levers)
+        self.levers = levers
+
+    def set_checkpointing(self, enabled: bool) -> None:
+        if enabled:  # re-entrant checkpointing would hide the adapters' gradients from DDP
+            self.language_model.activation_checkpointing_enable({"use_reentrant": False})
+        elif self.language_model.is_activation_checkpointing:
+            self.language_model.activation_checkpointing_disable()
+
+    @contextmanager
+    def inference(self) -> Iterator[PreTrainedModel]:
+        """The model as `generate` needs it: ordinary attention, no dropout and no gradients."""
+        levers, training = self.levers, self.training
+        self.use(levers & {"fused_lora"})
+        self.eval()
+        try:
+            with torch.no_grad(), autocast(self.device, self.dtype):
+                yield self.language_model
+        finally:
+            self.use(levers)
+            self.train(training)
+
+    def forward(self, sequences: list[Sequence], gain: Tensor | float = 1.0) -> dict[str, Tensor]:
+        """The objective's sums over one micro-batch. For `gain`, see `Fused`."""
+        device = self.device
+        with autocast(device, self.dtype):
+            if "flatten" in self.levers:
+                forest = plant([sequence.ids for sequence in sequences], "share_prefixes" in self.levers)
+                ids, positions = (
+                    to_device(array[None], device, torch.long) for array in (forest.ids, forest.positions)
+                )
+                kernel: attention.Kernel = "eager" if self._eager else "varlen" if "varlen" in self.levers else "sdpa"
+                with attention.attending(forest, device, kernel):
+                    # With a mask given, transformers does not search the positions for packed sequences.
+                    inputs = {
+                        "input_ids": ids,
+                        "position_ids": positions,
+                        "attention_mask": torch.ones_like(ids),
+                    }
+                    slots, predictions = forest.slots, self._predict(inputs, gain)
+            else:
+                slots, inputs = self._pad(sequences)
+                predictions = self._predict(inputs, gain)
+            return self.objective.sums(Output(sequences, slots, predictions, device))
+
+    def _pad(self, sequences: list[Sequence]) -> tuple[list[Any], dict[str, Tensor]]:
+        width = max(len(sequence.ids) for sequence in sequences)
+        ids = np.full((len(sequences), width), self.vocabulary.pad_id)
+        mask, slots = np.zeros_like(ids), []
+        for row, sequence in enumerate(sequences):
+            start = row * width + (width - len(sequence.ids) if self.vocabulary.padding_side == "left" else 0)
+            slots.append(np.arange(start, start + len(sequence.ids)))
+            ids.flat[slots[-1]], mask.flat[slots[-1]] = sequence.ids, 1
+        inputs = {"input_ids": ids, "attention_mask": mask}
+        if self.vocabulary.padding_side == "left" and self._takes_positions:
+            inputs["position_ids"] = (mask.cumsum(1) - 1).clip(0)
+        return slots, {name: to_device(array, self.device) for name, array in inputs.items()}
+
+    def _predict(self, inputs: dict[str, Tensor], gain: Tensor | float) -> Predictions:
+        model = self.language_model
+        if "fused_loss" in self.levers:
+            return Fused(model.base_model(**inputs, use_cache=False)[0].flatten(0, 1), Head.of(model), gain)
+        return Plain(model(**inputs, use_cache=False).logits.flatten(0, 1))

@@ -1,0 +1,54 @@
+"""The `auto` choices of a run. Checkpoints store them, so that a resume on the same hardware repeats its arithmetic."""
+
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+import torch
+
+from ltune.config import Config
+from ltune.model.batches import Budget
+from ltune.model.network import Levers
+
+
+class Plan(NamedTuple):
+    levers: Levers
+    budget: Budget
+    checkpointing: bool
+
+    def __str__(self) -> str:
+        levers = ", ".join(sorted(self.levers)) or "plain path"
+        tokens = min(self.budget.tokens, self.budget.preferred)
+        return f"{levers}; micro-batches of {tokens:,} tokens" + (
+            "; gradient checkpointing" if self.checkpointing else ""
+        )
+
+    def smaller(self, failed_tokens: int, alone: bool, may_checkpoint: bool) -> "Plan | None":
+        """What to try after a micro-batch ran out of memory. `alone`: it held a single sequence."""
+        if not alone:
+            return self._replace(budget=self.budget._replace(tokens=min(failed_tokens, self.budget.tokens) // 2))
+        return self._replace(checkpointing=True) if may_checkpoint and not self.checkpointing else None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "levers": sorted(self.levers),
+            "budget": list(self.budget),
+            "checkpointing": self.checkpointing,
+        }
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "Plan":
+        return cls(frozenset(values["levers"]), Budget(*values["budget"]), values["checkpointing"])
+
+
+def circumstances(config: Config, device: torch.device, dtype: torch.dtype, strategy: str, ranks: int) -> list[Any]:
+    """What a plan depends on. A stored plan is reused only if none of it has changed."""
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
+    model, data = config.model, config.data
+    options = [
+        asdict(model.speed),
+        model.attention,
+        model.gradient_checkpointing,
+        data.micro_batch_tokens,
+        data.micro_batch_size,
+    ]
+    return [hardware, str(torch.__version__), str(dtype), strategy, ranks, *options]

@@ -1,0 +1,83 @@
+"""Quantized linear layers: bitsandbytes' storage, with forward passes that change nothing.
+
+The library's own cast a trainable bias in place, repack the weight after an evaluation on some CPUs so that
+later gradients are wrong, and in int8 make a row's result depend on its neighbours.
+"""
+
+from typing import Any
+
+import bitsandbytes as bnb
+import torch
+from torch import Tensor, nn
+from transformers import BitsAndBytesConfig
+
+from ltune.config import QuantizationConfig
+from ltune.model.precision import compute_dtype
+
+
+class Linear4bit(bnb.nn.Linear4bit):
+    def dequantize(self, packed: Tensor) -> Tensor:
+        """[out, in]. `packed` is this layer's weight, which under FSDP exists only during its passes."""
+        return bnb.functional.dequantize_4bit(packed.data.view(-1, 1), self.quant_state)
+
+    def forward(self, x: Tensor) -> Tensor:
+        bias = None if self.bias is None else self.bias.to(self.compute_dtype)
+        with torch.autocast(x.device.type, enabled=False):
+            y = bnb.matmul_4bit(x.to(self.compute_dtype), self.weight, self.quant_state, bias=bias)
+        return y.to(compute_dtype(x))
+
+
+class Linear8bit(bnb.nn.Linear8bitLt):
+    compute_dtype: torch.dtype
+
+    def dequantize(self, packed: Tensor) -> Tensor:
+        return bnb.functional.int8_vectorwise_dequant(packed.data, self.weight.SCB)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = _DequantizedProduct.apply(x.to(self.compute_dtype), self).to(compute_dtype(x))
+        return y if self.bias is None else y + self.bias.to(y.dtype)
+
+
+class _DequantizedProduct(torch.autograd.Function):
+    """Dequantizes again in the backward pass, instead of keeping the weight."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, layer: Linear8bit) -> Tensor:
+        ctx.layer = layer
+        with torch.autocast(x.device.type, enabled=False):
+            return x @ layer.dequantize(layer.weight).to(x.dtype).T
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad @ ctx.layer.dequantize(ctx.layer.weight).to(grad.dtype), None
+
+
+QUANTIZED = (Linear4bit, Linear8bit)
+
+
+def product_dtype(options: QuantizationConfig | None, dtype: torch.dtype) -> torch.dtype:
+    return dtype if options is None or options.compute_dtype == "auto" else getattr(torch, options.compute_dtype)
+
+
+def library_config(options: QuantizationConfig, dtype: torch.dtype) -> BitsAndBytesConfig:
+    if options.type == "int8":
+        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0)
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type=options.type,
+        bnb_4bit_use_double_quant=options.double_quant,
+        bnb_4bit_compute_dtype=dtype,
+    )
+
+
+def adopt_layers(model: nn.Module, dtype: torch.dtype) -> None:
+    """Give the layers that transformers quantized the forward passes above."""
+    for layer in model.modules():
+        if isinstance(layer, bnb.nn.Linear4bit):
+            layer.__class__ = Linear4bit
+            layer.quant_state, layer.support_avx512bf16_for_cpu = layer.weight.quant_state, False
+        elif isinstance(layer, bnb.nn.Linear8bitLt):
+            layer.__class__ = Linear8bit
+        else:
+            continue
+        layer.compute_dtype = dtype

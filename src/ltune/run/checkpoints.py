@@ -1,0 +1,101 @@
+"""When checkpoints are saved and which ones stay. Every one lies between two updates, after that step's validation."""
+
+import logging
+import math
+import shlex
+from typing import Any
+
+from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+
+from ltune.config import Config
+from ltune.data.module import DataModule
+from ltune.errors import Stopped, require
+from ltune.run.atomic import link
+from ltune.run.folder import RunFolder
+from ltune.run.loop_state import count_logger_steps_in_updates, place_between_updates
+from ltune.run.metrics import Stopwatch
+from ltune.run.signals import StopRequest
+
+log = logging.getLogger(__name__)
+
+
+class Checkpoints(Checkpoint):
+    def __init__(self, config: Config, folder: RunFolder, data: DataModule, stopwatch: Stopwatch) -> None:
+        self._config, self._folder, self._data, self._stopwatch = config, folder, data, stopwatch
+        self._stop = StopRequest()
+        self._settled = 0
+        """The last step that has had its chance to be saved."""
+        self._saved: int | None = None
+        self.run: dict[str, Any] = {}
+        """What each checkpoint says about its run. See `resume.describe`."""
+        self.best_step: int | None = None
+        self.best_loss = math.inf
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint["ltune"] = {"run": self.run, "best_step": self.best_step, "best_loss": self.best_loss}
+        place_between_updates(checkpoint, self._data.position)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._settled = checkpoint["global_step"]
+        best = checkpoint["ltune"]["best_step"]
+        if best is not None and trainer.strategy.broadcast(self._folder.checkpoint(best).exists()):
+            self.best_step, self.best_loss = best, checkpoint["ltune"]["best_loss"]
+
+    def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._stop.listen()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._stop.listen()
+        mine = (trainer.global_step, self.run["identity"]["data"])
+        require(
+            trainer.strategy.reduce_boolean_decision(trainer.strategy.broadcast(mine) == mine),
+            "The ranks see different data or checkpoints. Put the data and output_dir where every node sees the same files.",
+        )
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        count_logger_steps_in_updates(trainer)
+        self._between_updates(trainer, epoch_ended=False)
+
+    def on_validation_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if number := self._stop.agreed(trainer):
+            if trainer.sanity_checking:
+                raise Stopped(number)
+            # The validation is finished so that the run stays exact, but it may outlast the time that is left.
+            if self._saved != trainer.global_step:
+                self._save(trainer)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        loss = float(trainer.callback_metrics["val/loss"])
+        if self._config.export.weights == "best" and not trainer.sanity_checking and loss < self.best_loss:
+            self.best_step, self.best_loss = trainer.global_step, loss
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._between_updates(trainer, epoch_ended=self._data.position.step == 0)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._config.checkpoint.every != "never" and self._saved != trainer.global_step:
+            self._save(trainer)
+
+    def _between_updates(self, trainer: Trainer, epoch_ended: bool) -> None:
+        step, every, number = trainer.global_step, self._config.checkpoint.every, self._stop.agreed(trainer)
+        is_due = step % every == 0 if isinstance(every, int) else every == "epoch" and epoch_ended
+        if (number and step) or (step > self._settled and (is_due or step == self.best_step)):
+            self._stopwatch.pause()
+            self._save(trainer)
+            self._stopwatch.resume()
+        self._settled = step
+        if number:
+            command = f"ltune fit --config {shlex.quote(str(self._folder.config))} --ckpt_path last"
+            log.info(f"Stopped after step {step}. Resume with:\n  {command}")
+            raise Stopped(number)
+
+    def _save(self, trainer: Trainer) -> None:
+        step, folder = trainer.global_step, self._folder
+        trainer.save_checkpoint(folder.checkpoint(step), weights_only=False)
+        self._saved = step
+        if trainer.is_global_zero:
+            link(folder.checkpoint(step), folder.last)
+            earlier = [saved for saved in folder.saved_steps() if saved <= step]
+            for old in set(earlier[: -self._config.checkpoint.keep]) - {self.best_step}:
+                folder.checkpoint(old).unlink()

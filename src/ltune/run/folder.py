@@ -1,0 +1,113 @@
+"""The run folder: its layout, its lock, and `run.json`, the facts that later commands need."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from ltune import __version__
+from ltune.errors import UserError, require
+from ltune.run.atomic import write_text, writing
+from ltune.types import Vocabulary
+
+RECORD_VERSION = 1
+
+
+@dataclass
+class Record:
+    """The contents of `run.json`."""
+
+    id: str
+    base: str
+    """The base model's commit, or its folder's digest."""
+    dtype: str
+    vocabulary: Vocabulary
+    is_chat: bool
+    """False if it was trained on plain text alone."""
+    data: list[str] = field(default_factory=list)
+    """The summary that `fit` prints."""
+    sample: list[tuple[bool, str]] = field(default_factory=list)
+    """One training sequence, as runs of trained and masked text."""
+    probe: list[int] = field(default_factory=list)
+    """That sequence's prompt, with which exports are checked."""
+    labels: list[str] = field(default_factory=list)
+    """The answers, if they are a small set."""
+    baseline: dict[str, float] = field(default_factory=dict)
+    """Validation scores before the first update."""
+    preview: dict[str, str] = field(default_factory=dict)
+    """A held-out `prompt`, its `expected` answer, and the model's answer `before` and `after`."""
+    exported_step: int | None = None
+    """The step of the weights in adapter/ or model/. None while the run is unfinished."""
+    format_version: int = RECORD_VERSION
+    ltune_version: str = __version__
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.config = self.path / "config.yaml"
+        self.metrics = self.path / "metrics.csv"
+        self.record = self.path / "run.json"
+        self.tokenizer = self.path / "tokenizer"
+        self.checkpoints = self.path / "checkpoints"
+        self.last = self.checkpoints / "last.ckpt"
+        self.adapter = self.path / "adapter"
+        self.model = self.path / "model"
+        self.merged = self.path / "merged"
+        self.evaluation = self.path / "evaluation.json"
+        self.predictions = self.path / "predictions.jsonl"
+        self.report = self.path / "report.html"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:06d}.ckpt"
+
+    def saved_steps(self) -> list[int]:
+        numbers = (path.stem.removeprefix("step-") for path in self.checkpoints.glob("step-*.ckpt"))
+        return sorted(int(number) for number in numbers if number.isdigit())
+
+    def holds_a_run(self) -> bool:
+        """Whether there is anything to lose. A start that failed before its first update leaves nothing."""
+        has_rows = self.metrics.is_file() and len(self.metrics.read_bytes().splitlines()) > 1
+        return has_rows or bool(self.saved_steps()) or any(p.exists() for p in (self.last, self.adapter, self.model))
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Be the folder's only writer. The system frees the lock however the process ends."""
+        is_new, lock = not self.path.exists(), FileLock(self.path / ".lock")
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire(timeout=0)
+            except Timeout:
+                raise UserError(
+                    f"Another run is writing to {self.path}. Stop it, or choose another output_dir."
+                ) from None
+        try:
+            yield
+        finally:
+            if is_new and not self.config.exists():
+                with suppress(OSError):
+                    Path(lock.lock_file).unlink()
+                    self.path.rmdir()
+            lock.release()
+
+    def read_record(self) -> Record:
+        try:
+            values: dict[str, Any] = json.loads(self.record.read_text(encoding="utf-8"))
+        except (OSError, ValueError):
+            raise UserError(
+                f"{self.path} is not a run folder: it has no readable run.json. Give the output_dir of a fit."
+            ) from None
+        require(
+            values["format_version"] <= RECORD_VERSION,
+            f"A newer ltune wrote {self.path}. Upgrade ltune to open it.",
+        )
+        vocabulary = Vocabulary(**{k: tuple(v) if isinstance(v, list) else v for k, v in values["vocabulary"].items()})  # type: ignore[arg-type]
+        return Record(**values | {"vocabulary": vocabulary})
+
+    def write_record(self, record: Record) -> None:
+        write_text(self.record, json.dumps(asdict(record) | {"vocabulary": record.vocabulary._asdict()}) + "\n")

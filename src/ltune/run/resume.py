@@ -1,0 +1,125 @@
+"""Which checkpoint a run resumes from, and whether the config still describes the run that wrote it."""
+
+import logging
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ltune.config import Config
+from ltune.config.schema import flatten
+from ltune.errors import UserError
+from ltune.hub import identify
+from ltune.run.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+_SHAPE = tuple(
+    f"model.lora.{key}" for key in ("r", "alpha", "target_modules", "modules_to_save", "bias", "use_rslora", "use_dora")
+)
+_MODEL_KEYS = (
+    *_SHAPE,
+    "model.from_scratch",
+    "model.quantization.type",
+    "model.quantization.double_quant",
+    "model.adapter.merge",
+    "objective",
+)
+_ORDER_KEYS = (
+    "data.global_batch_size",
+    "trainer.accumulate_grad_batches",
+    "data.shuffle",
+    "data.packing",
+    "data.streaming",
+)
+_HARMLESS_DATA_KEYS = (
+    "data.micro_batch",
+    "data.cache_dir",
+    "data.preprocessing_workers",
+    "data.max_val",
+    "data.val.",
+)
+
+
+def find_checkpoint(ckpt_path: str, folder: RunFolder) -> Path | None:
+    if ckpt_path != "last":
+        return Path(ckpt_path)
+    if folder.last.exists():
+        return folder.last
+    if steps := folder.saved_steps():  # killed between writing the first checkpoint and linking it
+        return folder.checkpoint(steps[-1])
+    return None
+
+
+def identify_base(config: Config) -> str:
+    model = config.model
+    name = (model.from_scratch and model.config_name_or_path) or model.name_or_path
+    return identify(name, model.revision, model.cache_dir)
+
+
+def describe(config: Config, trainer_options: dict[str, Any], data_fingerprint: str | None) -> dict[str, Any]:
+    """`settings` are for telling what changed. `identity` holds what must not, by content rather than by path."""
+    model = config.model
+    plain = {key: value for key, value in trainer_options.items() if isinstance(value, int | float | str | None)}
+    settings = flatten(asdict(config) | {"trainer": plain})
+    adapter = model.adapter and identify(
+        model.adapter.name_or_path, model.adapter.revision, model.cache_dir, "adapter_config.json"
+    )
+    order = {key: settings[key] for key in (*_ORDER_KEYS, "optimizer.name") if key in settings}
+    if config.data.packing:
+        order["data.cutoff_len"] = config.data.cutoff_len
+    identity = {
+        "model": {"model.name_or_path": identify_base(config), "model.adapter": adapter}
+        | {key: settings.get(key) for key in _MODEL_KEYS},
+        "order": order | {"seed_everything" if config.data.seed is None else "data.seed": config.data_seed},
+        "data": data_fingerprint,
+    }
+    return {"settings": settings, "identity": identity}
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
+    def short(value: Any) -> str:
+        text = "null" if value is None else str(value)
+        return text if len(text) <= 80 else f"{text[:30]}...{text[-45:]}"
+
+    keys = [key for key in before | now if before.get(key) != now.get(key)]
+    return {key: f"{key}: {short(before.get(key))} -> {short(now.get(key))}" for key in keys}
+
+
+def check_resume(saved: dict[str, Any], current: dict[str, Any], path: Path, training: bool) -> None:
+    """Refuse what would make it another run, by name. Report the other changes, which are applied."""
+    before, now = saved["identity"], current["identity"]
+    settings = _changes(saved["settings"], current["settings"])
+    refused = _changes(before["model"], now["model"])
+    if base := refused.get("model.name_or_path"):
+        named = [settings[key] for key in ("model.name_or_path", "model.revision") if key in settings]
+        refused["model.name_or_path"] = (
+            "; ".join(named) or f"{base} (its files changed; model.revision can pin a commit)"
+        )
+    if training:
+        refused |= _changes(before["order"], now["order"])
+        if before["data"] != now["data"]:
+            causes = {
+                key: change
+                for key, change in settings.items()
+                if key.startswith(("data.", "tokenizer."))
+                and key != "data.val"
+                and not key.startswith(_HARMLESS_DATA_KEYS)
+            }
+            refused |= causes or (
+                {} if refused else {"data.train": "data.train: its contents, or their tokens, changed"}
+            )
+    if refused:
+        run = path.resolve().parent.parent
+        start = (
+            "--model.adapter.name_or_path {}/adapter"
+            if saved["settings"].get("model.lora.r")
+            else "--model.name_or_path {}/model"
+        )
+        raise UserError(
+            "\n  ".join([f"{path} belongs to a run with other settings:", *refused.values()])
+            + f"\nUndo that, or start a new run from its weights, with a new --output_dir and\n  {start.format(run)}"
+            + f"\n(`ltune export {run} --format adapter` writes them if that run did not finish.)"
+        )
+    for key, change in settings.items():
+        if training and key != "output_dir":
+            log.info(f"Changed since the checkpoint, and applied: {change}")

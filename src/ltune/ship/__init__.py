@@ -1,0 +1,1 @@
+"""From a run folder to answers, scores and files that others can load."""

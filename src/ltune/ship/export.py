@@ -1,0 +1,187 @@
+"""The files that leave a run: its adapter or model, a merged model, GGUF. Each appears whole or not at all."""
+
+import copy
+import gc
+import json
+import logging
+import shlex
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal
+
+import torch
+from peft import PeftModel
+from torch import Tensor
+from transformers import GenerationConfig
+
+from ltune.errors import require
+from ltune.hub import load_architecture
+from ltune.model.network import Network
+from ltune.model.weights import gather_weights
+from ltune.run.atomic import replacing, write_text, writing
+from ltune.run.folder import RunFolder
+from ltune.ship import merge
+from ltune.ship.card import write_card
+from ltune.ship.gguf import check_convertible, write_gguf
+from ltune.ship.modelfile import modelfile
+from ltune.ship.push import push
+from ltune.ship.report import write_report
+from ltune.ship.run import Run
+
+log = logging.getLogger(__name__)
+
+Base = Literal["dequantized", "original"]
+_MAX_NEW_TOKENS = 512
+"""transformers' default of 20 would cut most answers short."""
+
+
+def _generation_config(base: GenerationConfig, run: Run) -> GenerationConfig:
+    config, vocabulary = copy.deepcopy(base), run.record.vocabulary
+    config.eos_token_id, config.pad_token_id = list(vocabulary.stop_ids), vocabulary.pad_id
+    config.max_length, config.max_new_tokens, config._from_model_config = None, _MAX_NEW_TOKENS, False
+    return config
+
+
+def _complete(folder: Path, run: Run, whole_model: bool) -> None:
+    shutil.copytree(run.folder.tokenizer, folder, dirs_exist_ok=True)
+    write_card(run, folder, whole_model)
+
+
+def write_weights(run: Run, network: Network, weights: Mapping[str, Tensor], output: Path) -> None:
+    """The adapter, or the model if all weights train. Only `weights` are read, so the network may be sharded."""
+    model = network.model
+    names = {parameter: name for name, parameter in network.trainable().items()}
+    state = {name: weights[names[p]] for name, p in model.named_parameters(remove_duplicate=False) if p in names}
+    saved = model.state_dict().keys()
+    state |= {name: buffer.cpu() for name, buffer in model.named_buffers() if name in saved}
+    generation = _generation_config(network.language_model.generation_config, run)
+    with replacing(output) as partial:
+        if isinstance(model, PeftModel):
+            model.save_pretrained(str(partial), state_dict=state, save_embedding_layers=False)
+            _name_base(partial / "adapter_config.json", run)
+        else:
+            model.save_pretrained(partial, state_dict=state)
+        generation.save_pretrained(partial)
+        _complete(partial, run, whole_model=not isinstance(model, PeftModel))
+
+
+def _name_base(path: Path, run: Run) -> None:
+    """With a first adapter folded in, the base exists under no name. Naming the plain one would load wrongly and silently."""
+    model = run.written.model
+    folded = model.adapter and model.adapter.merge
+    values = json.loads(path.read_text(encoding="utf-8"))
+    values["base_model_name_or_path"] = None if folded else model.name_or_path
+    values["revision"] = None if folded or model.revision == "main" else run.commit
+    path.write_text(json.dumps(values, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+def write_merged(run: Run, output: Path, base: Base = "dequantized") -> merge.Check:
+    dtype: torch.dtype = getattr(torch, run.record.dtype)
+    network = run.load(dtype=dtype)
+    reference = merge.probe_logits(network, run)
+    if base == "original":
+        del network
+        gc.collect()
+        network = run.load(dtype=dtype, quantized=False)
+    model = merge.merge(network, run, dtype)
+    model.generation_config = _generation_config(model.generation_config, run)
+    with replacing(output) as partial:
+        model.save_pretrained(partial, max_shard_size="2GB")
+        del model, network
+        gc.collect()
+        _complete(partial, run, whole_model=True)
+        check = merge.check_export(partial, reference, run)
+        quantization = run.config.model.quantization
+        exact = dtype == torch.float32 and (not quantization or quantization.compute_dtype in ("auto", "float32"))
+        if not (base == "original" or check.relative_error < (1e-3 if exact else 0.1)):
+            raise RuntimeError(f"The merged model is not the trained one, and was not kept. {check}")
+    if check.stopped_after:
+        log.info(
+            f"The merged model answered a training prompt and stopped by itself after {check.stopped_after} tokens."
+        )
+    elif run.record.is_chat:
+        log.warning("The merged model did not stop on a training prompt. It may need more training.")
+    return check
+
+
+def write_gguf_files(run: Run, output: Path, kind: str, base: Base, checkout: Path | None) -> merge.Check:
+    """The GGUF file, and a Modelfile beside it."""
+    check_convertible(load_architecture(run.tuned_config.model), run.encoder.tokenizer, checkout)
+    with (
+        replacing(output) as partial,
+        tempfile.TemporaryDirectory(prefix=".merged-", dir=output.parent) as scratch,
+    ):
+        merged = Path(scratch, "model")
+        check = write_merged(run, merged, base)
+        write_gguf(
+            merged,
+            partial,
+            kind,
+            run.encoder.tokenizer,
+            run.record.vocabulary,
+            run.folder.path.name,
+            checkout,
+        )
+    write_text(output.with_name("Modelfile"), modelfile(run, output.name))
+    return check
+
+
+def export(
+    run: Run,
+    format: Literal["adapter", "merged", "gguf"],
+    output: Path | None = None,
+    overwrite: bool = False,
+    base: Base = "dequantized",
+    gguf_type: Literal["f16", "q8_0"] = "f16",
+    llama_cpp: Path | None = None,
+) -> tuple[Path, merge.Check | None]:
+    """Write the run's model in one format. Returns where, and how it compares with the trained model."""
+    require(
+        format == "gguf" or (gguf_type, llama_cpp) == ("f16", None),
+        "--gguf_type and --llama_cpp are for --format gguf.",
+    )
+    require(format != "adapter" or base == "dequantized", "--base is for the formats that merge.")
+    if format == "gguf":
+        output = output or run.folder.path / "gguf"
+        output = output if output.suffix == ".gguf" else output / f"model-{gguf_type}.gguf"
+    output = (output or (run.folder.merged if format == "merged" else run.result)).resolve()
+    for path in (output, output.with_name("Modelfile")) if format == "gguf" else (output,):
+        is_taken = path.is_file() or (path.is_dir() and any(path.iterdir()))
+        require(
+            overwrite or not is_taken,
+            f"{path} exists. Add --overwrite to replace it, or choose another --output.",
+        )
+        require(
+            not is_taken or path.is_file() or (path / "generation_config.json").exists(),
+            f"{path} is not an earlier export, so it is not replaced. Choose another --output.",
+        )
+    with writing(output):
+        if format == "gguf":
+            return output, write_gguf_files(run, output, gguf_type, base, llama_cpp)
+        if format == "merged":
+            return output, write_merged(run, output, base)
+        network = run.load()
+        write_weights(run, network, gather_weights(network), output)
+        return output, None
+
+
+def finish(folder: RunFolder, network: Network, weights: Mapping[str, Tensor], step: int) -> Run:
+    """Export the trained weights and write the report."""
+    run = Run(folder.path)
+    run.step = run.record.exported_step = step
+    write_weights(run, network, weights, run.result)
+    folder.write_record(run.record)
+    write_report(run)
+    return run
+
+
+def deliver(run: Run) -> None:
+    """What the `export` section asks for beyond that. A failure here loses nothing."""
+    options = run.written.export
+    if options.merge:
+        log.info(write_merged(run, run.folder.merged))
+    if options.repo_id:
+        retry = f"ltune export {shlex.quote(str(run.folder.path))} --push"
+        log.info(f"Pushed to {push(run.folder.merged if options.merge else run.result, options, retry)}")

@@ -1,0 +1,132 @@
+"""Generation in batches. A prompt that all the rows share is computed once."""
+
+import copy
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from transformers import DynamicCache, DynamicLayer, GenerationConfig, PreTrainedModel
+
+from ltune.errors import require
+from ltune.model.memory import free_memory
+from ltune.model.network import Network
+from ltune.types import Vocabulary, shared_length
+
+_MIN_SHARED = 16
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How answers are drawn. The defaults are greedy."""
+
+    max_new_tokens: int = 256
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        require(self.max_new_tokens >= 1, "--max_new_tokens must be at least 1.")
+        require(self.temperature >= 0 and self.top_k >= 0, "--temperature and --top_k must not be negative.")
+        require(0 < self.top_p <= 1, "--top_p must be above 0 and at most 1.")
+        require(self.repetition_penalty > 0, "--repetition_penalty must be above 0.")
+        require(
+            self.temperature or (self.top_p, self.top_k) == (1, 0),
+            "--top_p and --top_k narrow sampling. Set --temperature above 0 too.",
+        )
+
+
+class Completion(NamedTuple):
+    ids: list[int]
+    """Without the stop token."""
+    stopped: bool
+    """Whether it ended by itself."""
+
+
+@contextmanager
+def _settings(model: PreTrainedModel, sampling: Sampling, vocabulary: Vocabulary) -> Iterator[None]:
+    """In place of the base model's own, which may sample or penalize."""
+    drawing = {"temperature": float(sampling.temperature), "top_p": sampling.top_p, "top_k": sampling.top_k}
+    original = model.generation_config
+    model.generation_config = GenerationConfig(
+        eos_token_id=list(vocabulary.stop_ids),
+        pad_token_id=vocabulary.pad_id,
+        repetition_penalty=float(sampling.repetition_penalty),
+        do_sample=sampling.temperature > 0,
+        use_cache=True,
+        **drawing if sampling.temperature else {},
+    )
+    try:
+        yield
+    finally:
+        model.generation_config = original
+
+
+def _shared_cache(model: PreTrainedModel, prompts: list[list[int]]) -> tuple[int, Any]:
+    """The length of the prompts' common start, and its keys and values.
+
+    Rows are padded between that start and their own part. Only plain attention is indifferent to such a gap.
+    """
+    first = np.array(prompts[0], np.int32)
+    length = min(min(shared_length(first, np.array(prompt, np.int32)), len(prompt) - 1) for prompt in prompts)
+    if len(prompts) < 2 or length < _MIN_SHARED or "position_ids" not in inspect.signature(model.forward).parameters:
+        return 0, None
+    cache = DynamicCache(config=model.config)
+    if any(type(layer) is not DynamicLayer for layer in cache.layers):
+        return 0, None
+    model.base_model(torch.tensor([prompts[0][:length]], device=model.device), cache=cache, use_cache=True)
+    return (length, cache) if cache.get_seq_length() == length else (0, None)
+
+
+def _rows_that_fit(network: Network, tokens: int) -> int:
+    text = network.language_model.config.get_text_config()
+    heads = getattr(text, "num_attention_heads", 1)
+    width = text.hidden_size * (getattr(text, "num_key_value_heads", None) or heads) // heads
+    per_token = network.dtype.itemsize * (2 * text.num_hidden_layers * width + 16 * text.hidden_size)
+    return max(free_memory(network.device) // (3 * per_token * tokens), 1)
+
+
+def generate(
+    network: Network, prompts: list[list[int]], sampling: Sampling, batch_size: int = 32, streamer: Any = None
+) -> Iterator[tuple[int, Completion]]:
+    """Each prompt's index and its completion, shortest prompts first."""
+    vocabulary, device = network.vocabulary, network.device
+    limit = getattr(network.language_model.config.get_text_config(), "max_position_embeddings", None) or 2**31
+    longest = max(map(len, prompts))
+    require(longest < limit, f"A prompt has {longest} tokens, and the model has {limit} positions. Shorten it.")
+    if sampling.seed is not None:
+        torch.manual_seed(sampling.seed)
+    # Padding would count as text for the repetition penalty.
+    size = (
+        1
+        if sampling.repetition_penalty != 1
+        else min(batch_size, _rows_that_fit(network, longest + sampling.max_new_tokens))
+    )
+    order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
+    with network.inference() as model, _settings(model, sampling, vocabulary):
+        shared, cache = _shared_cache(model, prompts)
+        for at in range(0, len(order), size):
+            rows = [prompts[index] for index in order[at : at + size]]
+            width = len(rows[-1])
+            ids = [row[:shared] + [vocabulary.pad_id] * (width - len(row)) + row[shared:] for row in rows]
+            mask = [[1] * shared + [0] * (width - len(row)) + [1] * (len(row) - shared) for row in rows]
+            options = {"streamer": streamer, "max_new_tokens": min(sampling.max_new_tokens, limit - width)}
+            if cache:
+                options["cache"] = copy.deepcopy(cache)
+                options["cache"].batch_repeat_interleave(len(rows))
+            output = model.generate(
+                torch.tensor(ids, device=device), attention_mask=torch.tensor(mask, device=device), **options
+            )
+            for index, tokens in zip(order[at : at + size], output[:, width:].tolist(), strict=True):
+                end = next((n for n, token in enumerate(tokens) if token in vocabulary.stop_ids), None)
+                yield index, Completion(tokens[:end], end is not None)
+
+
+def complete(network: Network, prompt: list[int], sampling: Sampling, streamer: Any = None) -> Completion:
+    ((_, completion),) = generate(network, [prompt], sampling, streamer=streamer)
+    return completion

@@ -1,0 +1,87 @@
+"""A run's figures as small tables of text, for the terminal, the model card and the report."""
+
+import json
+from typing import Any
+
+from ltune.run.metrics import read_metrics
+from ltune.ship.run import Run
+
+Table = list[list[str]]
+"""The first row is the header."""
+
+_NUMBERS = {
+    "loss": "Loss",
+    "perplexity": "Perplexity",
+    "next_token": "Next-token loss",
+    "summarize": "Summarize loss",
+    "predict": "Predict loss",
+}
+_SHARES = {
+    "token_accuracy": "Token accuracy",
+    "exact_match": "Exact match",
+    "rouge_l": "ROUGE-L",
+    "macro_f1": "Macro F1",
+    "invalid_label": "Invalid labels",
+    "stopped": "Stops by itself",
+}
+
+
+def _cell(scores: dict[str, Any], key: str) -> str:
+    if scores.get(key) is None:
+        return "-"
+    if key in _NUMBERS:
+        return f"{scores[key]:.4f}" if scores[key] < 1e6 else f"{scores[key]:.3g}"
+    interval = scores.get(f"{key}_interval")
+    return f"{scores[key]:.1%}" + (f" ({interval[0]:.1%} to {interval[1]:.1%})" if interval else "")
+
+
+def comparison(title: str, columns: dict[str, dict[str, Any]]) -> Table:
+    names = {
+        key: name for key, name in (_NUMBERS | _SHARES).items() if any(s.get(key) is not None for s in columns.values())
+    }
+    rows = [[name, *(_cell(scores, key) for scores in columns.values())] for key, name in names.items()]
+    return [[title, *columns], *rows] if rows else []
+
+
+def validation_table(run: Run) -> Table:
+    """Before training, and at the last validation up to the exported step."""
+    rows = [row for row in read_metrics(run.folder.metrics) if "val/loss" in row and row["step"] <= run.step]
+    columns = {"before": run.record.baseline} | ({f"after step {rows[-1]['step']:.0f}": rows[-1]} if rows else {})
+    return comparison(
+        "Validation",
+        {
+            when: {k.removeprefix("val/"): v for k, v in scores.items() if k.startswith("val/")}
+            for when, scores in columns.items()
+            if scores
+        },
+    )
+
+
+def read_evaluation(run: Run) -> dict[str, Any] | None:
+    """The last `evaluate`, unless training has gone on since."""
+    if not run.folder.evaluation.exists():
+        return None
+    results = json.loads(run.folder.evaluation.read_text(encoding="utf-8"))
+    return results if results["step"] == run.step else None
+
+
+def evaluation_tables(results: dict[str, Any]) -> list[Table]:
+    tables = [comparison(f"{results['examples']:,} examples", {name: results[name] for name in ("base", "tuned")})]
+    if confusions := results["tuned"].get("confusions"):
+        tables.append(
+            [
+                ["Expected", "Tuned model's answer", "Count"],
+                *([str(v) for v in row.values()] for row in confusions),
+            ]
+        )
+    return tables
+
+
+def as_text(table: Table) -> str:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+
+
+def as_markdown(table: Table) -> str:
+    rows = [table[0], ["---"] * len(table[0]), *table[1:]]
+    return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in rows)

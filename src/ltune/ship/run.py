@@ -1,0 +1,115 @@
+"""A run folder, opened: finished or interrupted, wherever it has been moved."""
+
+import logging
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import peft
+import torch
+
+from ltune.config import Config
+from ltune.config.files import read_config
+from ltune.data.encode import Encoder
+from ltune.errors import require
+from ltune.model.network import Network
+from ltune.model.precision import fast_dtype
+from ltune.model.weights import restore_weights
+from ltune.run.checkpoint_io import read_checkpoint
+from ltune.run.folder import RunFolder
+from ltune.run.resume import find_checkpoint, identify_base
+
+log = logging.getLogger(__name__)
+
+
+class Run:
+    """The result of a `fit`, with the template, system prompt and columns that it was trained with."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.folder = RunFolder(Path(path).expanduser().resolve())
+        self.record = self.folder.read_record()
+        self.written = read_config(self.folder.config)
+        """The config as it stands in the folder."""
+
+    @property
+    def result(self) -> Path:
+        """Where the trained weights are exported."""
+        return self.folder.adapter if self.written.model.lora else self.folder.model
+
+    @property
+    def commit(self) -> str | None:
+        """The base model's commit, if it is on the Hub."""
+        return None if self.record.base.startswith("local-") else self.record.base
+
+    @cached_property
+    def config(self) -> Config:
+        """The config, pinned to the base model's commit and pointing at the folder's own tokenizer."""
+        config = self.written
+        template = "none" if config.tokenizer.chat_template == "none" else None
+        return replace(
+            config,
+            output_dir=str(self.folder.path),
+            model=replace(config.model, revision=self.commit or config.model.revision),
+            tokenizer=replace(config.tokenizer, name_or_path=str(self.folder.tokenizer), chat_template=template),
+        )
+
+    @cached_property
+    def checkpoint(self) -> Path | None:
+        """Where the weights are if the run has not exported them."""
+        if self.record.exported_step is not None and self.result.is_dir():
+            return None
+        last = find_checkpoint("last", self.folder)
+        require(last, f"{self.folder.path} has neither exported weights nor a checkpoint. Run `ltune fit` first.")
+        assert last
+        best = read_checkpoint(last)["ltune"]["best_step"]
+        path = last if best is None else self.folder.checkpoint(best)
+        log.info(f"The run has not exported its weights, so those of {path} are used.")
+        return path
+
+    @cached_property
+    def step(self) -> int:
+        """The update that the tuned weights come from."""
+        return read_checkpoint(self.checkpoint)["global_step"] if self.checkpoint else self.record.exported_step or 0
+
+    @cached_property
+    def tuned_config(self) -> Config:
+        """When all weights were trained and exported, they stand on their own."""
+        if self.config.model.lora or self.checkpoint:
+            return self.config
+        model = replace(
+            self.config.model,
+            name_or_path=str(self.result),
+            config_name_or_path=None,
+            from_scratch=False,
+            adapter=None,
+        )
+        return replace(self.config, model=model)
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        return Encoder(self.tuned_config)
+
+    def load(self, tuned: bool = True, dtype: torch.dtype | None = None, quantized: bool = True) -> Network:
+        """The tuned model or the one that training started from, in evaluation mode, on a GPU if there is one."""
+        config = self.tuned_config if tuned else self.config
+        require(
+            self.commit or config is not self.config or identify_base(config) == self.record.base,
+            f"{config.model.name_or_path} is gone, or is no longer the model that this run was trained on. "
+            f"Point model.name_or_path in {self.folder.config} at that model.",
+        )
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        dtype = dtype or (torch.float32 if self.record.dtype == "float32" else fast_dtype(device))
+        model = replace(config.model, dtype="auto", quantization=config.model.quantization if quantized else None)
+        if device.type == "cpu" and model.attention == "flash_attention_2":
+            model = replace(model, attention="auto")
+        network = Network.load(replace(config, model=model), self.record.vocabulary, device, dtype)
+        if tuned and self.checkpoint:
+            restore_weights(network, read_checkpoint(self.checkpoint)["state_dict"])
+        elif tuned and model.lora:
+            loaded = peft.set_peft_model_state_dict(network.model, peft.load_peft_weights(str(self.result), "cpu"))
+            lacking = [*loaded.unexpected_keys, *(key for key in loaded.missing_keys if "lora_" in key)]
+            require(
+                not lacking,
+                f"{self.result} does not fit {self.folder.config}, as in {lacking[:1]}. Undo edits to its model section.",
+            )
+        return network.eval()
