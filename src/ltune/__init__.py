@@ -1,3 +1,68 @@
-"""Fine-tune quantized causal language models with LoRA, on Lightning."""
+"""Fine-tune quantized causal language models with LoRA, on Lightning.
+
+The names in `__all__` are the Python API; every module below this one is private. They are imported on first use,
+so that `ltune --help` does not wait for torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ltune.config import (
+    AdapterConfig,
+    CheckpointConfig,
+    Config,
+    DataConfig,
+    ExportConfig,
+    LoraConfig,
+    ModelConfig,
+    OptimizerConfig,
+    QuantizationConfig,
+    SpeedConfig,
+    TokenizerConfig,
+)
+from ltune.errors import UserError
+
+if TYPE_CHECKING:
+    from ltune.config.files import read_config
+    from ltune.data.module import DataModule
+    from ltune.job import fit
+    from ltune.model.module import Module
+    from ltune.ship.embed import embed
+    from ltune.ship.run import Run
 
 __version__ = "0.1.0"
+__all__ = [
+    "AdapterConfig",
+    "CheckpointConfig",
+    "Config",
+    "DataConfig",
+    "DataModule",
+    "ExportConfig",
+    "LoraConfig",
+    "ModelConfig",
+    "Module",
+    "OptimizerConfig",
+    "QuantizationConfig",
+    "Run",
+    "SpeedConfig",
+    "TokenizerConfig",
+    "UserError",
+    "embed",
+    "fit",
+    "read_config",
+]
+
+_HOMES = {
+    "read_config": "config.files",
+    "DataModule": "data.module",
+    "fit": "job",
+    "Module": "model.module",
+    "embed": "ship.embed",
+    "Run": "ship.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ltune' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"ltune.{_HOMES[name]}"), name)

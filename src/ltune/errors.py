@@ -29,3 +29,11 @@ def did_you_mean(word: str, candidates: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """The gist of a library's exception."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def causes(error: BaseException) -> list[BaseException]:
+    """An exception and all that led to it."""
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    return chain

@@ -12,19 +12,17 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
 from ltune.config import ModelConfig
-from ltune.errors import UserError, first_line, require
+from ltune.errors import UserError, causes, first_line, require
 
 _LOGIN = "set HF_TOKEN or run `hf auth login`"
 
 
 def explain(error: BaseException) -> str:
     """What a failed Hub request means, and what to do about it."""
-    causes: list[BaseException] = [error]
-    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
-        causes.append(cause)
+    chain = causes(error)
 
     def caused_by(*kinds: type) -> bool:
-        return any(isinstance(cause, kinds) for cause in causes)
+        return any(isinstance(cause, kinds) for cause in chain)
 
     if caused_by(errors.GatedRepoError):
         return f"it is gated. Accept its terms on its Hub page, then {_LOGIN}."
@@ -34,7 +32,7 @@ def explain(error: BaseException) -> str:
         return "there is no such path, and it is not a Hub id. Check the spelling."
     if caused_by(errors.RepositoryNotFoundError):
         return f"there is no such path or Hub repository. Check the spelling; if it is private, {_LOGIN}."
-    statuses = [cause.response.status_code for cause in causes if isinstance(cause, errors.HfHubHTTPError)]
+    statuses = [cause.response.status_code for cause in chain if isinstance(cause, errors.HfHubHTTPError)]
     if {401, 403} & set(statuses):
         return f"the Hub refused access. Check the name, then {_LOGIN} with a token that has access."
     if caused_by(errors.LocalEntryNotFoundError, ConnectionError, TransportError):

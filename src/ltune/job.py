@@ -30,7 +30,7 @@ from ltune.run.folder import Record, RunFolder
 from ltune.run.metrics import MetricsLog, Stopwatch
 from ltune.run.trainer import MODULE_OPTIONS, build_trainer
 from ltune.ship.card import read_notes
-from ltune.ship.export import finish
+from ltune.ship.export import deliver, finish
 from ltune.ship.preview import Preview
 from ltune.ship.push import check_access
 from ltune.ship.run import Run
@@ -229,3 +229,17 @@ class _Opening(Callback):
             f"{trainer.world_size} x {network.device.type}",
         )
         log.info(f"Model       {trained:,} weights train, in {dtype} on {devices}; {pl_module.plan}")
+
+
+def fit(config: Config, ckpt_path: str | Path | None = None, **trainer: Any) -> Run | None:
+    """Train as `ltune fit` does, and return the finished run (None on ranks other than 0).
+
+    Args:
+        config: The run's options.
+        ckpt_path: A checkpoint to resume from, or "last" for the newest in `config.output_dir`.
+        trainer: The `trainer` section: any argument of Lightning's Trainer.
+    """
+    run = Job(config, trainer, None if ckpt_path is None else str(ckpt_path), training=True).fit()
+    if run:
+        deliver(run)
+    return run

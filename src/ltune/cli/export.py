@@ -3,6 +3,7 @@
 import shlex
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ltune.cli.arguments import Parser
 from ltune.errors import require
@@ -46,7 +47,7 @@ def main(command: str, arguments: list[str]) -> None:
         check_access(target)
     path = options.output or (run.folder.merged if target.merge else run.result)
     if options.format or not (options.output or (path.exists() and not run.checkpoint)):
-        kind = options.format or ("merged" if target.merge else "adapter")
+        kind: Any = options.format or ("merged" if target.merge else "adapter")
         path, check = export(
             run, kind, options.output, options.overwrite, options.base, options.gguf_type, options.llama_cpp
         )

@@ -5,6 +5,7 @@ import re
 import textwrap
 import warnings
 from dataclasses import MISSING, fields
+from difflib import get_close_matches
 from typing import Any, NoReturn
 
 import yaml
@@ -13,10 +14,10 @@ from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from ltune.config import Config
-from ltune.config.files import dump_yaml, expand_quantization, load_yaml, read_yaml
+from ltune.config.files import dump_yaml, expand_quantization, load_yaml, read_yaml, short_error
 from ltune.config.foreign import hint_for
 from ltune.config.schema import describe, flatten, keys
-from ltune.errors import UserError, did_you_mean, require
+from ltune.errors import UserError, require
 
 set_parsing_settings(docstring_parse_attribute_docstrings=True)
 set_loader("ltune", load_yaml, exceptions=(yaml.YAMLError,))
@@ -34,15 +35,12 @@ def _check_key(name: str, place: str, extra: set[str]) -> None:
     if name in {*known, *_SECTIONS, *extra} or any(name.startswith(f"{key}.") for key in known if key not in _SECTIONS):
         return
     leaf = name.rpartition(".")[2]
-    namesakes = [key for key in known if key.rpartition(".")[2] == leaf]
-    hint = (
-        hint_for(leaf)
-        or did_you_mean(name, namesakes or [*known, *_SECTIONS, *extra])
-        or did_you_mean(namesakes[0] if namesakes else "", namesakes)
-    )
-    if not hint:  # it may be both misspelt and in the wrong section
-        leaves = {key.rpartition(".")[2]: key for key in known}
-        hint = re.sub(r"(\w+)\?", lambda match: f"{leaves[match[1]]}?", did_you_mean(leaf, leaves))
+    # It may be misspelt, in the wrong section, or both.
+    by_leaf = {key.rpartition(".")[2]: key for key in reversed(known)}
+    near = get_close_matches(name, [*known, *_SECTIONS, *extra], 1, 0.85) or [
+        by_leaf[match] for match in get_close_matches(leaf, by_leaf, 1)
+    ]
+    hint = (leaf not in by_leaf and hint_for(leaf)) or "".join(f" Did you mean {key}?" for key in near)
     raise UserError(f"{place}: unknown key {name}.{hint or ' `ltune fit --help` lists them all.'}")
 
 
@@ -84,31 +82,12 @@ def _nested_help() -> str:
 
 
 class ConfigParser(LightningArgumentParser):
-    def format_help(self) -> str:
-        return f"{super().format_help()}\n{_nested_help()}\n"
+    def format_help(self, *args: Any) -> str:
+        return f"{super().format_help(*args)}\n{_nested_help()}\n"
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        """The library's own comes after the whole usage, with every member of a union that did not fit."""
-        if required := re.search(
-            r"(?:Option|Key) ['\"](?:fit\.|validate\.)?([\w.]+)['\"] is required|arguments are required: (.+)",
-            message,
-        ):
-            raise UserError(f"{required[1] or required[2]} is required. Set it in a --config file or as a flag.")
-        name = ".".join(dict.fromkeys(re.findall(r'Parser key "(?:fit\.|validate\.)?([\w.]+)"', message)))
-        if name in KEYS:
-            values = re.findall(r"(?:Got|Given) value: (.*)", message)
-            raise UserError(f"{name} must be {describe(KEYS[name].type)}" + (f", not {values[0]}." if values else "."))
-        lines = [line.strip(" -") for line in message.splitlines()]
-        noise = (
-            "Does not validate",
-            "Subtypes",
-            "Errors",
-            "Given value type",
-            "Expected a <class 'NoneType'>",
-        )
-        raise UserError(
-            textwrap.shorten(" ".join(dict.fromkeys(line for line in lines if not line.startswith(noise))), 400)
-        )
+        """In place of the whole usage text."""
+        raise short_error(ex if isinstance(ex, UserError) else ValueError(message))
 
 
 class ConfigCLI(LightningCLI):
@@ -159,11 +138,6 @@ class ConfigCLI(LightningCLI):
         try:
             built = self.command_parser.instantiate(self.values)
         except (ValueError, TypeError, ImportError) as error:
-            cause: BaseException | None = error
-            while cause and not isinstance(cause, UserError):
-                cause = cause.__cause__ or cause.__context__
-            if cause:
-                raise cause from None
-            self.command_parser.error(str(error))
+            raise short_error(error) from None
         self.settings = Config(**{option.name: built[option.name] for option in fields(Config)})
         self.trainer_options: dict[str, Any] = dict(vars(built.trainer))

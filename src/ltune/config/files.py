@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ from jsonargparse import ArgumentError, ArgumentParser
 
 from ltune.config.data import Sources
 from ltune.config.run import Config
-from ltune.errors import UserError
+from ltune.config.schema import describe, keys
+from ltune.errors import UserError, causes
 
 _TEXT_KEYS = {"revision", "code_revision", "template_date", "subset", "split"}
 _TAG = "tag:yaml.org,2002:"
@@ -79,15 +81,41 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
     return values or {}
 
 
-def read_config(path: str | Path) -> Config:
-    """The `Config` in a YAML file. The keys that belong to Lightning are left out."""
-    values = {k: v for k, v in read_yaml(path).items() if k not in ("trainer", "ckpt_path")}
+def parse_config(values: dict[str, Any]) -> Config:
+    """The `Config` that nested values describe. The keys that belong to Lightning are left aside."""
     parser = ArgumentParser(exit_on_error=False)
     parser.add_class_arguments(Config)
     try:
-        return Config(**vars(parser.instantiate(parser.parse_object(values))))
-    except ArgumentError as error:
+        parsed = parser.parse_object({k: v for k, v in values.items() if k not in ("trainer", "ckpt_path")})
+        return Config(**vars(parser.instantiate(parsed)))
+    except (ArgumentError, ValueError, TypeError) as error:
+        raise short_error(error) from None
+
+
+def read_config(path: str | Path) -> Config:
+    """The `Config` in a YAML file, without its `trainer` section."""
+    values = read_yaml(path)
+    try:
+        return parse_config(values)
+    except UserError as error:
         raise UserError(f"{path}: {error}") from None
+
+
+def short_error(error: BaseException) -> UserError:
+    """jsonargparse's messages name every member of a union that did not fit, and bury ours."""
+    for cause in causes(error):
+        if isinstance(cause, UserError):
+            return cause
+    message = re.sub(r"\b(?:fit|validate)\.", "", str(error))
+    if required := re.search(r"(?:Option|Key) ['\"]([\w.]+)['\"] is required|arguments are required: (.+)", message):
+        return UserError(f"{required[1] or required[2]} is required. Set it in a --config file or as a flag.")
+    name = ".".join(dict.fromkeys(re.findall(r'Parser key "([\w.]+)"', message)))
+    if key := next((key for key in keys() if key.name == name), None):
+        values = re.findall(r"(?:Got|Given) value: (.*)", message)
+        return UserError(f"{name} must be {describe(key.type)}" + (f", not {values[0]}." if values else "."))
+    noise = ("Does not validate", "Subtypes", "Errors", "Given value type", "Expected a <class 'NoneType'>")
+    lines = dict.fromkeys(line.strip(" -") for line in message.splitlines())
+    return UserError(textwrap.shorten(" ".join(line for line in lines if not line.startswith(noise)), 400))
 
 
 def _absolute(path: str | None) -> str | None:

@@ -145,6 +145,15 @@ class DataModule(LightningDataModule):
         seed = self.config.data_seed if data.shuffle else None
         return Epochs(self.train_rows, data.global_batch_size * accumulate_grad_batches, seed)
 
+    def run_tokens(self, max_steps: int, max_epochs: int | None, accumulate_grad_batches: int) -> float:
+        """About how many tokens a run reads. For a stream, at most this many."""
+        data = self.config.data
+        examples = max_steps * data.global_batch_size * accumulate_grad_batches
+        if data.streaming:
+            return examples * data.cutoff_len
+        epochs = examples / len(self.train_rows) if max_steps >= 0 else max_epochs or 1
+        return epochs * int(self.train_set.column("tokens").sum())
+
     def train_dataloader(self) -> "_Loader":
         assert self.trainer
         if self.config.data.streaming:

@@ -105,18 +105,9 @@ def _variable_length(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: flo
     q, k, v = (tensor[0].transpose(0, 1) for tensor in (q, k, v))
     if layout.key_slots is not None:
         k, v = k.index_select(0, layout.key_slots), v.index_select(0, layout.key_slots)
-    longest = max(layout.query_lengths), max(layout.key_lengths)
-    window = (layout.window - 1 if layout.window else -1, 0)
-    output = varlen_attn(
-        q,
-        k,
-        v,
-        *layout.offsets,
-        *longest,
-        scale=scale,
-        window_size=window,
-        enable_gqa=q.shape[1] != k.shape[1],
-    )
+    (query_offsets, key_offsets), window = layout.offsets, (layout.window - 1 if layout.window else -1, 0)
+    lengths = query_offsets, key_offsets, max(layout.query_lengths), max(layout.key_lengths)
+    output = varlen_attn(q, k, v, *lengths, scale=scale, window_size=window, enable_gqa=q.shape[1] != k.shape[1])
     assert isinstance(output, Tensor)
     return output.unsqueeze(0)
 

@@ -15,22 +15,14 @@ from ltune.model.forest import Segment
 _forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
-_TILE = 256
-"""The kernel skips masked keys only in blocks of 512, so long segments are cut into shorter ones."""
-
 
 def _blocks(segments: list[Segment]) -> list[tuple[slice, slice]]:
     """(queries, keys). Those on the diagonal are causal, and come first."""
-    diagonal, below = [], []
-    for segment in segments:
-        length = segment.stop - segment.start
-        tile = -(-length // max(round(length / _TILE), 1))
-        for start in range(segment.start, segment.stop, tile):
-            keys = slice(start, min(start + tile, segment.stop))
-            diagonal.append((keys, keys))
-            if keys.stop < segment.subtree_stop:
-                below.append((slice(keys.stop, segment.subtree_stop), keys))
-    return diagonal + below
+    own = [slice(segment.start, segment.stop) for segment in segments]
+    below = [
+        (slice(s.stop, s.subtree_stop), keys) for s, keys in zip(segments, own, strict=True) if s.stop < s.subtree_stop
+    ]
+    return [(keys, keys) for keys in own] + below
 
 
 class BlockAttention(torch.autograd.Function):

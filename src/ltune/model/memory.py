@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ltune.config import Config
 from ltune.model.batches import Budget
-from ltune.model.loss import chunk_rows
+from ltune.model.loss import chunk_logits
 from ltune.model.network import Levers, Network
 from ltune.model.optim import STATE_BYTES
 
@@ -26,7 +26,7 @@ _CGROUPS = (
 
 def preferred_tokens(device: torch.device) -> int:
     """A larger micro-batch would take more memory and run no faster."""
-    return 8192 if device.type == "cuda" else 640
+    return 8192 if device.type == "cuda" else 768
 
 
 def free_memory(device: torch.device, cgroup: Path = Path("/sys/fs/cgroup")) -> int:
@@ -38,8 +38,8 @@ def free_memory(device: torch.device, cgroup: Path = Path("/sys/fs/cgroup")) -> 
     for names in _CGROUPS:
         try:
             limit, usage, statistics = ((cgroup / name).read_text() for name in names)
-            cached = dict(line.split() for line in statistics.splitlines()).get("inactive_file", 0)
-            free = min(free, int(limit) - int(usage) + int(cached))
+            reclaimable = dict(line.split() for line in statistics.splitlines()).get("inactive_file", "0")
+            free = min(free, int(limit) - int(usage) + int(reclaimable))
         except (OSError, ValueError):  # the other version of cgroups, or no limit
             continue
     return free
@@ -95,7 +95,7 @@ def footprint(skeleton: Network, config: Config, levers: Levers, device: torch.d
     inner *= getattr(text, "num_experts_per_tok", None) or 1
     layer = size * (8 * hidden + 4 * inner)
     logits = 0 if "fused_loss" in levers else 4 * 4 * vocabulary
-    chunk = 4 * chunk_rows(device, vocabulary) * vocabulary if "fused_loss" in levers else 0
+    chunk = 2 * 4 * chunk_logits(device) if "fused_loss" in levers else 0
     return Footprint(
         weights=weights // shards,
         optimizer=trained * (4 + STATE_BYTES[config.optimizer.name]) // shards,

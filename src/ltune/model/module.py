@@ -87,13 +87,20 @@ class Module(LightningModule):
                     strategy.device_mesh["data_parallel"],
                     device,
                 )
-            levers = choose_levers(self.network, config.model, strategy.reduce_boolean_decision)
+            work = self._tokens_for_each_rank(data) * skeleton.language_model.num_parameters()
+            levers = choose_levers(self.network, config.model, work, strategy.reduce_boolean_decision)
         needs = memory.footprint(skeleton, config, levers, device, strategy.world_size if sharded else 1)  # type: ignore[attr-defined]
         free = memory.free_memory(device) // (1 if device.type == "cuda" else self.trainer.num_devices)
         free = int(strategy.all_gather(torch.tensor(free, device=device)).min())
         self._adopt(Plan(levers, *memory.fit_memory(config, needs, free, data.longest, device)))
         self.scores = Scores(self.network.objective.weights)
         self.val_scores = Scores(self.network.objective.weights)
+
+    def _tokens_for_each_rank(self, data: Any) -> float:
+        trainer = self.trainer
+        if trainer.state.fn != "fit":
+            return 0
+        return data.run_tokens(trainer.max_steps, trainer.max_epochs, self.accumulate_grad_batches) / trainer.world_size
 
     def _adopt(self, plan: Plan) -> None:
         self.plan = plan
@@ -187,7 +194,6 @@ class Module(LightningModule):
             for name, weight in objective.weights.items()
             if weight
         }
-        gain = self._scaler.scale(torch.tensor(factors["next_token"], device=self.device)) if self._scaler else 1.0
         self.scores.reset()
         self.scores.update()
         micro_batches = self._micro_batches(step)
@@ -197,7 +203,7 @@ class Module(LightningModule):
                     # Holding back a whole model's gradients would undo the sharding; an adapter's are small.
                     network.set_requires_gradient_sync(number == len(micro_batches) or not self.config.model.lora)
                 try:
-                    sums = network(batch, gain)
+                    sums = network(batch)
                     self.manual_backward(
                         torch.stack([sums[name] * (factor * is_real) for name, factor in factors.items()]).sum()
                     )

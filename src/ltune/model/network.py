@@ -17,8 +17,9 @@ from ltune.hub import load_architecture
 from ltune.model import attention
 from ltune.model.adapter import make_trainable
 from ltune.model.attention import Declined
+from ltune.model.compiling import compiled, set_compiled_norms
 from ltune.model.forest import plant
-from ltune.model.fused_lora import fusable_layers, set_fused_lora
+from ltune.model.fused_lora import gated, has_fusable_layers, set_fused_lora
 from ltune.model.load import load_base, load_skeleton
 from ltune.model.loss import Fused, Head, Plain, Predictions
 from ltune.model.objectives import OBJECTIVES, Objective, Output
@@ -75,11 +76,12 @@ class Network(nn.Module):
             raise Declined("its attention cannot be replaced")
         if "fused_loss" in levers and isinstance(model.get_output_embeddings(), LoraLayer):
             raise Declined("its output layer has an adapter")
-        if "fused_lora" in levers and not fusable_layers(model):
+        if "fused_lora" in levers and not has_fusable_layers(model):
             raise Declined("it has no plain LoRA layers")
         if ("flatten" in levers) != ("flatten" in self.levers):
             model.set_attn_implementation(attention.NAME if "flatten" in levers else self._plain_attention)
-        set_fused_lora(model, "fused_lora" in levers)
+        set_fused_lora(model, "fused_lora" in levers, compiled(gated) if "compile" in levers else gated)
+        set_compiled_norms(model, "compile" in levers)
         self.levers = levers
 
     def set_checkpointing(self, enabled: bool) -> None:
@@ -101,8 +103,8 @@ class Network(nn.Module):
             self.use(levers)
             self.train(training)
 
-    def forward(self, sequences: list[Sequence], gain: Tensor | float = 1.0) -> dict[str, Tensor]:
-        """The objective's sums over one micro-batch. For `gain`, see `Fused`."""
+    def forward(self, sequences: list[Sequence]) -> dict[str, Tensor]:
+        """The objective's sums over one micro-batch."""
         device = self.device
         with autocast(device, self.dtype):
             if "flatten" in self.levers:
@@ -118,10 +120,10 @@ class Network(nn.Module):
                         "position_ids": positions,
                         "attention_mask": torch.ones_like(ids),
                     }
-                    slots, predictions = forest.slots, self._predict(inputs, gain)
+                    slots, predictions = forest.slots, self._predict(inputs)
             else:
                 slots, inputs = self._pad(sequences)
-                predictions = self._predict(inputs, gain)
+                predictions = self._predict(inputs)
             return self.objective.sums(Output(sequences, slots, predictions, device))
 
     def _pad(self, sequences: list[Sequence]) -> tuple[list[Any], dict[str, Tensor]]:
@@ -137,8 +139,8 @@ class Network(nn.Module):
             inputs["position_ids"] = (mask.cumsum(1) - 1).clip(0)
         return slots, {name: to_device(array, self.device) for name, array in inputs.items()}
 
-    def _predict(self, inputs: dict[str, Tensor], gain: Tensor | float) -> Predictions:
+    def _predict(self, inputs: dict[str, Tensor]) -> Predictions:
         model = self.language_model
         if "fused_loss" in self.levers:
-            return Fused(model.base_model(**inputs, use_cache=False)[0].flatten(0, 1), Head.of(model), gain)
+            return Fused(model.base_model(**inputs, use_cache=False)[0].flatten(0, 1), Head.of(model))
         return Plain(model(**inputs, use_cache=False).logits.flatten(0, 1))

@@ -40,7 +40,7 @@ def build_optimizer(options: OptimizerConfig, parameters: dict[str, nn.Parameter
             kind, lr, decay = "matrices", options.lr, options.weight_decay
         group = groups.setdefault(kind, {"name": kind, "params": [], "lr": lr, "peak_lr": lr, "weight_decay": decay})
         group["params"].append(parameter)
-    adam = {"betas": tuple(options.betas), "eps": options.eps}
+    adam: dict[str, Any] = {"betas": tuple(options.betas), "eps": options.eps}
     makers: dict[str, Callable[..., Optimizer]] = {
         "adamw": partial(torch.optim.AdamW, fused=fused, **adam),
         "adamw_8bit": partial(bnb.optim.AdamW8bit, **adam),

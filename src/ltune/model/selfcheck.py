@@ -16,8 +16,9 @@ from torch import Tensor
 from ltune.config import ModelConfig
 from ltune.errors import first_line, require
 from ltune.model.attention import Declined
+from ltune.model.compiling import repays_compiling
 from ltune.model.forest import MIN_SHARED
-from ltune.model.fused_lora import fusable_layers
+from ltune.model.fused_lora import has_fusable_layers
 from ltune.model.network import Levers, Network
 from ltune.model.objectives import NextToken
 from ltune.model.quantized import product_dtype
@@ -81,13 +82,14 @@ def _error(result: tuple[Tensor, Tensor], reference: tuple[Tensor, Tensor]) -> f
     return float(np.max(errors))  # a NaN stays a NaN, and fails every comparison
 
 
-def _wanted(network: Network, options: ModelConfig) -> list[str]:
+def _wanted(network: Network, options: ModelConfig, work: float) -> list[str]:
     switches = asdict(options.speed)
-    if switches["fused_lora"] == "auto" and not fusable_layers(network):
+    if switches["fused_lora"] == "auto" and not has_fusable_layers(network):
         switches["fused_lora"] = False
     if switches["flatten"] is False:
         switches["share_prefixes"] = False
-    require(switches.pop("compile") is not True, "model.speed.compile is not available. Set it to auto.")
+    if switches["compile"] == "auto":
+        switches["compile"] = repays_compiling(network.device, work)
     wanted = [name for name, switch in switches.items() if switch]
     half_on_cuda = network.device.type == "cuda" and network.dtype != torch.float32
     if (
@@ -100,9 +102,14 @@ def _wanted(network: Network, options: ModelConfig) -> list[str]:
     return wanted
 
 
-def choose_levers(network: Network, options: ModelConfig, all_agree: Callable[[bool], bool] = bool) -> Levers:
-    """The levers that `model.speed` asks for and that pass. `all_agree` tells whether a verdict holds on every rank."""
-    wanted = _wanted(network, options)
+def choose_levers(
+    network: Network, options: ModelConfig, work: float = 0, all_agree: Callable[[bool], bool] = bool
+) -> Levers:
+    """The levers that `model.speed` asks for and that pass.
+
+    `work` is the run's tokens times the model's weights. `all_agree` tells whether a verdict holds on every rank.
+    """
+    wanted = _wanted(network, options, work)
     if not wanted:
         return frozenset()
     sequences = probe_sequences(network.vocabulary.size)
@@ -130,7 +137,8 @@ def choose_levers(network: Network, options: ModelConfig, all_agree: Callable[[b
 
         passed = frozenset(wanted)
         if objection(passed):
-            passed, reasons = frozenset(), {}
+            passed = frozenset()
+            reasons: dict[str | None, str] = {}
             for lever in wanted:
                 needed = _NEEDS.get(lever)
                 if reason := reasons.get(needed) or objection(passed | {lever}):

@@ -46,7 +46,8 @@ def recover(network: nn.Module) -> None:
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's part, sharing its memory."""
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def whole(tensor: Tensor) -> Tensor:

@@ -106,8 +106,9 @@ class RunFolder:
             values["format_version"] <= RECORD_VERSION,
             f"A newer ltune wrote {self.path}. Upgrade ltune to open it.",
         )
-        vocabulary = Vocabulary(**{k: tuple(v) if isinstance(v, list) else v for k, v in values["vocabulary"].items()})  # type: ignore[arg-type]
-        return Record(**values | {"vocabulary": vocabulary})
+        stored: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in values["vocabulary"].items()}
+        values["vocabulary"] = Vocabulary(**stored)
+        return Record(**values)
 
     def write_record(self, record: Record) -> None:
         write_text(self.record, json.dumps(asdict(record) | {"vocabulary": record.vocabulary._asdict()}) + "\n")

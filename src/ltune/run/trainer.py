@@ -21,7 +21,11 @@ from ltune.run.checkpoint_io import AtomicCheckpointIO
 from ltune.run.fsdp import Fsdp
 from ltune.run.progress import Progress
 
-MODULE_OPTIONS = {"accumulate_grad_batches": 1, "gradient_clip_val": 1.0, "gradient_clip_algorithm": "norm"}
+MODULE_OPTIONS: dict[str, Any] = {
+    "accumulate_grad_batches": 1,
+    "gradient_clip_val": 1.0,
+    "gradient_clip_algorithm": "norm",
+}
 """Keys of the `trainer` section that the Module takes, with their defaults."""
 
 
@@ -91,8 +95,8 @@ def build_trainer(config: Config, options: dict[str, Any], callbacks: list[Callb
     if options.get("logger", True) is True:
         logger = TensorBoardLogger if importlib.util.find_spec("tensorboard") else CSVLogger
         options["logger"] = logger(folder) if folder else False
-    defaults = {"log_every_n_steps": 1, "enable_model_summary": False, "num_sanity_val_steps": -1}
-    fixed = {"plugins": plugins, "callbacks": callbacks, "enable_checkpointing": root is not None}
+    defaults: dict[str, Any] = {"log_every_n_steps": 1, "enable_model_summary": False, "num_sanity_val_steps": -1}
+    fixed: dict[str, Any] = {"plugins": plugins, "callbacks": callbacks, "enable_checkpointing": root is not None}
     if not (config.data.val or config.data.val_size):
         fixed["limit_val_batches"] = 0
     try:

@@ -9,7 +9,7 @@ import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from peft import PeftModel
@@ -51,7 +51,7 @@ def _complete(folder: Path, run: Run, whole_model: bool) -> None:
 
 def write_weights(run: Run, network: Network, weights: Mapping[str, Tensor], output: Path) -> None:
     """The adapter, or the model if all weights train. Only `weights` are read, so the network may be sharded."""
-    model = network.model
+    model: Any = network.model
     names = {parameter: name for name, parameter in network.trainable().items()}
     state = {name: weights[names[p]] for name, p in model.named_parameters(remove_duplicate=False) if p in names}
     saved = model.state_dict().keys()

@@ -1,0 +1,7 @@
+# UltraChat: 200,000 long conversations.
+model:
+  name_or_path: TinyLlama/TinyLlama-1.1B-intermediate-step-1431k-3T
+data:
+  train: {path: HuggingFaceH4/ultrachat_200k, split: train_sft}
+  val: {path: HuggingFaceH4/ultrachat_200k, split: test_sft}
+  max_val_examples: 500

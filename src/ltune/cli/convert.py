@@ -1,0 +1,42 @@
+"""`ltune convert`."""
+
+import json
+import logging
+from dataclasses import fields
+
+from transformers import TrainingArguments
+
+from ltune.cli.arguments import Parser
+from ltune.config.files import dump_yaml, parse_config, read_yaml
+from ltune.config.foreign import SYSTEMS
+from ltune.config.recipes import Conversion, detect_system
+from ltune.errors import UserError, require
+from ltune.hub import find_file
+
+log = logging.getLogger(__name__)
+
+
+def _base_of(name: str, revision: str) -> str | None:
+    path = find_file(name, "adapter_config.json", revision, None)
+    return path and json.loads(path.read_text(encoding="utf-8"))["base_model_name_or_path"]
+
+
+def main(command: str, arguments: list[str]) -> None:
+    parser = Parser(command, takes_run=False)
+    parser.add_argument("recipe", help="A flat YAML or JSON file. The config goes to standard output.")
+    parser.add_argument("--system", choices=list(SYSTEMS), help="Whose recipe it is. Default: told from its names.")
+    parser.add_argument("--devices", type=int, default=1, help="How many devices it ran on, which sets its batch size.")
+    options = parser.parse_args(arguments)
+    require(options.devices >= 1, "--devices must be at least 1.")
+
+    recipe = read_yaml(options.recipe)
+    try:
+        system = options.system or detect_system(recipe)
+        conversion = Conversion(recipe, system, options.devices, [f.name for f in fields(TrainingArguments)], _base_of)
+        parse_config(conversion.config)
+    except (UserError, TypeError, AttributeError) as error:
+        reason = error if isinstance(error, UserError) else f"a value has the wrong type ({error})."
+        raise UserError(f"{options.recipe}: {reason}") from None
+    print(f"# Converted from a recipe for {SYSTEMS[system]}.\n{dump_yaml(conversion.config)}", end="")
+    for name, reason in conversion.left_out.items():
+        log.info(f"Left out {name}: {reason}.")

@@ -1,0 +1,198 @@
+"""`ltune init`: a config from a preset, from flags, or from a few questions."""
+
+import re
+import shlex
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from ltune.cli.arguments import Parser
+from ltune.config import Config, DataConfig, ModelConfig
+from ltune.config.files import dump_yaml, parse_config
+from ltune.config.presets import FOLDER, Preset, dataset_sources, find_preset, presets
+from ltune.config.schema import keys
+from ltune.errors import UserError, did_you_mean, require
+
+_HARDWARE: dict[str, tuple[str, dict[str, Any]]] = {
+    "cpu": ("This machine's CPU", {"accelerator": "cpu"}),
+    "gpu": ("One GPU", {"accelerator": "gpu", "devices": 1}),
+    "ddp": ("All GPUs, each with the whole model", {"accelerator": "gpu", "strategy": "ddp"}),
+    "fsdp": ("All GPUs, with the model sharded over them", {"accelerator": "gpu", "strategy": "fsdp"}),
+}
+_BUNDLED = re.compile(r"(?<=[ '\"])configs/(data/[\w.-]+)")
+
+
+def _ask(question: str) -> str:
+    print(question, end=" ", file=sys.stderr, flush=True)
+    answer = sys.stdin.readline()
+    require(answer, "No answer was given, so nothing was written.")
+    return answer.strip()
+
+
+def _choose(title: str, choices: dict[str, str], other: str = "") -> str:
+    """By number or by name; the first is the default. With `other`, any answer will do."""
+    print(
+        f"\n{title}",
+        *(f"  {n}. {name}  {text}".rstrip() for n, (name, text) in enumerate(choices.items(), 1)),
+        sep="\n",
+        file=sys.stderr,
+    )
+    numbered = {"": next(iter(choices))} | {str(n): name for n, name in enumerate(choices, 1)}
+    while True:
+        answer = _ask(f"A number{other} [1]:")
+        if answer in numbered or answer in choices or (other and not answer.isdigit()):
+            return numbered.get(answer, answer)
+
+
+def _group(name: str) -> dict[str, str]:
+    return {preset.name: preset.summary for preset in presets().values() if preset.group == name}
+
+
+def _interview(options: Namespace) -> None:
+    if not options.preset:
+        options.preset = _choose("Model family", _group("models"))
+    if not options.version:
+        options.version = _choose("Version", dict.fromkeys(find_preset(options.preset).versions, ""))
+    if not options.data:
+        options.data = _choose("Data", _group("datasets"), ", or the path of your file")
+    while not options.columns:
+        try:
+            _data_section(options.data, None)
+            break
+        except UserError as error:
+            print(error, file=sys.stderr)
+            if "data.columns" in str(error):
+                prompt, response = (
+                    _ask("The column of prompts, or of plain text:"),
+                    _ask("The column of answers, if any:"),
+                )
+                options.columns = [f"prompt={prompt}", f"response={response}"] if response else [f"text={prompt}"]
+            else:
+                options.data = _ask("The path of your file:")
+    if not options.hardware:
+        options.hardware = _choose("Hardware", {name: text for name, (text, _) in _HARDWARE.items()})
+
+
+def _data_section(name: str, pairs: list[str] | None) -> dict[str, Any]:
+    """A dataset preset, a Hub id, or the user's file, whose shape is detected now."""
+    from ltune.data.reader import Reader
+    from ltune.data.sources import is_hub_id
+
+    require(
+        all("=" in pair for pair in pairs or ()),
+        "--columns takes ROLE=COLUMN, as in --columns prompt=text response=label.",
+    )
+    columns = dict(pair.split("=", 1) for pair in pairs) if pairs else None
+    (train,), val = dataset_sources(name)
+    section = {
+        "train": train,
+        **({"val": val[0]} if val else {"val_size": 0.05}),
+        **({"columns": columns} if columns else {}),
+    }
+    if train == name and not is_hub_id(name):
+        config = Config(ModelConfig(""), DataConfig(name, columns=columns))
+        try:
+            shape = Reader(config, config.data.sources("train")[0], "train").shape(0)
+        except UserError as error:
+            hint = "\nAs a flag, that is --columns prompt=COLUMN response=COLUMN." * ("data.columns" in str(error))
+            raise UserError(f"{error}{hint}") from None
+        print(f"{name} has the shape: {shape}", file=sys.stderr)
+    return section
+
+
+def _commented(values: dict[str, Any], texts: dict[str, str], prefix: str = "") -> str:
+    """YAML with each key's help text above it."""
+    lines = []
+    for name, value in values.items():
+        key = prefix + name
+        if isinstance(value, dict) and any(known.startswith(f"{key}.") for known in texts):
+            lines += [f"{name}:", *(f"  {line}" for line in _commented(value, texts, f"{key}.").splitlines())]
+        else:
+            lines += [f"# {texts[key]}"] * (key in texts) + dump_yaml({name: value}).splitlines()
+    return "\n".join(lines)
+
+
+def _customized(preset: Preset, options: Namespace) -> str:
+    values = preset.values
+    if options.version:
+        matches = [
+            version
+            for version in preset.versions
+            if options.version in (version, version.rpartition("/")[2]) or version.endswith(f"-{options.version}")
+        ]
+        matches = matches or [version for version in preset.versions if version.endswith(f"{options.version}-hf")]
+        require(
+            matches,
+            f"{preset.name} has no version {options.version}.{did_you_mean(options.version, preset.versions)} "
+            f"It has: {', '.join(preset.versions) or 'none'}.",
+        )
+        values["model"]["name_or_path"] = matches[0]
+    require(options.data or not options.columns, "--columns goes with --data.")
+    if options.data:
+        kept = {
+            key: value for key, value in values["data"].items() if key not in ("train", "val", "val_size", "columns")
+        }
+        values["data"] = (
+            (kept | {"train": options.data})
+            if "objective" in values
+            else _data_section(options.data, options.columns) | kept
+        )
+        if kept.get("streaming"):
+            values["data"].pop("val_size", None)
+    if options.hardware:
+        kept = {key: value for key, value in values.get("trainer", {}).items() if key not in ("devices", "strategy")}
+        values["trainer"] = kept | _HARDWARE[options.hardware][1]
+    parse_config(values)
+    return f"# From the preset {preset.name}. `ltune fit --help` lists every key.\n{_commented(values, {k.name: k.help for k in keys()})}\n"
+
+
+def _write(text: str, path: Path) -> list[Path]:
+    """The config, and beside it the bundled files that it names."""
+    files = {path.parent / name: (FOLDER / name).read_bytes() for name in _BUNDLED.findall(text)}
+    files = {path: _BUNDLED.sub(lambda match: (path.parent / match[1]).as_posix(), text).encode(), **files}
+    try:
+        for target, content in files.items():
+            require(
+                not target.exists() or (target != path and target.read_bytes() == content),
+                f"{target} exists. Move it, or choose another --output.",
+            )
+        for target, content in files.items():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if not target.exists():
+                target.write_bytes(content)
+    except OSError as error:
+        raise UserError(f"Cannot write {error.filename}: {error.strerror}. Choose another --output.") from None
+    return list(files)
+
+
+def main(command: str, arguments: list[str]) -> None:
+    parser = Parser(command, takes_run=False)
+    parser.add_argument("preset", nargs="?", help="A job, a model family or a dataset. Without it, a terminal asks.")
+    parser.add_argument("--list", action="store_true", help="Show the presets.")
+    parser.add_argument("--version", help="A version of the model family, such as 7b.")
+    parser.add_argument("--data", help="A dataset preset, a Hub id, or your file.")
+    parser.add_argument(
+        "--columns", nargs="+", metavar="ROLE=COLUMN", help="As data.columns, if the file's shape is not detected."
+    )
+    parser.add_argument("--hardware", choices=list(_HARDWARE))
+    parser.add_argument("--output", type=Path, help="Default: PRESET.yaml.")
+    options = parser.parse_args(arguments)
+    if options.list:
+        for group in ("jobs", "models", "datasets"):
+            print(f"{group}:", *(f"  {name:<12}{summary}" for name, summary in _group(group).items()), sep="\n")
+        return
+    if not options.preset:
+        require(sys.stdin.isatty(), "Name a preset, as in `ltune init quickstart`. `ltune init --list` shows them.")
+        _interview(options)
+
+    preset = find_preset(options.preset)
+    is_changed = options.version or options.data or options.columns or options.hardware
+    text = _customized(preset, options) if is_changed else preset.text
+    path = options.output or Path(f"{preset.name}.yaml")
+    written = ", ".join(map(str, _write(text, path)))
+    print(
+        f"Wrote {written}. Next:",
+        *(f"  ltune {verb} --config {shlex.quote(str(path))}" for verb in ("inspect", "fit")),
+        sep="\n",
+    )

@@ -1,0 +1,180 @@
+"""`ltune convert`, and the table of other trainers' names."""
+
+import json
+
+import pytest
+import yaml
+
+from ltune.config.foreign import OPTIONS
+from ltune.config.schema import flatten
+from tests.support.models import tiny
+from tests.support.runs import column
+
+BASES = {
+    "handbook": {
+        "model_name_or_path": "team/m",
+        "dataset_mixer": {"team/d": 1.0},
+        "use_peft": True,
+        "load_in_4bit": True,
+    },
+    "llara": {"model_name_or_path": "team/m", "train_data": "a.jsonl"},
+    "flame": {"model_name_or_path": "team/m", "dataset": "team/a,team/b"},
+    "form": {"model_selection": "google/gemma", "model_version_selection": "2b", "dataset_selection": "team/d"},
+}
+# name: (its value, what its ltune key becomes, other options that it needs)
+WALK = {
+    "model_name_or_path": ("team/x", "team/x"),
+    "model_selection": ("microsoft/phi", "microsoft/phi-2b"),
+    "model_version_selection": ("7b", "meta-llama/Llama-2-7b-hf", {"model_selection": "meta-llama/Llama-2"}),
+    "model_revision": (1234567, "1234567"),
+    "base_model_revision": ("v2", "v2", {"model_name_or_path": "adapter"}),
+    "model_code_revision": ("v3", "v3", {"trust_remote_code": True}),
+    "torch_dtype": ("torch.bfloat16", "bfloat16"),
+    "from_config": (False, False),
+    "attn_implementation": ("eager", "eager"),
+    **dict.fromkeys(("use_flash_attention_2", "use_flash_attn", "flash_attention"), (True, "flash_attention_2")),
+    "use_peft": (False, None, {"load_in_4bit": False}),
+    "use_lora": (False, None),
+    "lora_bias": ("all", "all"),
+    **dict.fromkeys(("lora_target_modules", "target_modules", "lora_modules_to_save"), ("a, b", ["a", "b"])),
+    "load_in_4bit": (True, "nf4"),
+    "load_in_8bit": (True, "int8", {"load_in_4bit": False}),
+    "bnb_4bit_quant_type": ("fp4", "fp4"),
+    "bnb_4bit_compute_dtype": ("fp16", "float16"),
+    "use_slow_tokenizer": (True, False),
+    "use_fast_tokenizer": (False, False),
+    "pad_value": ("unk_token", "unk"),
+    "pad_side": ("left", "left"),
+    "train_data": ("b.jsonl", [{"path": "b.jsonl"}]),
+    "max_example_num_per_dataset": (5, [{"path": "a.jsonl", "max_examples": 5}]),
+    "dataset": ("team/c", [{"path": "team/c"}]),
+    "dataset_name": ("x,y", [{"path": "team/a", "subset": "x"}, {"path": "team/b", "subset": "y"}]),
+    "split": ("dev", [{"path": "team/a", "split": "dev"}, {"path": "team/b", "split": "dev"}]),
+    "dataset_selection": (
+        "HuggingFaceH4/deita-10k-v0-sft",
+        [{"path": "HuggingFaceH4/deita-10k-v0-sft", "split": "train_sft"}],
+    ),
+    "dataset_mixer": ({"team/e": 0.5}, [{"path": "team/e", "split": "train", "fraction": 0.5}]),
+    "dataset_splits": (["train_sft", "test_sft"], [{"path": "team/d", "split": "train_sft", "fraction": 1.0}]),
+    "truncation_side": ("left", "left"),
+    "packing": (False, False),
+    "mask": (False, "all"),
+    "per_device_train_batch_size": (3, 3),
+    "gradient_accumulation_steps": (3, 24),
+    "optim": ("adamw_bnb_8bit", "adamw_8bit"),
+    "adam_beta1": (0.5, [0.5, 0.999]),
+    "adam_beta2": (0.5, [0.9, 0.5]),
+    "lr_scheduler_type": ("cosine", "cosine"),
+    "lr_scheduler_kwargs": ({}, {}),
+    **dict.fromkeys(("evaluation_strategy", "eval_strategy"), ("steps", 500)),
+    "eval_steps": (7, 7, {"eval_strategy": "steps"}),
+    "report_to": ("tensorboard", [{"class_path": "TensorBoardLogger", "init_args": {"save_dir": "."}}]),
+    "bf16": (True, "bf16-mixed"),
+    "fp16": (True, "16-mixed"),
+    "save_strategy": ("no", "never"),
+    "load_best_model_at_end": (True, "best"),
+    "push_to_hub": (True, "name", {"output_dir": "out/name"}),
+    **dict.fromkeys(("repo_id", "hub_model_id"), ("me/m", "me/m", {"push_to_hub": True})),
+    "hub_private_repo": (False, False),
+}
+UNCHANGED = {
+    True: "trust_remote_code gradient_checkpointing use_bnb_nested_quant bnb_4bit_use_double_quant remove_stop_words streaming save_merged_lora_model",
+    "text": "config_name cache_dir tokenizer_name tokenizer_name_or_path tokenizer chat_template cache_path output_dir readme",
+    0.25: "lora_dropout learning_rate adam_epsilon weight_decay warmup_ratio max_grad_norm",
+    7: "lora_r lora_rank lora_alpha max_train_samples max_eval_samples cutoff_len max_seq_length max_length context_length buffer_size dataset_seed "
+    "preprocessing_num_workers dataset_num_proc warmup_steps num_train_epochs max_steps max_steps_id logging_steps save_steps save_total_limit seed",
+}
+WALK |= {name: (value, value) for value, names in UNCHANGED.items() for name in names.split()}
+
+
+def convert(work, recipe, *flags):
+    return flatten(yaml.safe_load(work.ltune("convert", work.write("recipe.json", json.dumps(recipe)), *flags)))
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_the_whole_table(work, name):
+    key, _, system = OPTIONS[name]
+    base = BASES[system or "handbook"]
+    if key == "HF_TOKEN":
+        assert "secret" not in str(convert(work, base | {name: "secret"})) + work.stderr and "HF_TOKEN" in work.stderr
+        return
+    work.write("adapter/adapter_config.json", '{"base_model_name_or_path": "team/base"}')
+    value, expected, needs = (*WALK[name], {})[:3]
+    assert convert(work, base | needs | {name: value})[key] == expected
+
+
+@pytest.mark.parametrize(
+    ("system", "expected"),
+    [
+        (
+            "handbook",
+            {
+                "model.lora.dropout": 0.05,
+                "model.lora.target_modules": None,
+                "data.train_on": "all",
+                "data.val": [{"path": "team/d", "split": "test"}],
+            },
+        ),
+        (
+            "llara",
+            {
+                "objective": "llama2vec",
+                "model.lora.r": 64,
+                "model.lora.alpha": 16,
+                "model.lora.dropout": 0.1,
+                "model.quantization": None,
+            },
+        ),
+        (
+            "flame",
+            {
+                "model.from_scratch": True,
+                "tokenizer.name_or_path": "mistralai/Mistral-7B-v0.1",
+                "data.packing": True,
+                "model.lora": None,
+            },
+        ),
+        ("form", {"model.name_or_path": "google/gemma-2b", "data.train_on": "all"}),
+    ],
+)
+def test_each_systems_defaults(work, system, expected):
+    expected = expected | {
+        "optimizer.lr": 5e-5,
+        "optimizer.schedule": "linear",
+        "trainer.max_epochs": 3,
+        "data.global_batch_size": 32,
+    }
+    assert convert(work, BASES[system], "--devices", 4).items() >= expected.items()
+
+
+def test_meanings_that_depend_on_the_system(work):
+    assert convert(work, BASES["flame"] | {"cache_dir": "tokens"})["data.train"] == ["tokens"]
+    work.write("adapter/adapter_config.json", '{"base_model_name_or_path": "team/base"}')
+    values = convert(work, BASES["handbook"] | {"model_name_or_path": "adapter", "model_revision": "v1"})
+    assert [values[f"model.{k}"] for k in ("name_or_path", "revision", "adapter.revision", "adapter.merge")] == [
+        "team/base",
+        "main",
+        "v1",
+        True,
+    ]
+
+
+def test_what_is_left_out_is_listed_and_what_is_unknown_is_refused(work):
+    convert(work, BASES["handbook"] | {"log_level": "info", "hub_strategy": "end"})
+    assert "Left out log_level" in work.stderr and "Left out hub_strategy" in work.stderr
+    for change, message in {"lerning_rate": "Did you mean learning_rate?", "load_in_8bit": "both set"}.items():
+        assert message in work.refused("convert", work.write("r.json", json.dumps(BASES["handbook"] | {change: True})))
+
+
+def test_a_converted_recipe_trains(work):
+    recipe = BASES["form"] | {
+        "model_selection": str(tiny()),
+        "model_version_selection": None,
+        "dataset_selection": "train.jsonl",
+    }
+    config = work.ltune(
+        "convert",
+        work.write("r.json", json.dumps(recipe | {"output_dir": "run", "report_to": "tensorboard", "max_steps_id": 2})),
+    )
+    work.ltune("fit", "--config", work.write("converted.yaml", config))
+    assert column(work.path / "run", "lr") == [5e-5, 2.5e-5]

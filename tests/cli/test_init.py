@@ -1,0 +1,91 @@
+"""`ltune init` and the presets."""
+
+import io
+from pathlib import Path
+
+import pytest
+import yaml
+
+from ltune.config.files import read_config
+from ltune.config.presets import presets
+from tests.support.models import tiny
+from tests.support.runs import column, saved_config
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+ARCHITECTURES = {"llama2": "llama", "tinyllama": "llama", "llama3.2": "llama", "smollm2": "llama", "zephyr": "mistral"}
+SMALL = [
+    "--output_dir",
+    "run",
+    "--trainer.max_steps",
+    2,
+    "--trainer.accelerator",
+    "cpu",
+    "--data.global_batch_size",
+    2,
+    "--data.cutoff_len",
+    256,
+]
+
+
+@pytest.mark.parametrize("name", presets())
+def test_every_preset_is_listed_and_parses(work, name):
+    assert f"  {name} " in work.ltune("init", "--list")
+    work.ltune("init", name)
+    with pytest.raises(SystemExit, match="0"):
+        work.ltune("fit", "--config", f"{name}.yaml", "--print_config")
+    assert read_config(f"{name}.yaml").model.name_or_path and len(list(CONFIGS.rglob(f"{name}.yaml"))) == 1
+
+
+@pytest.mark.parametrize("name", [*(p.name for p in presets().values() if p.group == "models"), "zephyr"])
+def test_each_familys_preset_trains_a_tiny_model_of_its_architecture(work, name):
+    work.ltune("init", name)
+    model = tiny(ARCHITECTURES.get(name, name), chat=name in ("qwen3", "llama3.2", "smollm2"))
+    data = ["--data.train", "train.jsonl", "--data.val", "train.jsonl", "--data.val_size", 0]
+    work.ltune("fit", "--config", f"{name}.yaml", "--model.name_or_path", model, *data, *SMALL)
+    assert column(work.path / "run", "step") == [1, 2]
+
+
+@pytest.mark.parametrize("name", ["quickstart", "llama2vec", "pretrain"])
+def test_a_jobs_preset_brings_its_files(work, name):
+    work.ltune("init", name, "--output", "deep/job.yaml")
+    text = work.write("a.txt", "Hello there!\n")
+    flags = (
+        ["--tokenizer.name_or_path", tiny(), "--data.train", text]
+        if name == "pretrain"
+        else ["--model.name_or_path", tiny()]
+    )
+    work.ltune("fit", "--config", "deep/job.yaml", *flags, *SMALL)
+    assert column(work.path / "run", "step") == [1, 2] and str(work.path / "deep/data") in str(
+        saved_config(work.path / "run")
+    )
+    assert "exists" in work.refused("init", name, "--output", "deep/job.yaml")
+
+
+def test_flags_choose_version_data_and_hardware(work):
+    output = work.ltune("init", "gemma", "--version", "7b", "--data", "ultrachat", "--hardware", "fsdp")
+    values = yaml.safe_load(Path("gemma.yaml").read_text())
+    assert (values["model"]["name_or_path"], values["data"]["val"]["split"], values["trainer"]["strategy"]) == (
+        "google/gemma-7b",
+        "test_sft",
+        "fsdp",
+    )
+    assert "val_size" not in values["data"] and "ltune fit --config gemma.yaml" in output
+    assert "It has: google/gemma-2b" in work.refused("init", "gemma", "--version", "9b")
+    work.ltune("init", "llama2", "--version", "7b")
+    assert read_config("llama2.yaml").model.name_or_path == "meta-llama/Llama-2-7b-hf"
+
+
+def test_in_a_terminal_it_asks_and_without_one_it_never_waits(work, monkeypatch):
+    assert "Name a preset" in work.refused("init")
+    work.write("a.csv", "text,label\nhello,greeting\n")
+    terminal = io.StringIO("99\nphi\n2\nabsent.csv\na.csv\ntext\nlabel\n\n")
+    terminal.isatty = lambda: True
+    monkeypatch.setattr("sys.stdin", terminal)
+    work.ltune("init")
+    config = read_config("phi.yaml")
+    assert (config.model.name_or_path, config.data.train, config.data.columns) == (
+        "microsoft/phi-1_5",
+        "a.csv",
+        {"prompt": "text", "response": "label"},
+    )
+    assert "# The base model's Hub id or folder." in Path("phi.yaml").read_text()

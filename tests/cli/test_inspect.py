@@ -1,0 +1,56 @@
+"""`ltune inspect` tells what `fit` then does."""
+
+import json
+import shutil
+from pathlib import Path
+
+from tests.support.models import tiny
+from tests.support.runs import assert_same_run, chat, column, jsonl, sums
+
+
+def test_the_figures_add_up_and_match_the_run(work):
+    rows = jsonl([*sums(9), *sums(2), {"prompt": "Q" * 300, "response": "A"}]) + "oops\n"
+    options = {
+        "data.train": work.write("a.jsonl", rows),
+        "data.val": work.write("b.jsonl", sums(12)[7:]),
+        "data.on_error": "skip",
+        "trainer.max_epochs": 2,
+    }
+    report, run = work.inspect(options), work.fit(options)
+    assert (report["read"], report["kept"], report["dropped"]) == (
+        13,
+        11,
+        {"the prompt fills cutoff_len": 1, "invalid JSON": 1},
+    )
+    assert (report["duplicates"], report["val_in_train"], report["truncated"]) == (2, 2, 0)
+    assert (report["steps"], 2 * report["tokens"]) == (len(column(run, "step")), sum(column(run, "tokens")))
+    assert "a.jsonl:13: invalid JSON" in work.stderr and "2 of 5 validation examples" in work.stderr
+
+
+def test_the_dump_is_training_data_that_gives_the_same_run(work):
+    options = {"data.system_prompt": "Be brief", "data.columns": {"prompt": "prompt", "response": "response"}}
+    work.ltune("inspect", "--config", work.config(options), "--dump", "dump.jsonl")
+    rows = [json.loads(line) for line in Path("dump.jsonl").read_text().splitlines()]
+    assert [(row["source"], row["line"]) for row in rows] == [(str(work.path / "train.jsonl"), n) for n in range(1, 11)]
+    assert sum(label != -100 for row in rows for label in row["labels"]) == work.inspect(options)["trained_tokens"]
+    assert_same_run(work.fit(options | {"data.train": "dump.jsonl"}, name="dumped"), work.fit(options))
+
+
+def test_trained_text_is_told_apart_with_and_without_colour_and_without_weights(work, monkeypatch):
+    base = shutil.copytree(tiny(), work.path / "base", ignore=shutil.ignore_patterns("*.safetensors"))
+    config = work.config(
+        {"model.name_or_path": str(base), "data.train": work.write("a.jsonl", [chat("Q\033[2J", "A")])}
+    )
+    text = work.ltune("inspect", "--config", config)
+    assert "assistant\n⟦A<|im_end|>⟧" in text and "\033" not in text and "####" in text and "chat (messages" in text
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    assert "\033[32m⟦A<|im_end|>⟧\033[0m" in work.ltune("inspect", "--config", config)
+
+
+def test_a_shared_system_prompt_shows_as_saved(work):
+    assert work.inspect({"data.system_prompt": "Z" * 200, "data.global_batch_size": 10})["prefix_sharing_saves"] > 0.8
+
+
+def test_a_stream_is_inspected_by_its_start(work):
+    options = {"data.streaming": True, "trainer.max_steps": 50}
+    assert (work.inspect(options)["steps"], work.inspect(options)["kept"]) == (50, 10)

@@ -1,0 +1,70 @@
+"""Every test talks to a loopback stand-in for the Hub and uses a cache of its own, so the environment comes first."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from tests.support.hub import Hub
+
+os.environ.setdefault("LTUNE_TEST_ENDPOINT", os.environ.get("HF_ENDPOINT", "https://huggingface.co"))
+os.environ.setdefault("LTUNE_TEST_HF_HOME", os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface")))
+HUB, _HOME = Hub(), tempfile.TemporaryDirectory(prefix="ltune-tests-")
+os.environ.pop("HF_TOKEN", None)
+os.environ.update(
+    HF_ENDPOINT=HUB.url,
+    HF_HOME=_HOME.name,
+    HF_HUB_DISABLE_XET="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+    OMP_NUM_THREADS="1",
+)
+
+import datasets  # noqa: E402
+import hypothesis  # noqa: E402
+import pytest  # noqa: E402
+import torch  # noqa: E402
+
+from tests.support.runs import Workspace  # noqa: E402
+
+datasets.config.USE_PARQUET_EXPORT = False
+hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+hypothesis.settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def hub():
+    yield HUB
+    HUB.reset()
+
+
+@pytest.fixture
+def work(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Workspace(tmp_path, capsys)
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    folder = Path(os.environ.get("LTUNE_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not (folder / "gsm8k_train.jsonl").exists():
+        pytest.skip("the public data files are absent; set LTUNE_DATA to their folder")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The one real model that tests use."""
+    from huggingface_hub import snapshot_download
+
+    return snapshot_download(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        allow_patterns=["*.json", "model.safetensors", "*.txt"],
+        ignore_patterns=["*/*"],
+        endpoint=os.environ["LTUNE_TEST_ENDPOINT"],
+        cache_dir=Path(os.environ["LTUNE_TEST_HF_HOME"], "hub"),
+    )

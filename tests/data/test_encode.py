@@ -1,0 +1,160 @@
+"""The masking rule and truncation."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoTokenizer
+
+from ltune.config import Config, DataConfig, ModelConfig
+from ltune.data.encode import Encoder
+from ltune.data.records import read_conversation
+from ltune.errors import UserError
+from tests.support.models import tiny
+from tests.support.runs import chat, trained_text
+
+TWO_TURNS = chat("Q1", "A1", "Q2", "A2")
+REWRITING = (
+    "{% for m in messages %}<{{ m.role }}>{{ '(now)' if loop.last and m.role == 'assistant' }}{{ m.content }}"
+    "{{ eos_token }}{% endfor %}{{ '<assistant>' if add_generation_prompt }}"
+)
+
+
+def shown(work, row, options=None):
+    data = work.data({"data.train": work.write("a.jsonl", [row]), **(options or {})})
+    texts = [trained_text(data, sequence) for sequence in data.train_set[0]]
+    return [text.replace("<|im_start|>", "").replace("<|im_end|>", "$").replace("\n", " ") for text in texts]
+
+
+@pytest.mark.parametrize(
+    ("train_on", "expected"),
+    [
+        ("responses", "<s>user Q1$ assistant [A1$] user Q2$ assistant [A2$]"),
+        ("last_response", "<s>user Q1$ assistant A1$ user Q2$ assistant [A2$]"),
+        ("all", "<s>[user Q1$ assistant A1$ user Q2$ assistant A2$]"),
+    ],
+)
+def test_train_on(work, train_on, expected):
+    assert shown(work, TWO_TURNS, {"data.train_on": train_on}) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("train_on", "expected"),
+    [
+        ("responses", "<s>user Q1$ assistant A1$ user Q2$ assistant [A2$]"),
+        ("all", "<s>[user Q1$ assistant ]A1$[ user Q2$ assistant A2$]"),
+    ],
+)
+def test_an_answer_of_weight_0_is_context(work, train_on, expected):
+    row = chat("Q1", "A1", "Q2", "A2")
+    row["messages"][1]["weight"] = 0
+    assert shown(work, row, {"data.train_on": train_on}) == [expected]
+
+
+def test_a_template_that_rewrites_earlier_turns_gives_each_answer_a_sequence(work):
+    options = {"tokenizer.chat_template": REWRITING}
+    assert shown(work, TWO_TURNS, options) == [
+        "<user>Q1$<assistant>[(now)A1$]",
+        "<user>Q1$<assistant>A1$<user>Q2$<assistant>[(now)A2$]",
+    ]
+    assert (
+        shown(work, TWO_TURNS, options | {"data.train_on": "all"})[1]
+        == "<user>Q1$<assistant>A1$<user>[Q2$<assistant>(now)A2$]"
+    )
+
+
+def test_a_model_without_template_or_pad_token_gets_plain(work):
+    options = {"model.name_or_path": str(tiny(chat=False))}
+    assert shown(work, chat("Q", "A", system="S"), options) == ["<|system|> S</s> <|user|> Q</s> <|assistant|> [A</s>]"]
+    assert work.data(options).vocabulary.pad_id == 2
+
+
+def test_no_template_is_prompt_response_eos(work):
+    assert shown(work, chat("What", " is"), {"tokenizer.chat_template": "none"}) == ["<s>What[ is$]"]
+    with pytest.raises(UserError, match="single prompts only"):
+        shown(work, TWO_TURNS, {"tokenizer.chat_template": "none"})
+
+
+@pytest.mark.parametrize("text", ["Hello", "<s>Hello", "Hello<|im_end|>"])
+def test_plain_text_has_one_bos_and_one_eos(work, text):
+    assert shown(work, {"text": text}) == ["<s>[Hello$]"]
+
+
+def test_a_template_with_no_stop_gets_eos_and_one_with_an_unknown_marker_is_refused(work):
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}END{{ '\n' }}{% endfor %}{{ 'assistant: ' if add_generation_prompt }}"
+    assert shown(work, chat("Q", "A"), {"tokenizer.chat_template": template.replace("END", "")}) == [
+        "user: Q assistant: [A$]"
+    ]
+    options = {"tokenizer.chat_template": work.write("t.jinja", template.replace("END", "<|eot|>"))}
+    with pytest.raises(UserError, match=r"<\|eot\|>, which is not a token.*add_tokens"):
+        shown(work, chat("Q", "A"), options)
+    assert shown(work, chat("Q", "A"), options | {"tokenizer.add_tokens": ["<|eot|>"]})[0].endswith("[A<|eot|>]")
+
+
+def test_template_variables_and_the_date_reach_the_template(work):
+    template = "{{ strftime_now('%d %b %Y') }} {{ mood }} " + REWRITING
+    options = {
+        "tokenizer.chat_template": template,
+        "tokenizer.template_date": "2020-02-03",
+        "tokenizer.chat_template_kwargs": {"mood": "calm"},
+    }
+    assert shown(work, chat("Q", "A"), options)[0].startswith("03 Feb 2020 calm ")
+
+
+def test_an_answer_is_not_given_a_space_by_a_sentencepiece_tokenizer(work):
+    options = {"model.name_or_path": str(tiny(chat=False, sentencepiece=True)), "tokenizer.chat_template": "none"}
+    data = work.data({"data.train": work.write("a.jsonl", [chat("The assis", "tant answers")]), **options})
+    assert data.encoder.tokenizer.decode(data.train_set[0][0].ids) == "<s> The assistant answers</s>"
+
+
+def test_truncation(work):
+    row = chat("Q", "1234567")
+    length = len(work.data({"data.train": work.write("a.jsonl", [row])}).train_set[0][0].ids)
+    for side in ("right", "left", "drop"):
+        assert shown(work, row, {"data.cutoff_len": length, "data.truncation": side}) == shown(work, row)
+    assert shown(work, row, {"data.cutoff_len": length - 2}) == ["<s>user Q$ assistant [123456]"]
+    assert shown(work, row, {"data.cutoff_len": 5, "data.truncation": "left"}) == ["<s>[567$]"]
+    with pytest.raises(UserError, match=r"no rows are left.*longer than cutoff_len \(1\)"):
+        shown(work, row, {"data.cutoff_len": length - 1, "data.truncation": "drop"})
+
+
+def test_a_prompt_that_fills_the_cutoff_is_dropped_and_counted(work):
+    report = work.inspect(
+        {
+            "data.train": work.write("a.jsonl", [chat("Q", "A"), chat("Q" * 99, "A"), chat("Q", "A" * 99)]),
+            "data.cutoff_len": 32,
+        }
+    )
+    assert (report["kept"], report["dropped"], report["truncated"]) == (2, {"the prompt fills cutoff_len": 1}, 1)
+    assert "a.jsonl:2" in report["warnings"][0] and "data.cutoff_len cuts" in report["warnings"][1]
+
+
+@pytest.fixture(scope="module")
+def encoder():
+    return Encoder(Config(ModelConfig(str(tiny())), DataConfig("unused")))
+
+
+pieces = st.sampled_from(["\n", " ", "What", " is", "12", "é", "<|im_start|>assistant\n", "<s>", "{{ x }}", "\n\n"])
+texts = st.lists(pieces, min_size=1, max_size=6).map("".join).filter(str.strip)
+
+
+@given(st.lists(st.tuples(texts, texts), min_size=1, max_size=3))
+def test_each_answer_follows_exactly_its_inference_prompt(encoder, turns):
+    messages, reference = (
+        chat(*(text for turn in turns for text in turn))["messages"],
+        AutoTokenizer.from_pretrained(tiny()),
+    )
+    sequences = encoder.encode(read_conversation(messages)).example
+    trained = 0
+    for index in range(1, len(messages), 2):
+        prompt = reference.apply_chat_template(messages[:index], add_generation_prompt=True, return_dict=False)
+        ids, mask, *_ = next(
+            s
+            for s in sequences
+            if s.ids[: len(prompt)].tolist() == prompt
+            and s.trained[len(prompt) :][:1].all()
+            and len(s.ids) > len(prompt)
+        )
+        length = [*mask[len(prompt) :], False].index(False)
+        assert reference.decode(ids[len(prompt) : len(prompt) + length]) == messages[index]["content"] + "<|im_end|>"
+        trained += length
+    assert trained == sum(sequence.trained.sum() for sequence in sequences)

@@ -1,0 +1,133 @@
+"""Shapes are detected per source, and nothing is guessed between two readings."""
+
+import json
+
+import pytest
+
+from ltune.errors import UserError
+from tests.support.runs import chat, trained_text
+
+PLAIN = {"tokenizer.chat_template": "chatml"}
+
+
+def shown(work, *rows, **options):
+    data = work.data({"data.train": work.write("a.jsonl", rows), **PLAIN, **options})
+    return [trained_text(data, sequence) for example in data.train_set for sequence in example]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Q\n\nC", "completion": "A"},
+        {"Question": "Q\n\nC", "Answer": "A"},
+        {"input": "Q\n\nC", "output": "A"},
+        {"instruction": "Q", "input": "C", "output": "A"},
+        {"instruction": "Q", "context": "C", "response": "A", "category": "closed_qa"},
+        {"conversations": [{"from": "human", "value": "Q\n\nC"}, {"from": "gpt", "value": "A"}]},
+        {"prompt": "ignored", **chat("Q\n\nC", "A")},
+        {"messages": json.dumps(chat("Q\n\nC", "A")["messages"])},
+        chat([{"type": "text", "text": "Q\n\n"}, {"type": "text", "text": "C"}], "A"),
+        {"prompt": [{"role": "user", "content": "Q\n\nC"}], "completion": [{"role": "assistant", "content": "A"}]},
+    ],
+)
+def test_every_shape_is_the_same_conversation(work, row):
+    assert shown(work, row) == ["<|im_start|>user\nQ\n\nC<|im_end|>\n<|im_start|>assistant\n[A<|im_end|>]"]
+
+
+def test_a_rows_own_system_prompt_wins_even_in_a_late_column(work):
+    rows = [{"prompt": "Q", "response": "A"}] * 1001 + [
+        {"prompt": "Q", "response": "A", "system": "Own"},
+    ]
+    texts = shown(work, *rows, **{"data.system_prompt": "Default"})
+    assert "system\nDefault<" in texts[0] and "system\nOwn<" in texts[-1]
+
+
+def test_openai_and_sharegpt_tool_calls_give_the_same_text(work):
+    tool = {"name": "add", "parameters": {}}
+    call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"a": 0.123456789012345}'}}
+    openai = [
+        {"role": "user", "content": "Q"},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "content": "R"},
+        {"role": "assistant", "content": "A"},
+    ]
+    speakers = {
+        "human": "Q",
+        "function_call": '{"name": "add", "arguments": {"a": 0.123456789012345}}',
+        "observation": "R",
+        "gpt": "A",
+    }
+    (text,) = shown(work, {"messages": openai, "tools": [{"type": "function", "function": tool}]})
+    assert [text] == shown(
+        work, {"conversations": [{"from": k, "value": v} for k, v in speakers.items()], "tools": json.dumps([tool])}
+    )
+    assert '[<tool_call>\n{"name": "add", "arguments": {"a": 0.123456789012345}}\n</tool_call><|im_end|>]' in text
+    assert text.endswith("tool\nR<|im_end|>\n<|im_start|>assistant\n[A<|im_end|>]")
+
+
+def test_tokenized_rows_keep_their_labels_and_lose_their_padding(work):
+    row = {"input_ids": [5, 6, 7, 8, 0], "labels": [-100, -100, 7, 8, 0], "attention_mask": [1, 1, 1, 1, 0]}
+    ((sequence,),) = work.data({"data.train": work.write("a.jsonl", [row])}).train_set
+    assert (sequence.ids.tolist(), sequence.labels.tolist()) == ([5, 6, 7, 8], [-100, -100, 7, 8])
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([{"text": f"row {n}", "kind": "ab"[n % 2]} for n in range(9)], "data.columns: {prompt: text, response: kind}"),
+        ([{"text": "a", "label": 0}], "data.columns: {text: text}"),
+        ([{"question": "a", "context": "b", "answer": "c"}], 'prompt: "{context}\\n\\n{question}"'),
+        ([{"prompt": "a", "completion": "b", "label": False}], "the column label would be ignored"),
+        ([{"english": "a", "french": "b"}], "data.columns: {prompt: english, response: french}"),
+        ([{"prompt": "a", "chosen": "b", "rejected": "c"}], "preference pairs"),
+        ([{"input": "a", "output_summarize": "b", "output_predict": "c"}], "objective: llama2vec"),
+        ([chat("Q")], "no answer"),
+        ([chat([{"type": "image_url"}], "A")], "content that is not text"),
+        ([{"messages": [{"role": "narrator", "content": "a"}]}], 'unknown role: "narrator"'),
+        (
+            [{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "weight": 0.5}]}],
+            "must be 0 or 1",
+        ),
+        ([{"input_ids": [5, 6, 7], "labels": [6, 7, -100]}], "do not shift them"),
+        ([{"input_ids": [5, 99_999]}], "invalid token ids"),
+    ],
+)
+def test_what_cannot_be_read_one_way_is_refused(work, rows, message):
+    with pytest.raises(UserError) as caught:
+        shown(work, *rows)
+    assert message in str(caught.value)
+
+
+def test_a_misspelt_column_gets_a_suggestion(work):
+    with pytest.raises(UserError, match=r"names respons, which is not there.*Did you mean response"):
+        shown(work, {"prompt": "Q", "response": "A"}, **{"data.columns": {"prompt": "prompt", "response": "respons"}})
+
+
+PUBLIC = {
+    "gsm8k_test.jsonl": 300,
+    "azure_chat_gsm8k.jsonl": 50,
+    "alpaca_identity.json": 91,
+    "sharegpt_glaive_toolcall_en.json": 72,
+    "text_c4.jsonl": 74,
+    "sharegpt_fastchat.json": 500,
+    "prompt_completion_mlx.jsonl": 144,
+    "banking77_test.csv": "data.columns: {prompt: text, response: category}",
+    "selfinstruct_seed.jsonl": "data.columns: {prompt: instruction, response: instances.0.output}",
+    "torchtune_hh_rlhf_tiny.json": "preference pairs",
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_public_files_train_or_get_their_message(work, public_data, name):
+    options = {
+        "data.train": str(public_data / name),
+        "data.cutoff_len": 512,
+        "data.truncation": "left",
+        "trainer.max_steps": 1,
+        **PLAIN,
+    }
+    if isinstance(PUBLIC[name], str):
+        assert PUBLIC[name] in work.fit_error(options)
+    else:
+        work.fit(options)
+        assert f"{PUBLIC[name]} read = {PUBLIC[name]} kept" in work.stderr

@@ -1,0 +1,188 @@
+"""Files as people save them give the same rows, or an error that names the cause and the line."""
+
+import csv
+import gzip
+import io
+import json
+
+import datasets
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from ltune.data import json_files, rows
+from ltune.data.csv_files import read_csv
+from ltune.data.json_files import read_json
+from ltune.errors import UserError
+from tests.support.runs import jsonl, sums, trained_text
+
+ROWS = [
+    {"prompt": "Café, “quoted”?", "response": "007"},
+    {"prompt": 'two\nlines; and "quotes"', "response": "2024-01-05"},
+    {"prompt": "{{ 7*7 }} {response} =1+1", "response": " N/A "},
+]
+
+
+def table(separator=",", header=("prompt", "response"), end="\n"):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, lineterminator=end).writerows([header, *(row.values() for row in ROWS)])
+    return text.getvalue()
+
+
+def tokens(work, source, **options):
+    return [
+        sequence.labels.tolist() + sequence.ids.tolist()
+        for (sequence,) in work.data({"data.train": source, **options}).train_set
+    ]
+
+
+VARIANTS = {
+    "array.json": json.dumps(ROWS, indent=2),
+    "array_in.jsonl": json.dumps(ROWS),
+    "lines_in.json": jsonl(ROWS),
+    "pretty_objects.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "blank_lines.jsonl": "\n" + jsonl(ROWS).replace("}\n", "}\n \n"),
+    "crlf.jsonl": jsonl(ROWS).replace("\n", "\r\n"),
+    "bom.jsonl": jsonl(ROWS).encode("utf-8-sig"),
+    "zipped.jsonl.gz": gzip.compress(jsonl(ROWS).encode()),
+    "plain.csv": table(),
+    "UPPER.CSV": table(),
+    "tabs.tsv": table("\t"),
+    "semicolons.csv": table(";"),
+    "excel.csv": table(end="\r\n").encode("utf-8-sig"),
+    "crlf.csv": table().replace("\n", "\r\n"),
+    "utf16.csv": table("\t").encode("utf-16"),
+    "windows.csv": table().encode("cp1252"),
+    "header.csv": table(header=(" Prompt ", "RESPONSE")),
+    "empty_rows.csv": table() + ",\n\n , \n",
+    "title.csv": "Export of 5 May, by sales\n,\n" + table(),
+    "sep_line.csv": "sep=;\n" + table(";"),
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_variant_gives_the_clean_files_tokens(work, name):
+    assert tokens(work, work.write(name, VARIANTS[name])) == tokens(work, work.write("clean.jsonl", ROWS))
+
+
+def test_cells_are_trained_verbatim(work):
+    data = work.data(
+        {"data.train": work.write("a.csv", table()), "data.columns": {"prompt": "Q: {prompt}", "response": "response"}}
+    )
+    for row, (sequence,) in zip(ROWS, data.train_set, strict=True):
+        assert f"user\nQ: {row['prompt']}<|im_end|>" in trained_text(data, sequence)
+        assert trained_text(data, sequence).endswith(f"[{row['response']}<|im_end|>]")
+
+
+def test_a_json_number_is_its_source_text(work):
+    spellings = ["1.50", "1e3", "42", "12345678901234567890.123456789", "true"]
+    data = work.data(
+        {"data.train": work.write("a.jsonl", "".join(f'{{"prompt": "?", "response": {s}}}\n' for s in spellings))}
+    )
+    assert [trained_text(data, sequence).rpartition("[")[2] for (sequence,) in data.train_set] == [
+        f"{s}<|im_end|>]" for s in spellings
+    ]
+
+
+def test_windows_1252_is_announced_with_its_line(work, caplog):
+    tokens(work, work.write("a.csv", table().encode("cp1252")))
+    assert "a.csv:2 is not UTF-8" in caplog.text
+
+
+def test_parquet_saved_datasets_folders_and_globs(work):
+    expected, dataset = tokens(work, work.write("clean.jsonl", ROWS)), datasets.Dataset.from_list(ROWS)
+    dataset.to_parquet("a.parquet")
+    dataset.save_to_disk("saved")
+    datasets.DatasetDict({"train": dataset, "test": dataset.select([0])}).save_to_disk("splits")
+    work.write("folder/1.jsonl", ROWS[:1])
+    work.write("folder/deeper/2.json", json.dumps(ROWS[1:]))
+    for source in ("a.parquet", "saved", "splits", "folder", "folder/**/*.json*"):
+        assert tokens(work, source) == expected, source
+    assert tokens(work, {"path": "splits", "split": "test"}) == expected[:1]
+
+
+def test_a_text_file_has_a_row_for_each_line(work):
+    data = work.data({"data.train": work.write("a.txt", "One.\n\nTwo.\n")})
+    assert [(s.line, trained_text(data, s)) for (s,) in data.train_set] == [
+        (1, "<s>[One.<|im_end|>]"),
+        (3, "<s>[Two.<|im_end|>]"),
+    ]
+
+
+GOOD = jsonl(sums(1))
+FAULTS = {
+    "broken.jsonl": (GOOD + "\n" + '{"prompt": "a", "response": \n' + GOOD, ":3: invalid JSON"),
+    "first.jsonl": ('{"prompt": "a" "response": "b"}\n' + GOOD, ":1: invalid JSON"),
+    "list.jsonl": (GOOD + "[1]\n", ":2: not an object"),
+    "twice.jsonl": (GOOD + '{"prompt": "a", "prompt": "b", "response": "c"}', ':2: repeated key: "prompt"'),
+    "missing.jsonl": (GOOD * 2 + '{"prompt": "a"}', ":3: missing column"),
+    "null.jsonl": (GOOD + '{"prompt": "a", "response": null}', ":2: empty response"),
+    "nan.jsonl": (GOOD + '{"prompt": "a", "response": NaN}', ":2: empty response"),
+    "object.jsonl": (GOOD + '{"prompt": "a", "response": {"b": 1}}', ":2: not text"),
+    "surrogate.jsonl": (GOOD + '{"prompt": "\\ud83d", "response": "b"}', ":2: invalid text"),
+    "deep.jsonl": (GOOD + '{"a": ' + "[" * 200 + "]" * 200 + "}", ":2: nested too deeply"),
+    "deeper.jsonl": (GOOD + '{"a": ' + "[" * 200_000, ":2: nested too deeply"),
+    "broken.json": ('[\n{"prompt": "a", "response": "b"},\n{"prompt": "a",\n "response" "b"}\n]', ":4: invalid JSON"),
+    "cut.json": ('[\n{"prompt": "a", "response": "b"},\n', "the array is not closed"),
+    "ragged.csv": ('prompt,response\n"a\nb",c\nd,e,f\n', ":4: wrong number of cells"),
+    "quote.csv": ('prompt,response\na,b\n"c,d\ne,f\n', ":3: a quote opens here"),
+    "names.csv": ("prompt,Prompt,response\na,b,c\n", "two columns are named prompt"),
+    "again.csv": ("prompt,response\na,b\nprompt,response\n", ":3: repeated header"),
+    "no_bom.csv": (table().encode("utf-16-le"), "UTF-16 without a byte order mark"),
+    "cut.jsonl.gz": (gzip.compress(GOOD.encode() * 99)[:-20], "Cannot read"),
+    "fake.parquet": ("prompt,response", "as Parquet"),
+    "empty.jsonl": ("", "has no rows"),
+    "book.xlsx": ("PK", "unknown format"),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_is_named_with_its_place(work, name):
+    content, message = FAULTS[name]
+    with pytest.raises(UserError) as caught:
+        tokens(work, work.write(name, content))
+    assert name in str(caught.value) and message in str(caught.value)
+
+
+def test_a_row_past_the_size_limit_is_refused_and_the_next_is_read(work):
+    path = work.write("a.jsonl", '{"text": "' + "a" * rows.MAX_ROW_CHARACTERS + '"}\n{"text": "b"}\n')
+    report = work.inspect({"data.train": path, "data.on_error": "skip"})
+    assert (report["kept"], report["dropped"]) == (1, {"row too large": 1})
+
+
+def test_the_first_ten_bad_rows_come_at_once_and_skip_counts_them_all(work):
+    path = work.write("a.jsonl", (GOOD + "oops\n") * 12)
+    with pytest.raises(UserError) as caught:
+        tokens(work, path)
+    assert [line.split(":")[1] for line in str(caught.value).splitlines()[1:-1]] == [str(n) for n in range(2, 21, 2)]
+    report = work.inspect({"data.train": path, "data.on_error": "skip"})
+    assert (report["read"], report["kept"], report["dropped"]) == (24, 12, {"invalid JSON": 12})
+
+
+cells = st.text(st.characters(codec="utf-8", exclude_characters="\r\0"), min_size=1).filter(str.strip)
+tables = st.lists(st.fixed_dictionaries({"prompt": cells, "response": cells}), min_size=1, max_size=8)
+reuses_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+
+
+@reuses_folder
+@given(
+    tables, st.sampled_from(",;\t"), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]), st.sampled_from(["\n", "\r\n"])
+)
+def test_any_table_survives_csv(tmp_path_factory, table_rows, separator, encoding, end):
+    text, path = io.StringIO(), tmp_path_factory.mktemp("csv") / "a.csv"
+    csv.writer(text, delimiter=separator, lineterminator=end).writerows(
+        [table_rows[0], *(row.values() for row in table_rows)]
+    )
+    path.write_bytes(text.getvalue().encode(encoding))
+    assert [row.value for row in read_csv(path, {"prompt", "response"})] == table_rows
+
+
+@reuses_folder
+@given(tables, st.sampled_from([None, 0, 2]), st.integers(3, 50))
+def test_any_array_survives_any_chunking_with_its_lines(tmp_path_factory, monkeypatch, table_rows, indent, chunk):
+    monkeypatch.setattr(json_files, "CHUNK", chunk)
+    text, path = json.dumps(table_rows, indent=indent, ensure_ascii=False), tmp_path_factory.mktemp("json") / "a.json"
+    path.write_bytes(text.encode())
+    found = list(read_json(path))
+    assert [row.value for row in found] == table_rows
+    assert indent is None or all(text.split("\n")[row.line - 1].strip() == "{" for row in found)

@@ -1,0 +1,156 @@
+"""The masking rule on the models' own templates, read in place from the trl package."""
+
+import importlib.util
+import re
+from collections import Counter
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from ltune.config import Config, DataConfig, ModelConfig, TokenizerConfig
+from ltune.data.encode import Encoder
+from ltune.data.records import read_conversation
+from ltune.data.rows import BadRow
+from ltune.data.summary import spans
+from tests.support.models import tiny
+from tests.support.runs import chat
+
+FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+NEEDS_CONTENT_PARTS = ("idefics", "llava", "smolvlm.")
+NAMES = sorted(
+    p.stem for p in FOLDER.glob("*.jinja") if "training" not in p.name and not p.name.startswith(NEEDS_CONTENT_PARTS)
+)
+MARKER = re.compile(
+    r"<[|\uff5c][^<>\s'\"]+>|<\w+\|>|</?(?:think|assistant|user|tool_call|\w+_of_\w+)>|\[/?[A-Z_]{4,}\]"
+)
+
+TOOL = {
+    "name": "weather",
+    "description": "Looks it up.",
+    "parameters": {
+        "type": "object",
+        "properties": {"city": {"type": "string", "description": "Where."}},
+        "required": ["city"],
+    },
+}
+CALL = {"type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+CASES = {
+    "single turn": chat("First question", "First answer")["messages"],
+    "multi-turn": chat("First question", "First answer", "Second question", "Second answer")["messages"],
+    "system": chat("First question", "First answer", "Second question", "Second answer", system="Be brief")["messages"],
+    "reasoning": [
+        {"role": "user", "content": "First question"},
+        {"role": "assistant", "content": "First answer", "reasoning_content": "Some thought"},
+    ],
+    "inline reasoning": chat("First question", "<think>\nSome thought\n</think>\n\nFirst answer")["messages"],
+    "tools": [
+        {"role": "user", "content": "First question"},
+        {"role": "assistant", "tool_calls": [CALL]},
+        {"role": "tool", "content": "Sunny"},
+        {"role": "assistant", "content": "First answer"},
+    ],
+}
+PHRASES = ("Some thought", "Oslo", "First answer", "Second answer")
+CONTEXT = ("Be brief", "First question", "Second question", "Sunny")
+
+
+@cache
+def encoder(name):
+    path = FOLDER / f"{name}.jinja"
+    options = TokenizerConfig(chat_template=str(path), add_tokens=sorted(set(MARKER.findall(path.read_text()))))
+    return Encoder(Config(ModelConfig(str(tiny(chat=False))), DataConfig("unused", cutoff_len=9999), options))
+
+
+def encode(name, case):
+    conversation = read_conversation(CASES[case], [TOOL] * (case == "tools"))
+    return conversation, encoder(name).encode(conversation).example
+
+
+def trained_spans(name, case):
+    """Each span's text, after the tokens that come before it."""
+    found = []
+    for sequence in encode(name, case)[1]:
+        before = []
+        for trained, ids in spans(sequence):
+            found += [(before, ids, encoder(name).tokenizer.decode(ids))] * trained
+            before = before + ids
+    return found
+
+
+@cache
+def is_right(name, case):
+    """False if the case is refused. It fails if the case is accepted and wrong."""
+    try:
+        (messages, tools, _), found = encode(name, case)[0], trained_spans(name, case)
+    except BadRow as fault:
+        assert re.match("the template.* (drops|refuses|skips|gives)", str(fault)) and "tokenizer.chat_template" in str(
+            fault
+        )
+        return False
+    library, stops = encoder(name).tokenizer.library, encoder(name).vocabulary(True).stop_ids
+    answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    assert len(found) == len(answers)
+    for index, (before, ids, text) in zip(answers, found, strict=True):
+        assert before == library.apply_chat_template(
+            messages[:index], tools=tools, add_generation_prompt=True, return_dict=False
+        )
+        assert [p for p in PHRASES + CONTEXT if p in text] == [p for p in PHRASES if p in str(messages[index])]
+        assert all(phrase in library.decode(before) for phrase in CONTEXT if phrase in str(messages[:index]))
+        assert ids[-1] in stops and not set(ids[:-1]) & set(stops)
+        if library.decode(before).rstrip().endswith("<think>"):
+            assert (
+                "<think>" not in text and text.count("</think>") == 1 and "answer" not in text.partition("</think>")[0]
+            )
+    return True
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_case_is_right_or_refused_and_plain_chat_is_right(name):
+    results = {case: is_right(name, case) for case in CASES}
+    assert results["single turn"] and results["multi-turn"]
+
+
+def test_the_docs_give_the_counts():
+    counts = Counter(case for name in NAMES for case in CASES if is_right(name, case))
+    rows = [f"| {case} | {counts[case]} | {len(NAMES) - counts[case]} |" for case in CASES]
+    assert "\n".join(rows) in (Path(__file__).parents[2] / "docs/data.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "case", "expected"),
+    [
+        ("llama3_1", "single turn", ["First answer<|eot_id|>"]),
+        ("phi3", "multi-turn", ["First answer<|end|>", "Second answer<|end|>"]),
+        ("phi4_mini", "single turn", ["First answer<|end|>"]),
+        ("gemma", "single turn", ["First answer<end_of_turn>"]),
+        ("cohere2", "single turn", ["First answer<|END_RESPONSE|><|END_OF_TURN_TOKEN|>"]),
+        ("glm4moe", "single turn", ["\n<think></think>\nFirst answer<|user|>"]),
+        ("gptoss", "single turn", ["<|channel|>final<|message|>First answer<|return|>"]),
+        ("qwen3", "single turn", ["<think>\n\n</think>\n\nFirst answer<|im_end|>"]),
+        ("olmo3_think", "single turn", ["\n</think>\n\nFirst answer</s>"]),
+        (
+            "deepseek_r1_distill",
+            "inline reasoning",
+            ["Some thought\n</think>\n\nFirst answer<\uff5cend▁of▁sentence\uff5c>"],
+        ),
+    ],
+)
+def test_known_spans(name, case, expected):
+    assert [text for _, _, text in trained_spans(name, case)] == expected
+
+
+def test_a_call_ends_in_its_own_stop_token():
+    assert trained_spans("gptoss", "tools")[0][2].endswith("<|call|>")
+    assert trained_spans("glm4moe", "tools")[0][2].endswith("</tool_call><|observation|>")
+
+
+def test_only_a_template_that_rewrites_turns_splits_a_conversation():
+    assert [len(encode(name, "multi-turn")[1]) for name in ("llama3", "qwen2_5", "qwen3", "gptoss")] == [1, 1, 2, 2]
+
+
+def test_a_refusal_says_what_the_template_loses():
+    with pytest.raises(BadRow, match="System role not supported"):
+        encode("gemma", "system")
+    with pytest.raises(BadRow, match=r"drops the tool definitions.*chatml"):
+        encode("smollm2", "tools")

@@ -1,0 +1,298 @@
+"""The fast path against plain padded transformers and PEFT, built here without ltune."""
+
+from dataclasses import replace
+
+import numpy as np
+import peft
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from ltune.config import Config, DataConfig, LoraConfig, ModelConfig, QuantizationConfig, SpeedConfig
+from ltune.errors import UserError
+from ltune.model import attention, loss, network
+from ltune.model.network import Network
+from ltune.model.selfcheck import choose_levers
+from ltune.types import IGNORE, Sequence, Vocabulary
+from tests.support.models import tiny, tokenizer
+from tests.support.runs import relative_error
+
+CPU = torch.device("cpu")
+VOCABULARY = Vocabulary(len(tokenizer()), pad_id=4, stop_ids=(4,))
+LEVERS = {"flatten", "share_prefixes", "fused_loss", "fused_lora"}
+FAST = [
+    "llama",
+    "mistral",
+    "gemma",
+    "gemma2",
+    "phi",
+    "falcon",
+    "gpt2",
+    "qwen2",
+    "qwen3",
+    "mixtral",
+    "cohere",
+    "granite",
+]
+
+
+def sequences():
+    """Nested shared prefixes, a duplicate, and rows that are longer than the tiny models' windows."""
+    random = np.random.default_rng(1)
+    a, b, c, d, e = (random.integers(5, 300, n, dtype=np.int32) for n in (17, 11, 23, 6, 31))
+    rows = [np.concatenate(parts) for parts in ([a, b, c], [a, b, d], [a, e], [e], [a, b], [e])]
+    return [Sequence(ids, np.arange(len(ids)) >= start) for ids, start in zip(rows, (30, 5, 20, 1, 9, 25), strict=True)]
+
+
+def build(architecture="llama", device=CPU, dtype=torch.float32, vocabulary=VOCABULARY, **options):
+    config = Config(ModelConfig(str(tiny(architecture)), **options), DataConfig("unused"))
+    built = Network.load(config, vocabulary, device, dtype)
+    torch.manual_seed(0)
+    for name, parameter in built.trainable().items():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=0.05)
+    choose_levers(built, config.model)
+    return built
+
+
+def measured(built):
+    built.zero_grad()
+    total = built(sequences())["next_token"]
+    total.backward()
+    return float(total.detach()), {name: p.grad.cpu() for name, p in built.trainable().items()}
+
+
+def reference(built, architecture, nf4, dora=False):
+    quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4") if nf4 else None
+    model = AutoModelForCausalLM.from_pretrained(
+        tiny(architecture), quantization_config=quantization, attn_implementation="eager"
+    )
+    if isinstance(built.model, peft.PeftModel):
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", use_dora=dora)
+        )
+    assert not model.load_state_dict(built.trainable(), strict=False).unexpected_keys
+
+    def padded(rows, value):
+        return torch.nn.utils.rnn.pad_sequence([torch.tensor(row).long() for row in rows], True, value)
+
+    ids, labels = padded([s.ids for s in sequences()], -1), padded([s.labels for s in sequences()], IGNORE)
+    total = (
+        model.train()(input_ids=ids.clamp(min=0), attention_mask=(ids >= 0).long(), labels=labels).loss
+        * (labels != IGNORE).sum()
+    )
+    total.backward()
+    return float(total.detach()), {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+
+
+def assert_agree(ours, theirs, tolerance=1e-4):
+    assert ours[0] == pytest.approx(theirs[0], rel=tolerance)
+    assert relative_error(ours[1], theirs[1]) < tolerance
+
+
+@pytest.mark.parametrize("nf4", [False, True])
+@pytest.mark.parametrize("architecture", FAST)
+def test_loss_and_gradients_equal_the_plain_libraries(architecture, nf4):
+    built = build(architecture, quantization=QuantizationConfig() if nf4 else None)
+    assert built.levers == LEVERS
+    expected = reference(built, architecture, nf4)
+    for checkpointing in (False, True):
+        built.set_checkpointing(checkpointing)
+        assert_agree(measured(built), expected)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "phi", "gemma2", "gpt2"])
+def test_full_fine_tuning_equals_the_plain_library(architecture):
+    built = build(architecture, quantization=None, lora=None)
+    assert built.levers == LEVERS - {"fused_lora"}
+    assert_agree(measured(built), reference(built, architecture, nf4=False))
+
+
+def test_dora_equals_the_plain_libraries():
+    built = build(lora=LoraConfig(use_dora=True))
+    assert_agree(measured(built), reference(built, "llama", nf4=True, dora=True))
+
+
+@pytest.mark.parametrize("architecture", ["bloom", "lfm2"])
+def test_a_model_that_would_leak_falls_back_and_is_still_right(architecture, caplog):
+    built = build(architecture)
+    assert built.levers == {"fused_loss", "fused_lora"} and caplog.text.count("Training without") == 1
+    assert_agree(measured(built), reference(built, architecture, nf4=True))
+    with pytest.raises(UserError, match=r"model.speed.flatten is true, but"):
+        build(architecture, speed=SpeedConfig(flatten=True))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"speed": SpeedConfig(False, False, False, False, False)},
+        {"speed": SpeedConfig(flatten=False), "vocabulary": VOCABULARY._replace(padding_side="left")},
+        {"speed": SpeedConfig(share_prefixes=False, fused_loss=False)},
+        {"attention": "eager"},
+        {"attention": "sdpa"},
+    ],
+)
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_every_way_of_running_gives_the_same(architecture, options):
+    built = build(architecture, **options)
+    assert_agree(measured(built), reference(built, architecture, nf4=True))
+
+
+def test_compiled_layers_give_the_same():
+    built = build(speed=SpeedConfig(compile=True))
+    assert "compile" in built.levers
+    built.set_checkpointing(True)
+    assert_agree(measured(built), reference(built, "llama", nf4=True))
+
+
+@pytest.mark.parametrize("options", [{"type": "fp4"}, {"double_quant": True}, {"type": "int8"}])
+def test_other_quantizations_equal_their_dequantized_model(options):
+    built, dense = (
+        build(quantization=QuantizationConfig(**options)),
+        build(quantization=None, speed=SpeedConfig(False, False, False, False)),
+    )
+    dense.model.load_state_dict(built.trainable(), strict=False)
+    for name, layer in built.named_modules():
+        if hasattr(layer, "dequantize") and name.endswith("base_layer"):
+            original = dense.get_submodule(name).weight
+            assert 0 < (layer.dequantize(layer.weight) - original).norm() / original.norm() < 0.15
+            original.data = layer.dequantize(layer.weight)
+    assert_agree(measured(built), measured(dense))
+    built.use(frozenset())
+    assert_agree(measured(built), measured(dense))
+
+
+@pytest.mark.parametrize("architecture", ["phi", "gemma2"])
+@pytest.mark.parametrize(
+    "options", [{"lora": None, "quantization": None}, {"vocabulary": VOCABULARY._replace(size=1300)}]
+)
+def test_the_loss_is_the_same_over_several_chunks_of_the_vocabulary(monkeypatch, architecture, options):
+    monkeypatch.setattr(loss, "chunk_logits", lambda device: 1)
+    built = build(architecture, **{"vocabulary": VOCABULARY._replace(size=1300)} | options)
+    assert "fused_loss" in built.levers
+    fast = measured(built)
+    with torch.no_grad():
+        scores = built(sequences())
+        built.use(frozenset())
+        torch.testing.assert_close(scores, built(sequences()))
+    assert_agree(fast, measured(built))
+
+
+def test_the_check_catches_a_planted_leak(monkeypatch, caplog):
+    def leaky(rows, share):
+        forest = plant(rows, share)
+        return forest._replace(
+            segments=[forest.segments[0]._replace(stop=len(forest.ids), subtree_stop=len(forest.ids))]
+        )
+
+    plant = network.plant
+    monkeypatch.setattr(network, "plant", leaky)
+    assert "flatten" not in build().levers and "differ from the plain path's" in caplog.text
+    assert "flatten" not in build(dtype=torch.bfloat16).levers
+
+
+def test_the_check_sees_errors_in_adapters_that_start_at_zero_and_leaves_no_trace(monkeypatch):
+    config = Config(ModelConfig(str(tiny())), DataConfig("unused"))
+    built = Network.load(config, VOCABULARY, CPU, torch.float32)
+    before, state = {name: p.clone() for name, p in built.trainable().items()}, torch.get_rng_state()
+    monkeypatch.setattr("ltune.model.fused_lora._Settings.scale", property(lambda _: 1.0))
+    assert choose_levers(built, config.model) == LEVERS - {"fused_lora"}
+    torch.testing.assert_close(built.trainable(), before, rtol=0, atol=0)
+    assert (
+        torch.equal(state, torch.get_rng_state()) and built.training and all(p.grad is None for p in built.parameters())
+    )
+    with pytest.raises(UserError, match="fused_lora is true"):
+        choose_levers(built, replace(config.model, speed=SpeedConfig(fused_lora=True)))
+
+
+def test_fused_dropout_has_the_gradient_of_its_own_mask():
+    built = build(lora=LoraConfig(dropout=0.5))
+
+    def run():
+        torch.manual_seed(3)
+        return measured(built)
+
+    _, grads = run()
+    length, values = 1e-3 / sum(grad.square().sum() for grad in grads.values()).sqrt(), []
+    for shift in (length, -2 * length):
+        for name, parameter in built.trainable().items():
+            parameter.data += shift * grads[name]
+        values.append(run()[0])
+    assert (values[0] - values[1]) / 2e-3 == pytest.approx(float(1e-3 / length), rel=0.02)
+    assert run()[0] != measured(built)[0]
+
+
+def test_an_evaluation_does_not_repack_4_bit_weights(monkeypatch):
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
+    built = build(speed=SpeedConfig(fused_lora=False))
+    before = measured(built)
+    with torch.no_grad():
+        built.eval()(sequences())
+    assert_agree(measured(built.train()), before, tolerance=1e-7)
+
+
+def test_fused_layers_keep_no_dequantized_weight_and_no_logits():
+    built, kept = build(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+        built(sequences())
+    shapes = {tuple(t.shape) for t in kept if t.is_floating_point() and not isinstance(t, torch.nn.Parameter)}
+    assert not shapes & {(96, 64), (64, 96), (64, 64)} and not any(VOCABULARY.size in shape for shape in shapes)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+def test_the_variable_length_call_is_given_the_forest(monkeypatch, architecture):
+    """FlashAttention's contract, spelled out on the CPU: queries align with the last keys, and a window counts back."""
+
+    def varlen(q, k, v, query_offsets, key_offsets, most_queries, most_keys, *, scale, window_size, enable_gqa):
+        assert query_offsets.dtype == torch.int32 and (most_queries, most_keys) == (
+            query_offsets.diff().max(),
+            key_offsets.diff().max(),
+        )
+        outputs = []
+        for parts in zip(
+            q.split(query_offsets.diff().tolist()), *(t.split(key_offsets.diff().tolist()) for t in (k, v)), strict=True
+        ):
+            back = torch.arange(len(parts[1]))[-len(parts[0]) :, None] - torch.arange(len(parts[1]))
+            mask = (back >= -window_size[1]) & ((back <= window_size[0]) | (window_size[0] < 0))
+            heads = (part.transpose(0, 1) for part in parts)
+            outputs.append(
+                torch.nn.functional.scaled_dot_product_attention(
+                    *heads, mask, scale=scale, enable_gqa=enable_gqa
+                ).transpose(0, 1)
+            )
+        return torch.cat(outputs)
+
+    monkeypatch.setattr(attention, "varlen_attn", varlen)
+    built = build(architecture)
+    built.use(built.levers | {"varlen"})
+    assert_agree(measured(built), reference(built, architecture, nf4=True))
+
+
+def test_a_real_model_passes_the_check(smollm2):
+    config = Config(ModelConfig(smollm2), DataConfig("unused"))
+    assert (
+        choose_levers(Network.load(config, VOCABULARY._replace(size=49152), CPU, torch.float32), config.model) == LEVERS
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("architecture", FAST)
+def test_on_cuda_the_fast_path_passes_and_equals_the_plain_one(architecture, dtype):
+    built = build(architecture, torch.device("cuda", 0), dtype)
+    assert built.levers >= LEVERS and ("varlen" in built.levers) == (dtype == torch.bfloat16)
+    fast = measured(built)
+    built.use(frozenset())
+    assert_agree(fast, measured(built), 1e-4 if dtype == torch.float32 else 0.1)
+
+
+@pytest.mark.gpu
+def test_on_cuda_a_pass_never_waits_for_the_device():
+    built = build("llama", torch.device("cuda", 0), torch.bfloat16)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        total = built(sequences())["next_token"]
+        total.backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert total.isfinite()

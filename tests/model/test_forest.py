@@ -1,0 +1,87 @@
+"""Random forests: their layout, their attention, and how they are cut into micro-batches."""
+
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ltune.model.attention import Layout, _attend
+from ltune.model.batches import Budget, deal, split
+from ltune.model.forest import plant
+from ltune.types import Sequence, count_tokens
+
+
+def rows_of(pieces, most=8):
+    """Rows made of a few repeated pieces, so that prefixes are shared at many depths."""
+    row = st.lists(st.sampled_from(pieces), min_size=1, max_size=5).map(
+        lambda parts: np.array(sum(parts, []), np.int32)
+    )  # noqa: RUF017
+    return st.lists(row, min_size=1, max_size=most)
+
+
+rows = rows_of([[1], [2], [1, 2, 1], [300, 1, 1, 1]])
+
+
+@given(rows, st.integers(1, 4))
+def test_each_sequence_sees_exactly_itself(sequences, min_shared):
+    forest = plant(sequences, True, min_shared)
+    for ids, slots in zip(sequences, forest.slots, strict=True):
+        assert forest.ids[slots].tolist() == ids.tolist() and forest.positions[slots].tolist() == list(range(len(ids)))
+        last = next(segment for segment in forest.segments if segment.start <= slots[-1] < segment.stop)
+        assert forest.visible(last)[: len(ids)].tolist() == slots.tolist()
+    if min_shared == 1:
+        assert len(forest.ids) == len({tuple(ids[: n + 1]) for ids in sequences for n in range(len(ids))})
+
+
+@given(rows, st.sampled_from([None, 3]), st.sampled_from([None, 2.0]), st.sampled_from(["sdpa", "eager"]))
+def test_attention_equals_that_of_each_sequence_alone(sequences, window, softcap, kernel):
+    forest = plant(sequences, True, min_shared=1)
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(1, heads, len(forest.ids), 8, requires_grad=True) for heads in (4, 2, 2))
+    output, _ = _attend(None, q, k, v, Layout(forest, q.device, kernel, window), scaling=0.5, softcap=softcap)
+    ours, theirs = [], []
+    for slots in forest.slots:
+        scores = 0.5 * q[0][:, slots] @ k[0][:, slots].repeat_interleave(2, 0).mT
+        back = torch.arange(len(slots))[:, None] - torch.arange(len(slots))
+        scores = (softcap * torch.tanh(scores / softcap) if softcap else scores).masked_fill(
+            (back < 0) | (back >= (window or 999)), -torch.inf
+        )
+        theirs.append((scores.softmax(-1) @ v[0][:, slots].repeat_interleave(2, 0)).transpose(0, 1))
+        ours.append(output[0, slots])
+    ours, theirs = torch.cat(ours), torch.cat(theirs)
+    torch.testing.assert_close(ours, theirs)
+    upstream = torch.randn_like(ours)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(result, (q, k, v), upstream) for result in (ours, theirs)), atol=1e-4, rtol=1e-4
+    )
+
+
+def examples_of(sequences):
+    return [(Sequence(ids, ids > 0, line=line),) for line, ids in enumerate(sequences)]
+
+
+@given(
+    rows_of([[1] * 9, [2] * 5, [3]], 20),
+    st.integers(1, 90),
+    st.sampled_from([None, 1, 3]),
+    st.sampled_from([(True, True), (True, False), (False, False)]),
+)
+def test_micro_batches_hold_everything_once_within_the_budget(sequences, tokens, size, levers):
+    flatten, share = levers
+    batches = split(examples_of(sequences), Budget(tokens, tokens, size), flatten, share)
+    assert sorted(sequence.line for batch in batches for sequence in batch) == list(range(len(sequences)))
+    for batch in batches:
+        ids = [sequence.ids for sequence in batch]
+        computed = len(plant(ids, share).ids) if flatten else len(ids) * max(map(len, ids))
+        assert len(batch) <= (size or 99) and (len(batch) == 1 or computed <= tokens)
+
+
+def test_a_long_shared_prefix_is_not_computed_again_for_the_sake_of_small_micro_batches():
+    sequences = [np.array([7] * 600 + [n] * 25, np.int32) for n in range(10, 42)]
+    assert len(split(examples_of(sequences), Budget(8192, 768), True, True)) == 1
+
+
+@given(rows, st.integers(1, 4))
+def test_ranks_get_near_equal_tokens(sequences, ranks):
+    loads = [sum(map(count_tokens, share)) for share in deal(tuple(examples_of(sequences)), ranks)]
+    assert sum(loads) == sum(map(len, sequences)) and max(loads) - min(loads) <= max(map(len, sequences))

@@ -1,0 +1,104 @@
+"""Whatever goes wrong, the last checkpoint stays, and the error says what to do."""
+
+import errno
+import os
+import re
+import resource
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from ltune.run.folder import RunFolder
+from tests.support.callbacks import named
+from tests.support.kills import kill_at_random
+from tests.support.models import tiny
+from tests.support.runs import column, weights
+
+IMPORTS_TESTS = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+
+
+def test_a_full_disk_fails_the_run_and_keeps_the_checkpoint(work):
+    run = work.fit()
+    before, limits = (run / "checkpoints/last.ckpt").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))
+    try:
+        message = work.fit_error({"trainer.max_epochs": 2}, "--ckpt_path", "last")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "Cannot write" in message and "step-000006.ckpt" in message
+    assert (run / "checkpoints/last.ckpt").read_bytes() == before and len(list((run / "checkpoints").iterdir())) == 2
+
+
+def test_a_folder_that_cannot_be_written_fails_the_run(work, monkeypatch):
+    assert "Cannot write" in work.fit_error({"output_dir": "train.jsonl/run"})
+
+    def forbidden(*_):
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    monkeypatch.setattr(torch, "save", forbidden)
+    assert "Permission denied" in work.fit_error()
+
+
+def test_a_non_finite_gradient_stops_before_it_reaches_the_weights(work):
+    message = work.fit_error(named("Poison", step=3) | {"checkpoint.every": 1, "data.shuffle": False})
+    assert "gradient of step 3" in message and "train.jsonl:9,10" in message
+    assert all(tensor.isfinite().all() for tensor in weights(work.path / "run").values()) and column(
+        work.path / "run", "step"
+    ) == [1, 2]
+
+
+def test_a_non_finite_loss_names_its_step(work):
+    model = AutoModelForCausalLM.from_pretrained(tiny())
+    model.lm_head.weight.data[7] = torch.nan
+    model.save_pretrained("base")
+    assert "loss of step 1 is nan" in work.fit_error(
+        {"model.name_or_path": "base", "tokenizer.name_or_path": str(tiny())}
+    )
+
+
+def test_float16_skips_such_a_step(work):
+    run = work.fit(named("Poison", step=2) | {"model.dtype": "float16", "checkpoint.every": 1, "checkpoint.keep": 3})
+    torch.testing.assert_close(weights(run, "step-000001.ckpt"), weights(run, "step-000002.ckpt"), rtol=0, atol=0)
+    assert column(run, "step") == [1, 2, 3]
+
+
+def test_damaged_and_foreign_checkpoints(work):
+    good = work.fit(name="first") / "checkpoints/last.ckpt"
+    torch.save({"state_dict": {}}, "foreign.ckpt")
+    torch.save(RunFolder("."), "code.ckpt")
+    newer, lacking = torch.load(good), torch.load(good)
+    newer["ltune"]["format_version"] = 99
+    lacking["state_dict"].popitem()
+    torch.save(newer, "newer.ckpt")
+    torch.save(lacking, "lacking.ckpt")
+    expected = {
+        work.write("cut.ckpt", good.read_bytes()[:5000]): "cut short",
+        work.write("text.ckpt", "hello"): "not a checkpoint",
+        "foreign.ckpt": "not a checkpoint of an ltune run",
+        "code.ckpt": "not a checkpoint of an ltune run",
+        "newer.ckpt": "format version 99",
+        "lacking.ckpt": "do not fit this model: 1 differ",
+        "absent.ckpt": "no checkpoint file",
+    }
+    for path, message in expected.items():
+        assert message in work.fit_error(None, "--ckpt_path", path), path
+
+
+def test_two_runs_cannot_write_one_folder(work):
+    with RunFolder(work.path / "run").locked():
+        assert "Another run is writing" in work.fit_error(None, "--ckpt_path", "last")
+
+
+@pytest.mark.parametrize(("name", "times", "code", "saves"), [("SIGTERM", 1, 143, True), ("SIGINT", 2, 130, False)])
+def test_the_real_process_exits_with_the_signals_code(work, name, times, code, saves):
+    process = work.start(*work.arguments(named("Signal", step=2, name=name, times=times)), env=IMPORTS_TESTS)
+    _, errors = process.communicate(timeout=120)
+    assert process.returncode == code and (work.path / "run/checkpoints/last.ckpt").exists() == saves
+    assert not re.search(r"Traceback|Warning|\.py:\d+", errors), errors
+
+
+def test_kill_9_at_any_moment_leaves_a_checkpoint_that_resumes(work):
+    kills = int(os.environ.get("LTUNE_TEST_KILLS", 4))
+    assert kill_at_random(work, kills) == kills

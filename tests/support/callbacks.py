@@ -1,0 +1,59 @@
+"""Callbacks that a test names in `trainer.callbacks`."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import torch
+from lightning import Callback
+
+from ltune.model.sharding import local
+
+
+def named(name, **arguments):
+    return {"trainer.callbacks": [{"class_path": f"tests.support.callbacks.{name}", "init_args": arguments}]}
+
+
+class Signal(Callback):
+    """Sends this process a signal in the middle of an update."""
+
+    def __init__(self, step: int, name: str = "SIGTERM", rank: int = 0, times: int = 1):
+        self.step, self.number, self.rank, self.times = step, getattr(signal, name), rank, times
+
+    def on_before_optimizer_step(self, trainer, *_):
+        if trainer.global_step + 1 == self.step and trainer.global_rank == self.rank:
+            for _ in range(self.times):
+                os.kill(os.getpid(), self.number)
+
+
+class Poison(Callback):
+    def __init__(self, step: int):
+        self.step = step
+
+    def on_after_backward(self, trainer, module):
+        if trainer.global_step + 1 == self.step:
+            next(iter(module.network.trainable().values())).grad[0] = torch.inf
+
+
+class Spy(Callback):
+    """Writes down what each rank held and was given."""
+
+    def __init__(self, path: str):
+        self.path, self.facts = path, {"training": []}
+
+    def on_before_backward(self, trainer, module, loss):
+        self.facts["training"].append(all(layer.training for layer in module.network.modules()))
+
+    def on_train_end(self, trainer, module):
+        network = module.network
+        self.facts["elements"] = sum(local(p).numel() for p in network.parameters())
+        self.facts["dtypes"] = sorted(
+            {f"{'trained' if p.requires_grad else 'frozen'} {p.dtype}" for p in network.parameters()}
+        )
+        self.facts["frequencies"] = [str(b.dtype) for name, b in network.named_buffers() if name.endswith(".inv_freq")]
+        self.facts["levers"], self.facts["checkpointing"] = (
+            sorted(network.levers),
+            network.language_model.is_activation_checkpointing,
+        )
+        Path(f"{self.path}.{trainer.global_rank}").write_text(json.dumps(self.facts))

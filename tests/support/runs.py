@@ -1,0 +1,139 @@
+"""Running ltune as a user would, in this process, and reading what it leaves."""
+
+import json
+import logging
+import subprocess
+import sys
+
+import pytest
+import torch
+import yaml
+
+from ltune.cli.main import run
+from ltune.config.files import parse_config
+from ltune.config.schema import flatten, nest
+from ltune.data.module import DataModule
+from ltune.data.summary import spans
+from ltune.errors import UserError
+from ltune.run.metrics import read_metrics
+from tests.support.models import tiny
+
+SGD = {"optimizer.name": "sgd", "optimizer.lr": 0.1, "optimizer.warmup_steps": 0}
+"""Adam would hide a wrongly scaled gradient."""
+FULL = {"model.lora": None, "model.quantization": None}
+
+
+def sums(count):
+    return [
+        {"prompt": f"What is {n} plus 7?" + " Hello" * (n % 4), "response": f"It is {n + 7}." + " there" * (n % 3)}
+        for n in range(count)
+    ]
+
+
+def chat(*texts, system=None):
+    turns = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+    return {"messages": [{"role": "system", "content": system}] * bool(system) + turns}
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def relative_error(ours, theirs):
+    assert ours.keys() == theirs.keys()
+    first, second = (torch.cat([group[name].flatten().double() for name in theirs]) for group in (ours, theirs))
+    return float((first - second).norm() / second.norm())
+
+
+class Workspace:
+    """A folder to work in. Options are dotted config keys."""
+
+    def __init__(self, path, capsys=None):
+        self.path, self._capsys = path, capsys
+        self.write("train.jsonl", sums(10))
+
+    def write(self, name, content):
+        path = self.path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        content = content if isinstance(content, str | bytes) else jsonl(content)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return str(path)
+
+    def values(self, options=None):
+        defaults = {
+            "model.name_or_path": str(tiny()),
+            "data.train": str(self.path / "train.jsonl"),
+            "data.global_batch_size": 4,
+            "data.cutoff_len": 256,
+            "optimizer.lr": 0.01,
+            "trainer.accelerator": "cpu",
+            "trainer.logger": False,
+        }
+        return nest(defaults | (options or {}))
+
+    def config(self, options=None, name="config"):
+        return self.write(f"{name}.yaml", yaml.safe_dump(self.values(options)))
+
+    def data(self, options=None):
+        return DataModule(parse_config(self.values(options)))
+
+    def ltune(self, *arguments):
+        """The command's standard output. Its standard error is in `self.stderr`."""
+        if self._capsys:
+            self._capsys.readouterr()
+        try:
+            run([str(argument) for argument in arguments])
+        finally:
+            self.stdout, self.stderr = self._capsys.readouterr() if self._capsys else ("", "")
+            logging.getLogger("ltune").handlers, logging.getLogger("ltune").propagate = [], True
+        return self.stdout
+
+    def refused(self, *arguments):
+        with pytest.raises(UserError) as caught:
+            self.ltune(*arguments)
+        return str(caught.value)
+
+    def arguments(self, options=None, *flags, name="run"):
+        config = self.config({"output_dir": str(self.path / name)} | (options or {}), name)
+        return ["fit", "--config", config, *map(str, flags)]
+
+    def fit(self, options=None, *flags, name="run"):
+        self.ltune(*self.arguments(options, *flags, name=name))
+        return self.path / name
+
+    def fit_error(self, options=None, *flags, name="run"):
+        return self.refused(*self.arguments(options, *flags, name=name))
+
+    def inspect(self, options=None):
+        return json.loads(self.ltune("inspect", "--config", self.config(options), "--json"))
+
+    def start(self, *arguments, **options):
+        """The real command, in a process of its own."""
+        command = [sys.executable, "-m", "ltune", *map(str, arguments)]
+        return subprocess.Popen(
+            command, cwd=self.path, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
+        )
+
+
+def weights(folder, name="last.ckpt"):
+    return torch.load(folder / "checkpoints" / name, weights_only=True)["state_dict"]
+
+
+def column(folder, name):
+    return [row.get(name) for row in read_metrics(folder / "metrics.csv")]
+
+
+def saved_config(folder):
+    return flatten(yaml.safe_load((folder / "config.yaml").read_text()))
+
+
+def assert_same_run(ours, theirs):
+    torch.testing.assert_close(weights(ours), weights(theirs), rtol=0, atol=0)
+    for name in ("step", "epoch", "train/loss", "lr", "grad_norm", "tokens", "val/loss"):
+        assert column(ours, name) == column(theirs, name), name
+
+
+def trained_text(data, sequence):
+    """The sequence as text, with its trained runs in brackets."""
+    parts = ((trained, data.encoder.tokenizer.decode(ids)) for trained, ids in spans(sequence))
+    return "".join(f"[{text}]" if trained else text for trained, text in parts)
