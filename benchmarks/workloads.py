@@ -75,14 +75,14 @@ def write_case(config: Config, steps: int, folder: Path, short_start: bool = Fal
 def run_trl(case: Path, setting: str, steps: int, batch_size: int) -> dict[str, Any]:
     dtype = str(fast_dtype(DEVICE)).removeprefix("torch.")
     script = Path(__file__).with_name("trl_side.py")
-    return json.loads(_python(script, case, setting, dtype, steps, batch_size).splitlines()[-1])
+    return json.loads(python(script, case, setting, dtype, steps, batch_size).splitlines()[-1])
 
 
 def run_ltune(case: Path, *overrides: str) -> dict[str, Any]:
     """The real command. Its start-up is all the time outside updates, so it includes the export at the end."""
     with tempfile.TemporaryDirectory() as output:
         started = time.perf_counter()
-        _python("-m", "ltune", "fit", "--config", case / "config.yaml", "--output_dir", output, *overrides)
+        python("-m", "ltune", "fit", "--config", case / "config.yaml", "--output_dir", output, *overrides)
         wall, rows = time.perf_counter() - started, read_metrics(Path(output, "metrics.csv"))
     seconds = [row["step_seconds"] for row in rows]
     return {
@@ -91,10 +91,11 @@ def run_ltune(case: Path, *overrides: str) -> dict[str, Any]:
         "tokens": [row["tokens"] for row in rows],
         "startup": wall - sum(seconds),
         "peak": rows[-1]["peak_memory_bytes"],
+        "peaks": [row["peak_memory_bytes"] for row in rows],
     }
 
 
-def _python(*arguments: object) -> str:
+def python(*arguments: object) -> str:
     done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, check=False)
     if done.returncode:
         raise RuntimeError(done.stderr[-2000:])

@@ -24,13 +24,14 @@ def explain(error: BaseException) -> str:
     def caused_by(*kinds: type) -> bool:
         return any(isinstance(cause, kinds) for cause in chain)
 
-    if caused_by(errors.GatedRepoError):
+    # The datasets library rewords these two, and drops their causes.
+    if caused_by(errors.GatedRepoError) or "is a gated dataset" in str(error):
         return f"it is gated. Accept its terms on its Hub page, then {_LOGIN}."
     if caused_by(errors.RevisionNotFoundError):
         return "it has no such revision. Give a branch, tag or commit from its Hub page."
     if caused_by(errors.HFValidationError):
         return "there is no such path, and it is not a Hub id. Check the spelling."
-    if caused_by(errors.RepositoryNotFoundError):
+    if caused_by(errors.RepositoryNotFoundError) or "doesn't exist on the Hub" in str(error):
         return f"there is no such path or Hub repository. Check the spelling; if it is private, {_LOGIN}."
     statuses = [cause.response.status_code for cause in chain if isinstance(cause, errors.HfHubHTTPError)]
     if {401, 403} & set(statuses):
@@ -39,7 +40,7 @@ def explain(error: BaseException) -> str:
         if constants.HF_HUB_OFFLINE:
             return "it is not in the cache, and HF_HUB_OFFLINE is set. Unset it for one download."
         return f"{constants.ENDPOINT} cannot be reached. Check the connection, or use a local copy."
-    return first_line(error)
+    return getattr(error, "server_message", None) or first_line(error)
 
 
 @contextmanager

@@ -32,7 +32,7 @@ def test_help_and_version_do_not_import_torch():
 def test_every_key_has_help(work):
     text = "".join(printed(work, "--help").split())
     for key in keys():
-        assert key.help and (key.section or f"--{key.name}" in text and "".join(key.help.split()) in text), key.name
+        assert key.help and (key.section or (f"--{key.name}" in text and "".join(key.help.split()) in text)), key.name
 
 
 def test_configs_and_overrides_apply_in_order(work):

@@ -7,7 +7,7 @@ import pytest
 from ltune.errors import UserError
 from tests.support.runs import chat, trained_text
 
-PLAIN = {"tokenizer.chat_template": "chatml"}
+PLAIN = {"tokenizer.chat_template": "chatml", "data.cutoff_len": 512}
 
 
 def shown(work, *rows, **options):

@@ -171,7 +171,7 @@ reuses_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixt
 def test_any_table_survives_csv(tmp_path_factory, table_rows, separator, encoding, end):
     text, path = io.StringIO(), tmp_path_factory.mktemp("csv") / "a.csv"
     csv.writer(text, delimiter=separator, lineterminator=end).writerows(
-        [table_rows[0], *(row.values() for row in table_rows)]
+        [("prompt", "response"), *((row["prompt"], row["response"]) for row in table_rows)]
     )
     path.write_bytes(text.getvalue().encode(encoding))
     assert [row.value for row in read_csv(path, {"prompt", "response"})] == table_rows

@@ -146,7 +146,7 @@ def test_a_call_ends_in_its_own_stop_token():
 
 
 def test_only_a_template_that_rewrites_turns_splits_a_conversation():
-    assert [len(encode(name, "multi-turn")[1]) for name in ("llama3", "qwen2_5", "qwen3", "gptoss")] == [1, 1, 2, 2]
+    assert [len(encode(name, "multi-turn")[1]) for name in ("gemma", "qwen2_5", "qwen3", "gptoss")] == [1, 1, 2, 2]
 
 
 def test_a_refusal_says_what_the_template_loses():

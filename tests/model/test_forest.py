@@ -15,7 +15,7 @@ def rows_of(pieces, most=8):
     """Rows made of a few repeated pieces, so that prefixes are shared at many depths."""
     row = st.lists(st.sampled_from(pieces), min_size=1, max_size=5).map(
         lambda parts: np.array(sum(parts, []), np.int32)
-    )  # noqa: RUF017
+    )
     return st.lists(row, min_size=1, max_size=most)
 
 

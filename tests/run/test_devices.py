@@ -102,7 +102,8 @@ def ranks(tmp_path_factory):
 def test_two_ranks_give_one_process_update(ranks, case, strategy):
     one, two = ranks.path / case, ranks.path / f"{case}-{strategy}"
     for name in ("tokens", "train/loss", "grad_norm", "val/loss"):
-        assert column(two, name) == pytest.approx(column(one, name), rel=1e-4), name
+        ours, theirs = ([value or 0 for value in column(run, name)] for run in (two, one))
+        assert ours == pytest.approx(theirs, rel=1e-4), name
     assert ("clipped" not in case) or min(column(one, "grad_norm")) > 0.05
     first, second = (weights(run, "step-000001.ckpt") for run in (one, two))
     assert relative_error(second, first) < 1e-6

@@ -11,7 +11,7 @@ from lightning import Callback
 from ltune.model.sharding import local
 
 
-def named(name, **arguments):
+def named(name, /, **arguments):
     return {"trainer.callbacks": [{"class_path": f"tests.support.callbacks.{name}", "init_args": arguments}]}
 
 

@@ -26,7 +26,8 @@ def configure_logging() -> None:
     """ltune's own messages, and the libraries' warnings without their announcements."""
     logger = logging.getLogger("ltune")
     logger.handlers, logger.propagate = [_AboveProgressBars()], False
-    logger.setLevel(logging.INFO if ranks.is_first() else logging.WARNING)
+    logger.setLevel(logging.INFO if ranks.is_first() else logging.ERROR)
+    logging.getLogger("ltune.model.module").setLevel(logging.INFO)  # running out of memory concerns one rank alone
     # Lightning calls what torch has deprecated, and neither we nor the user can do anything about it.
     warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)` is deprecated")
     for name in _CHATTY:

@@ -109,7 +109,7 @@ def _commented(values: dict[str, Any], texts: dict[str, str], prefix: str = "") 
         if isinstance(value, dict) and any(known.startswith(f"{key}.") for known in texts):
             lines += [f"{name}:", *(f"  {line}" for line in _commented(value, texts, f"{key}.").splitlines())]
         else:
-            lines += [f"# {texts[key]}"] * (key in texts) + dump_yaml({name: value}).splitlines()
+            lines += ([f"# {texts[key]}"] if key in texts else []) + dump_yaml({name: value}).splitlines()
     return "\n".join(lines)
 
 

@@ -128,9 +128,9 @@ def _report(data: DataModule, summary: Summary, steps: int, memory: Estimate, sa
         ["Validation rows also in training", f"{summary.val_in_train:,}"],
         ["Steps in all", f"{steps:,}"],
     ]
+    options = data.config.data
     parts = [
-        f"The data is streamed. These figures are for its first {data.config.data.max_train_examples:,} rows at most."
-        * data.config.data.streaming,
+        f"These figures are for the stream's first {options.max_train_examples:,} rows." if options.streaming else "",
         "\n".join(summary.lines()),
         as_text([["Source", "Read", "Kept", "Tokens", "Dropped"], *sources]),
         "\n".join(["Text in ⟦ ⟧ is trained. The rest is masked.", *_samples(data, samples)]) * bool(samples),

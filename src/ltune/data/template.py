@@ -18,7 +18,7 @@ from ltune.errors import UserError, first_line, require
 
 Tools = list[dict[str, Any]] | None
 
-_MARK = "ltunemark"
+_MARK, _SEAM = "ltunemark", "ltuneseam"
 _TAG = re.compile(r"<[^<>\s]+>")
 _OPEN_TAG_AT_END = re.compile(r"<(\w+)>\s*$")
 _OTHER_TEMPLATE = "tokenizer.chat_template: chatml can show it"
@@ -36,6 +36,13 @@ def _probe_tools() -> Tools:
 
 def _probe_call(mark: str) -> dict[str, Any]:
     return {"id": "call00001", "type": "function", "function": {"name": "look", "arguments": {"key": mark}}}
+
+
+def _stopped_clock(today: datetime) -> str:
+    """Jinja that shadows `strftime_now`. transformers passes no functions to a template, so it has to be a macro."""
+    codes = [f"%{code}" for code in (*"aAbBcdDeFHIjmMpSTuwxXyYzZ", "-d", "-m")]
+    filters = "".join(f" | replace({code!r}, {today.strftime(code)!r})" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}"
 
 
 class _Ending(NamedTuple):
@@ -59,8 +66,8 @@ class ChatTemplate:
         self, tokenizer: Tokenizer, variables: dict[str, Any], today: datetime, known_stops: Collection[int]
     ) -> None:
         self._tokenizer = tokenizer
-        self._variables = {"strftime_now": today.strftime, **variables}
-        self._source = str(tokenizer.library.chat_template)
+        self._variables, self._source = variables, str(tokenizer.library.chat_template)
+        self._clock = _stopped_clock(today) if "strftime_now" in self._source else ""
         self._checked: set[Any] = set()
         try:
             self._text_ending = self._find_text_ending({tokenizer.markers.get(token) for token in known_stops})
@@ -81,13 +88,17 @@ class ChatTemplate:
         chat = self.render([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])
         return [token for token, text in self._tokenizer.markers.items() if text in self._source or text in chat]
 
-    def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False, **options: Any) -> Any:
+    def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False, tokenize: bool = False) -> Any:
+        library = self._tokenizer.library
         try:
-            return self._tokenizer.library.apply_chat_template(
+            return library.apply_chat_template(
                 messages,
-                tools=tools,
+                tools,
+                chat_template=self._clock + library.get_chat_template(tools=tools),
                 add_generation_prompt=prompt,
-                **{"tokenize": False, **self._variables, **options},
+                tokenize=tokenize,
+                return_dict=False,
+                **self._variables,
             )
         except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
             detail = f'it says "{first_line(error)}"; {_OTHER_TEMPLATE}'
@@ -97,7 +108,7 @@ class ChatTemplate:
         """What the model is given at inference, as text and as tokens."""
         text = self.render(history, tools, prompt=True)
         if self._tokenizer.library.sanitize_control_tokens:  # markers that users quote stay plain text
-            return text, self.render(history, tools, prompt=True, tokenize=True, return_dict=False)
+            return text, self.render(history, tools, prompt=True, tokenize=True)
         return text, self._tokenizer.encode(text)
 
     def span(self, history: list[Message], answer: Message, tools: Tools, prompt: str) -> str:
@@ -138,9 +149,9 @@ class ChatTemplate:
         if whole.startswith(prompt):
             return "", whole[len(prompt) :]
         # The history itself may render differently now, so compare only what follows its last message.
-        marked = [*history[:-1], history[-1] | {"content": history[-1]["content"] + _MARK}]
-        _, in_prompt, prompt = self.render(marked, tools, prompt=True).rpartition(_MARK)
-        _, in_whole, whole = self.render([*marked, answer], tools).rpartition(_MARK)
+        marked = [*history[:-1], history[-1] | {"content": history[-1]["content"] + _SEAM}]
+        _, in_prompt, prompt = self.render(marked, tools, prompt=True).rpartition(_SEAM)
+        _, in_whole, whole = self.render([*marked, answer], tools).rpartition(_SEAM)
         if not (in_prompt and in_whole):
             raise BadRow("the template drops the message before an answer", _OTHER_TEMPLATE)
         shared = len(re.sub(r"<[^<>\s]*$", "", commonprefix([prompt, whole])))  # never inside a tag

@@ -58,7 +58,9 @@ class Tokenizer:
         options = config.tokenizer
         key, name, arguments = _locate(config)
         with fetching(key, name):
-            library = AutoTokenizer.from_pretrained(name, use_fast=options.use_fast, **arguments)
+            library = AutoTokenizer.from_pretrained(
+                name, use_fast=options.use_fast, padding_side=options.padding_side, **arguments
+            )
         require(
             len(library) > len(library.added_tokens_decoder) + 1,
             f"{key}: {name} holds no tokenizer. Name one in tokenizer.name_or_path.",
@@ -87,7 +89,7 @@ class Tokenizer:
         require(pad_token, f"tokenizer.pad_token: {name} has no unk token. Use eos.")
         vocabulary = library.get_vocab()
         library.add_tokens([*wanted, *([] if pad_token in vocabulary else [pad_token])], special_tokens=True)
-        library.pad_token, library.padding_side = pad_token, options.padding_side
+        library.pad_token = pad_token
         self.added_ids: list[int] = library.convert_tokens_to_ids(wanted)
 
     def encode(self, text: str) -> list[int]:

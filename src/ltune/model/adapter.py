@@ -161,7 +161,7 @@ def _continued_adapter(model: PreTrainedModel, options: ModelConfig, token_ids: 
         set(token_ids) <= trained or config.modules_to_save,
         f"model.adapter does not train the new tokens {sorted(set(token_ids) - trained)[:5]}. Set model.adapter.merge to true.",
     )
-    config.lora_dropout, config.inference_mode = options.lora.dropout, False
+    config.lora_dropout, config.inference_mode, config.base_model_name_or_path = options.lora.dropout, False, None
     if model.device.type == "meta":
         return peft.get_peft_model(model, config)
     return load_adapter(model, options, config)

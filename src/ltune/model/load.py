@@ -5,7 +5,7 @@ import tempfile
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from ltune.config import ModelConfig
 from ltune.errors import require
@@ -51,9 +51,12 @@ def check_attention(options: ModelConfig, device: torch.device, dtype: torch.dty
 
 
 def _from_config(options: ModelConfig, vocabulary: Vocabulary, **arguments: Any) -> PreTrainedModel:
-    if options.code_revision:
-        arguments["code_revision"] = options.code_revision
     architecture = _architecture(options, vocabulary)
+    if options.trust_remote_code and "AutoModelForCausalLM" in getattr(architecture, "auto_map", {}):
+        # Once transformers has fetched and registered the class, it would hand this argument to the class itself.
+        known = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(architecture), None)
+        if known is None or known.__module__.startswith("transformers."):
+            arguments["code_revision"] = options.code_revision or options.revision
     attention = _attention(options, architecture)
     with fetching("model.name_or_path", options.name_or_path):
         return AutoModelForCausalLM.from_config(

@@ -61,7 +61,8 @@ class Head(NamedTuple):
         softcap = getattr(config, "final_logit_softcapping", None)
         tokens = getattr(layer, "token_adapter", None)
         rows = tokens and [row for indices in tokens.token_indices.values() for row in indices]
-        return cls(layer.weight, getattr(layer, "bias", None), multiplier, softcap, rows)
+        bias = getattr(tokens.base_layer if tokens else layer, "bias", None)
+        return cls(layer.weight, bias, multiplier, softcap, rows)
 
     def __call__(self, hidden: Tensor, chunk: slice = slice(None)) -> Tensor:
         """[positions, hidden size] -> [chunk of the vocabulary, positions], in float32."""

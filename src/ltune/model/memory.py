@@ -12,10 +12,13 @@ from transformers.pytorch_utils import Conv1D
 
 from ltune.config import Config
 from ltune.model.batches import Budget
+from ltune.model.fused_lora import is_gated_mlp
 from ltune.model.loss import chunk_logits
 from ltune.model.network import Levers, Network
 from ltune.model.optim import STATE_BYTES
 
+_HEAP_SLACK = 1.7
+"""Resident bytes for each byte of activations on a CPU. glibc cannot reuse many of the holes between aligned blocks."""
 _HEADROOM = 0.85
 """The share of free memory that a plan may count on. The rest is for fragmentation."""
 _CGROUPS = (
@@ -90,19 +93,32 @@ def footprint(skeleton: Network, config: Config, levers: Levers, device: torch.d
         bits = 8 if quantization.type == "int8" else 4.127 if quantization.double_quant else 4.5
         weights -= int(sum(weight.numel() for weight in linear) * (frozen_size - bits / 8))
 
-    layers, hidden, vocabulary = text.num_hidden_layers, text.hidden_size, head.weight.shape[0]
-    inner = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None) or 4 * hidden
-    inner *= getattr(text, "num_experts_per_tok", None) or 1
-    layer = size * (8 * hidden + 4 * inner)
-    logits = 0 if "fused_loss" in levers else 4 * 4 * vocabulary
-    chunk = 2 * 4 * chunk_logits(device) if "fused_loss" in levers else 0
+    layer = _layer_bytes(skeleton, config, levers)
+    logits = 0 if "fused_loss" in levers else 4 * 4 * head.weight.shape[0]
+    chunks = 4 * 4 * chunk_logits(device) if "fused_loss" in levers else 0
+    slack = _HEAP_SLACK if device.type == "cpu" else 1
     return Footprint(
         weights=weights // shards,
         optimizer=trained * (4 + STATE_BYTES[config.optimizer.name]) // shards,
-        workspace=chunk + size * max((weight.numel() for weight in linear), default=0),
-        per_token=layers * layer + logits,
-        per_token_checkpointed=layers * size * hidden + 2 * layer + logits,
+        workspace=chunks + size * max((weight.numel() for weight in linear), default=0),
+        per_token=int(slack * (text.num_hidden_layers + 1) * layer) + logits,
+        per_token_checkpointed=int(slack * (text.num_hidden_layers * size * text.hidden_size + 3 * layer)) + logits,
     )
+
+
+def _layer_bytes(skeleton: Network, config: Config, levers: Levers) -> int:
+    """What one decoder layer keeps of a token for the backward pass."""
+    text, size, lora = skeleton.language_model.config.get_text_config(), skeleton.dtype.itemsize, config.model.lora
+    hidden, heads = text.hidden_size, getattr(text, "num_attention_heads", 1)
+    head_size = getattr(text, "head_dim", None) or hidden // heads
+    inner = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None) or 4 * hidden
+    inner *= getattr(text, "num_experts_per_tok", None) or 1
+    recomputes = "fused_lora" in levers and lora and any(map(is_gated_mlp, skeleton.modules()))
+
+    norms = 2 * hidden * (4 + size * (1 if lora else 2))  # the input in float32, and the output
+    attention = size * 2 * head_size * (heads + (getattr(text, "num_key_value_heads", None) or heads))
+    masks = (6 * hidden + inner) * (1 if "fused_lora" in levers else 2 * size) if lora and lora.dropout else 0
+    return norms + attention + size * inner * (2 if recomputes else 4) + masks
 
 
 def fit_memory(config: Config, needs: Footprint, free: int, longest: int, device: torch.device) -> tuple[Budget, bool]:

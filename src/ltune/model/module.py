@@ -91,7 +91,7 @@ class Module(LightningModule):
             levers = choose_levers(self.network, config.model, work, strategy.reduce_boolean_decision)
         needs = memory.footprint(skeleton, config, levers, device, strategy.world_size if sharded else 1)  # type: ignore[attr-defined]
         free = memory.free_memory(device) // (1 if device.type == "cuda" else self.trainer.num_devices)
-        free = int(strategy.all_gather(torch.tensor(free, device=device)).min())
+        free = int(strategy.reduce(torch.tensor(free, device=device), reduce_op="min"))
         self._adopt(Plan(levers, *memory.fit_memory(config, needs, free, data.longest, device)))
         self.scores = Scores(self.network.objective.weights)
         self.val_scores = Scores(self.network.objective.weights)

@@ -41,6 +41,7 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yields a name beside `path`. The file or folder written there takes the place of `path` if all goes well."""
     partial, previous = (path.with_name(f".{path.name}.{suffix}") for suffix in ("partial", "previous"))
     with writing(path):
+        folder_is_new = not path.parent.exists()
         path.parent.mkdir(parents=True, exist_ok=True)
         _remove(partial)
         try:
@@ -55,6 +56,8 @@ def replacing(path: Path) -> Iterator[Path]:
             _remove(previous)
         finally:
             _remove(partial)
+            if folder_is_new and not any(path.parent.iterdir()):
+                path.parent.rmdir()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -37,4 +37,6 @@ class StopRequest:
         """The signal that any rank has had, or 0. Every rank must call this at the same point."""
         if trainer.world_size == 1:
             return self._signal
-        return int(trainer.strategy.all_gather(torch.tensor(self._signal, device=trainer.strategy.root_device)).max())
+        return int(
+            trainer.strategy.reduce(torch.tensor(self._signal, device=trainer.strategy.root_device), reduce_op="max")
+        )

@@ -74,6 +74,7 @@ def merge(network: Network, run: Run, dtype: torch.dtype) -> PreTrainedModel:
         if isinstance(embeddings, LoraLayer) or isinstance(head, LoraLayer):  # each gets its own change
             head = getattr(head, "base_layer", head)
             head.weight = nn.Parameter(head.weight.clone())
+            model.config.tie_word_embeddings = False
         model = network.model.merge_and_unload()
     state = {
         name: tensor.to("cpu", dtype) if tensor.is_floating_point() else tensor.cpu()

@@ -1,0 +1,36 @@
+"""GSM8K with one more lever in each row.
+
+python benchmarks/levers.py DATA_FOLDER
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from workloads import MODEL, make_config, run_ltune, write_case
+
+LEVERS = ("flatten", "share_prefixes", "fused_loss", "fused_lora", "compile")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--steps", type=int, default=3, help="Timed updates.")
+    parser.add_argument("--rows", type=int, nargs="+", default=range(len(LEVERS) + 1), help="How many levers are on.")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        case = Path(scratch, "case")
+        write_case(make_config("gsm8k", options.data, options.model), options.steps + 1, case, short_start=True)
+        for count in options.rows:
+            run = run_ltune(case, *(f"--model.speed.{name}={str(n < count).lower()}" for n, name in enumerate(LEVERS)))
+            speed = sum(run["tokens"][1:]) / sum(run["seconds"][1:])
+            print(
+                f"{f'+ {LEVERS[count - 1]}' if count else 'plain':<18}{speed:6.0f} tokens/s   {run['peak'] / 2**30:.2f} GiB   "
+                f"start-up {run['startup']:.0f} s   last loss {run['losses'][-1]:.5f}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
