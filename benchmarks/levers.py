@@ -25,8 +25,9 @@ def main() -> None:
         for count in options.rows:
             run = run_ltune(case, *(f"--model.speed.{name}={str(n < count).lower()}" for n, name in enumerate(LEVERS)))
             speed = sum(run["tokens"][1:]) / sum(run["seconds"][1:])
+            label = f"+ {LEVERS[count - 1]}" if count else "plain"
             print(
-                f"{f'+ {LEVERS[count - 1]}' if count else 'plain':<18}{speed:6.0f} tokens/s   {run['peak'] / 2**30:.2f} GiB   "
+                f"{label:<18}{speed:6.0f} tokens/s   {run['peak'] / 2**30:.2f} GiB   "
                 f"start-up {run['startup']:.0f} s   last loss {run['losses'][-1]:.5f}",
                 flush=True,
             )

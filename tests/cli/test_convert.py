@@ -78,11 +78,15 @@ WALK = {
     "hub_private_repo": (False, False),
 }
 UNCHANGED = {
-    True: "trust_remote_code gradient_checkpointing use_bnb_nested_quant bnb_4bit_use_double_quant remove_stop_words streaming save_merged_lora_model",
-    "text": "config_name cache_dir tokenizer_name tokenizer_name_or_path tokenizer chat_template cache_path output_dir readme",
+    True: "trust_remote_code gradient_checkpointing use_bnb_nested_quant bnb_4bit_use_double_quant remove_stop_words "
+    "streaming save_merged_lora_model",
+    "text": "config_name cache_dir tokenizer_name tokenizer_name_or_path tokenizer chat_template cache_path output_dir "
+    "readme",
     0.25: "lora_dropout learning_rate adam_epsilon weight_decay warmup_ratio max_grad_norm",
-    7: "lora_r lora_rank lora_alpha max_train_samples max_eval_samples cutoff_len max_seq_length max_length context_length buffer_size dataset_seed "
-    "preprocessing_num_workers dataset_num_proc warmup_steps num_train_epochs max_steps max_steps_id logging_steps save_steps save_total_limit seed",
+    7: "lora_r lora_rank lora_alpha max_train_samples max_eval_samples cutoff_len max_seq_length max_length "
+    "context_length buffer_size dataset_seed "
+    "preprocessing_num_workers dataset_num_proc warmup_steps num_train_epochs max_steps max_steps_id logging_steps "
+    "save_steps save_total_limit seed",
 }
 WALK |= {name: (value, value) for value, names in UNCHANGED.items() for name in names.split()}
 

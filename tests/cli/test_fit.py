@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
@@ -25,7 +26,10 @@ def resolved(work, *arguments):
 
 
 def test_help_and_version_do_not_import_torch():
-    code = "import sys; from ltune.cli.main import run; run(['--help']); run(['--version']); assert 'torch' not in sys.modules"
+    code = (
+        "import sys; from ltune.cli.main import run; run(['--help']); run(['--version']); "
+        "assert 'torch' not in sys.modules"
+    )
     assert "ltune 0." in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
 
 
@@ -160,6 +164,7 @@ def test_tokenizer_options_are_saved_with_the_adapter(work):
         ("--export.weights best", "needs validation"),
         ("--export.readme notes.md", "cannot read the file notes.md"),
         ("--trainer.accelerator abacus", "trainer: "),
+        ("--trainer.callbacks+=EarlyStopping --trainer.callbacks.monitor=val_loss", "monitors val_loss, but this run"),
     ],
 )
 def test_a_mistake_gets_a_short_error_before_weights_load(work, monkeypatch, flags, message):
@@ -191,3 +196,16 @@ def test_the_real_process_exits_2_without_a_traceback(work):
         "Error: data.train: there is no file absent.jsonl. Did you mean train.jsonl?\n",
     )
     assert process.returncode == 2
+
+
+def test_validation_can_count_across_epochs(work):
+    options = {"data.val": "train.jsonl", "trainer.val_check_interval": 2, "trainer.check_val_every_n_epoch": None}
+    losses = column(work.fit(options | {"trainer.max_epochs": 2}), "val/loss")
+    assert [step for step, loss in enumerate(losses, 1) if loss] == [2, 4, 6]
+
+
+def test_fit_from_python(work):
+    code = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/python.md").read_text(), re.DOTALL)[1]
+    names = {}
+    exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny())), names)
+    assert names["run"].step == 2 and (names["run"].result / "adapter_model.safetensors").exists()

@@ -80,7 +80,10 @@ def test_plain_text_has_one_bos_and_one_eos(work, text):
 
 
 def test_a_template_with_no_stop_gets_eos_and_one_with_an_unknown_marker_is_refused(work):
-    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}END{{ '\n' }}{% endfor %}{{ 'assistant: ' if add_generation_prompt }}"
+    template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}END{{ '\n' }}{% endfor %}{{ 'assistant: "
+        "' if add_generation_prompt }}"
+    )
     assert shown(work, chat("Q", "A"), {"tokenizer.chat_template": template.replace("END", "")}) == [
         "user: Q assistant: [A$]"
     ]
@@ -113,7 +116,7 @@ def test_truncation(work):
         assert shown(work, row, {"data.cutoff_len": length, "data.truncation": side}) == shown(work, row)
     assert shown(work, row, {"data.cutoff_len": length - 2}) == ["<s>user Q$ assistant [123456]"]
     assert shown(work, row, {"data.cutoff_len": 5, "data.truncation": "left"}) == ["<s>[567$]"]
-    with pytest.raises(UserError, match=r"no rows are left.*longer than cutoff_len \(1\)"):
+    with pytest.raises(UserError, match=r"no rows are left.*longer than cutoff_len: 1"):
         shown(work, row, {"data.cutoff_len": length - 1, "data.truncation": "drop"})
 
 

@@ -14,7 +14,7 @@ from ltune.data.encode import Encoder
 from ltune.data.packing import best_fit
 from ltune.errors import UserError
 from ltune.types import Position, count_tokens
-from tests.support.runs import sums
+from tests.support.runs import jsonl, sums
 
 STREAM = {"data.streaming": True, "data.shuffle_buffer": 16}
 
@@ -172,3 +172,9 @@ def test_workers_give_the_same_examples(work, encoded_rows):
 def test_rows_longer_than_the_models_positions_are_refused(work):
     options = {"data.train": work.write("a.jsonl", [{"text": "é" * 2000}]), "data.cutoff_len": 9999}
     assert "Set data.cutoff_len to 2048" in work.fit_error(options)
+
+
+def test_a_stream_reports_what_it_drops_and_cuts(work):
+    path = work.write("a.jsonl", jsonl([*sums(40), {"prompt": "Q", "response": "A" * 999}]) + "oops\n")
+    work.fit({"data.train": path, "data.on_error": "skip", "trainer.max_steps": 25, **STREAM})
+    assert "42 rows read, 1 truncated, 1 dropped (invalid JSON: 1).\n  " + path + ":42" in work.stderr

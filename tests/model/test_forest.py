@@ -14,7 +14,7 @@ from ltune.types import Sequence, count_tokens
 def rows_of(pieces, most=8):
     """Rows made of a few repeated pieces, so that prefixes are shared at many depths."""
     row = st.lists(st.sampled_from(pieces), min_size=1, max_size=5).map(
-        lambda parts: np.array(sum(parts, []), np.int32)
+        lambda parts: np.concatenate(parts, dtype=np.int32)
     )
     return st.lists(row, min_size=1, max_size=most)
 

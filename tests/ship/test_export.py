@@ -62,7 +62,8 @@ def test_a_fresh_process_generates_the_new_token_and_stops(work):
     code = (
         "import sys, transformers as t\n"
         "tokenizer, model = (c.from_pretrained(sys.argv[1]) for c in (t.AutoTokenizer, t.AutoModelForCausalLM))\n"
-        "inputs = tokenizer.apply_chat_template([{'role': 'user', 'content': 'Hi'}], add_generation_prompt=True, return_tensors='pt')\n"
+        "inputs = tokenizer.apply_chat_template([{'role': 'user', 'content': 'Hi'}], add_generation_prompt=True, "
+        "return_tensors='pt')\n"
         "print(tokenizer.decode(model.generate(**inputs)[0]))"
     )
     output = subprocess.run(

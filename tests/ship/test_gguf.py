@@ -119,8 +119,10 @@ def test_a_sentencepiece_tokenizer_gives_the_same_ids(work):
 def test_the_modelfile(work):
     work.ltune("export", work.fit({"data.system_prompt": "Be brief"}), "--format", "gguf")
     assert Path("run/gguf/Modelfile").read_text() == (
-        'FROM ./model-f16.gguf\nTEMPLATE """{{ if .System }}<|im_start|>system\n{{ .System }}<|im_end|>\n<|im_start|>user\n{{ else }}<|im_start|>user\n{{ end }}'
-        '{{ range .Messages }}{{ if eq .Role "user" }}{{ .Content }}{{ else if eq .Role "assistant" }}<|im_end|>\n<|im_start|>assistant\n'
+        'FROM ./model-f16.gguf\nTEMPLATE """{{ if .System }}<|im_start|>system\n{{ .System }}<|im_end|>\n'
+        "<|im_start|>user\n{{ else }}<|im_start|>user\n{{ end }}"
+        '{{ range .Messages }}{{ if eq .Role "user" }}{{ .Content }}{{ else if eq .Role "assistant" }}<|im_end|>\n'
+        "<|im_start|>assistant\n"
         '{{ .Content }}<|im_end|>\n<|im_start|>user\n{{ end }}{{ end }}<|im_end|>\n<|im_start|>assistant\n"""\n'
         'SYSTEM """Be brief"""\nPARAMETER stop "<|im_end|>"\n'
     )

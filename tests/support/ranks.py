@@ -1,4 +1,4 @@
-"""Runs a list of commands in one set of ranks, so that they pay for importing torch once: `torchrun -m tests.support.ranks FILE`."""
+"""`torchrun -m tests.support.ranks FILE` runs the commands in a JSON file, importing torch only once."""
 
 import json
 import sys

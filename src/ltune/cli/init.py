@@ -144,7 +144,10 @@ def _customized(preset: Preset, options: Namespace) -> str:
         kept = {key: value for key, value in values.get("trainer", {}).items() if key not in ("devices", "strategy")}
         values["trainer"] = kept | _HARDWARE[options.hardware][1]
     parse_config(values)
-    return f"# From the preset {preset.name}. `ltune fit --help` lists every key.\n{_commented(values, {k.name: k.help for k in keys()})}\n"
+    return (
+        f"# From the preset {preset.name}. `ltune fit --help` lists every key.\n"
+        f"{_commented(values, {k.name: k.help for k in keys()})}\n"
+    )
 
 
 def _write(text: str, path: Path) -> list[Path]:

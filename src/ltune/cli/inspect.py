@@ -14,7 +14,8 @@ from ltune.cli.parser import ConfigCLI
 from ltune.config import Config
 from ltune.config.files import with_absolute_paths
 from ltune.data.module import DataModule
-from ltune.data.summary import Summary, listing, spans, summarize
+from ltune.data.rows import listing
+from ltune.data.summary import Summary, spans, summarize
 from ltune.errors import require
 from ltune.model.estimate import Estimate, estimate
 from ltune.run.atomic import replacing

@@ -28,7 +28,8 @@ def _usage() -> str:
     commands = "".join(f"\n  {name:<10}{summary}" for name, summary in COMMANDS.items())
     return (
         "usage: ltune COMMAND [options]\n\nFine-tune quantized causal language models with LoRA.\n\n"
-        f"commands:{commands}\n\n`ltune COMMAND --help` lists a command's options. `ltune --version` prints the version."
+        f"commands:{commands}\n\n`ltune COMMAND --help` lists a command's options. "
+        "`ltune --version` prints the version."
     )
 
 

@@ -1,4 +1,7 @@
-"""The option names of four other trainers. This one table serves `ltune convert`, the hint after an unknown key, and the docs."""
+"""The option names of four other trainers.
+
+This one table serves `ltune convert`, the hint after an unknown key, and the docs.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -172,7 +172,8 @@ class Store:
                     shutil.rmtree(partial, ignore_errors=True)
         except OSError as error:
             raise UserError(
-                f"Cannot write tokenized data to {folder.parent}: {error.strerror or error}. Set data.cache_dir to another folder."
+                f"Cannot write tokenized data to {folder.parent}: {error.strerror or error}. "
+                "Set data.cache_dir to another folder."
             ) from None
 
     def __getitem__(self, index: int) -> Example:

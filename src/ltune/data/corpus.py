@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ltune.config import Config
 from ltune.data.cache import Store
 from ltune.data.records import Record
+from ltune.data.rows import listing
 from ltune.errors import UserError, require
 from ltune.types import Example
 
@@ -100,5 +101,4 @@ class Corpus:
         reasons = sum(map(self.dropped, range(len(self.stores))), Counter[str]())
         places = [place for store in self.stores for place in (store.tally.errors + store.tally.places)[:2]]
         advice = " Raise data.cutoff_len, or set data.truncation to left." if "cutoff_len" in str(reasons) else ""
-        listing = ", ".join(f"{reason} ({count})" for reason, count in reasons.items())
-        raise UserError("\n  ".join([f"{key}: no rows are left. Dropped: {listing}.{advice}", *places]))
+        raise UserError("\n  ".join([f"{key}: no rows are left. Dropped: {listing(reasons)}.{advice}", *places]))

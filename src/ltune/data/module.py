@@ -88,7 +88,8 @@ class DataModule(LightningDataModule):
         )
         require(
             not limit or longest <= limit,
-            f"The data has sequences of {longest} tokens, and the model has {limit} positions. Set data.cutoff_len to {limit}.",
+            f"The data has sequences of {longest} tokens, and the model has {limit} positions. "
+            f"Set data.cutoff_len to {limit}.",
         )
         return corpus
 
@@ -124,6 +125,11 @@ class DataModule(LightningDataModule):
     def prepare_data(self) -> None:
         """Find every fault that can be found before the weights load, and fill the cache."""
         self.readers("train"), self.readers("val")
+        require(
+            self.is_chat or not self.config.data.system_prompt,
+            "data.system_prompt is set, but the data is plain text. Remove it, "
+            "or map the rows to prompts with data.columns.",
+        )
         _ = self.vocabulary, self.val_set
         if not self.config.data.streaming:
             _ = self.train_set
@@ -187,6 +193,10 @@ class DataModule(LightningDataModule):
         if self.trainer and self.trainer.training:
             self._fetched = self.trainer.global_step, batch
         return batch
+
+    def teardown(self, stage: str) -> None:
+        if self.config.data.streaming:
+            self.stream.report()
 
     def state_dict(self) -> dict[str, Any]:
         return {"position": list(self.position)}

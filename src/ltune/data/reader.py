@@ -57,7 +57,8 @@ class Reader:
         """floor(fraction x size), with the fraction as it was written: 0.29 of 100 rows is 29."""
         require(
             self.size is not None,
-            f"{self.source.path} is streamed and does not state its size, so fraction has no meaning. Use max_examples.",
+            f"{self.source.path} is streamed and does not state its size, so fraction has no meaning. "
+            "Use max_examples.",
         )
         return math.floor(Fraction(str(fraction)) * (self.size or 0))
 

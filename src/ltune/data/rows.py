@@ -42,6 +42,10 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
+def listing(counts: dict[str, int]) -> str:
+    return ", ".join(f"{reason}: {count:,}" for reason, count in counts.items())
+
+
 @dataclass
 class Tally:
     """Accounts for every row: read = kept + dropped."""

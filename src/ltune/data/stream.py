@@ -18,7 +18,7 @@ from ltune.data.cache import encode_rows
 from ltune.data.encode import Encoder
 from ltune.data.packing import Examples, Packed
 from ltune.data.reader import Reader, Selected
-from ltune.data.rows import BadRow, Tally
+from ltune.data.rows import BadRow, Tally, listing
 from ltune.errors import require
 from ltune.types import Example, Position, Step, count_tokens
 
@@ -48,7 +48,7 @@ class Stream:
         self.readers, self.encoder = readers, encoder
         self.tally = Tally()
         """The rows that this process has tokenized, each counted once."""
-        self._counted = -1
+        self._counted, self._truncated, self._reported = -1, 0, 0
 
     @property
     def fingerprint(self) -> str:
@@ -74,7 +74,6 @@ class Stream:
     def _block(self, rows: list[tuple[Reader, Selected]], epoch: int, number: int) -> Examples:
         config, data = self.encoder.config, self.encoder.config.data
         tally = self.tally if number > self._counted else Tally()
-        dropped_before = tally.dropped.total()
         examples = []
         for reader, selected, encoded in encode_rows(self.encoder, rows):
             tally.read += 1
@@ -82,11 +81,13 @@ class Stream:
                 tally.drop(reader.tables[selected.table].name, selected.row.line, encoded)
             else:
                 examples.append(encoded.example)
+                self._truncated += bool(encoded.cut) and number > self._counted
         if data.on_error == "fail":
             tally.raise_errors()
-        if number > self._counted and tally.dropped.total() > dropped_before:
-            reasons = ", ".join(f"{count} {reason}" for reason, count in tally.dropped.items())
-            log.warning(f"The stream has dropped {tally.dropped.total()} of {tally.read} rows so far: {reasons}.")
+        if (
+            self.tally.dropped.total() + self._truncated > 2 * self._reported
+        ):  # ever more rarely, as a stream may be long
+            self.report()
         self._counted = max(self._counted, number)
 
         random = np.random.default_rng([config.data_seed, 0, epoch, number])
@@ -96,6 +97,21 @@ class Stream:
         tokens = np.array([count_tokens(example) for example in examples], np.int32)
         longest = np.array([max(len(s.ids) for s in example) for example in examples], np.int32)
         return Packed(examples, tokens, longest, order, data.cutoff_len, data.shuffle_buffer)
+
+    def report(self) -> None:
+        """Say what has been lost so far, if that is news."""
+        tally, lost = self.tally, self.tally.dropped.total() + self._truncated
+        if lost > self._reported:
+            reasons = f" ({listing(tally.dropped)})" if tally.dropped else ""
+            counts = (
+                f"{tally.read:,} rows read, {self._truncated:,} truncated, {tally.dropped.total():,} dropped{reasons}"
+            )
+            log.warning(
+                "\n  ".join(
+                    [f"The stream so far: {counts}.", *([] if self._reported else tally.errors + tally.places[:3])]
+                )
+            )
+            self._reported = lost
 
     def _examples(self, start: Position) -> Iterator[tuple[int, int, Example]]:
         size = self.encoder.config.data.shuffle_buffer
@@ -111,7 +127,7 @@ class Stream:
         """From `start` to the end of the stream. Every rank sees the same steps, so all end together."""
         examples = self._examples(start)
         waiting = list(islice(examples, 1))
-        require(waiting, f"data.train: the stream has no usable rows. Dropped: {dict(self.tally.dropped)}.")
+        require(waiting, f"data.train: the stream has no usable rows. Dropped: {listing(self.tally.dropped)}.")
         while waiting:
             waiting += islice(examples, step_size)  # one more than a step, to see whether it is the last
             taken, waiting = waiting[:step_size], waiting[step_size:]

@@ -8,6 +8,7 @@ import numpy as np
 
 from ltune.data.corpus import Corpus
 from ltune.data.module import DataModule
+from ltune.data.rows import listing
 from ltune.types import Sequence, shared_length
 
 MAX_LABELS = 256
@@ -63,7 +64,8 @@ class Summary:
             f"Tokens      {self.tokens:,}, of which {self.trained_tokens:,} trained{packed}; "
             f"longest {self.longest:,}; {self.truncated:,} rows truncated",
             f"Validation  {val}" + (f"; dropped: {listing(self.val_dropped)}" if self.val_dropped else ""),
-            f"Steps       {self.steps_per_epoch:,} an epoch; {self.prefix_sharing_saves:.0%} of tokens are shared prefixes",
+            f"Steps       {self.steps_per_epoch:,} an epoch; "
+            f"{self.prefix_sharing_saves:.0%} of tokens are shared prefixes",
         ]
 
     def warnings(self) -> list[str]:
@@ -71,18 +73,17 @@ class Summary:
         cut = self.cut_trained_tokens / (self.cut_trained_tokens + self.trained_tokens)
         if cut > 0.05 or self.truncated_answers > 0.1 * self.kept:
             found.append(
-                f"data.cutoff_len cuts {cut:.0%} of the text to be trained, in {self.truncated_answers:,} of {self.kept:,} rows. "
-                "An answer that loses its end does not teach the model to stop. Raise data.cutoff_len; for plain text, set data.packing."
+                f"data.cutoff_len cuts {cut:.0%} of the text to be trained, "
+                f"in {self.truncated_answers:,} of {self.kept:,} rows. "
+                "An answer that loses its end does not teach the model to stop. Raise data.cutoff_len; "
+                "for plain text, set data.packing."
             )
         if self.val_in_train:
             found.append(
-                f"{self.val_in_train:,} of {self.val_examples:,} validation examples are also in the training set, which flatters the score."
+                f"{self.val_in_train:,} of {self.val_examples:,} validation examples are also in the training set, "
+                "which flatters the score."
             )
         return found
-
-
-def listing(counts: dict[str, int]) -> str:
-    return ", ".join(f"{reason}: {count:,}" for reason, count in counts.items())
 
 
 def spans(sequence: Sequence) -> list[tuple[bool, list[int]]]:

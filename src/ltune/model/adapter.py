@@ -32,6 +32,13 @@ def expert_weights(model: nn.Module) -> list[nn.Parameter]:
     return [p for name, p in model.named_parameters() if p.ndim == 3 and "expert" in name and "lora_" not in name]
 
 
+def expert_warning(model: nn.Module, options: ModelConfig) -> str | None:
+    count = sum(weight.numel() for weight in expert_weights(model))
+    if not (count and options.quantization):
+        return None
+    return f"The {count:,} weights of this model's experts cannot be quantized, and take their full size in memory."
+
+
 def _untrained_ids(model: PreTrainedModel, vocabulary: Vocabulary, known: int) -> list[int]:
     """Tokens whose embeddings must be learned: new ones, and markers that pre-training never moved."""
     ids = {*vocabulary.new_ids, *range(known, vocabulary.size)}
@@ -56,7 +63,8 @@ def _check_names(model: PreTrainedModel, lora: LoraConfig, targets: list[str] | 
         unmatched = [t for t in names if t not in aliases and not any(f".{n}".endswith(f".{t}") for n in modules)]
     require(
         not unmatched,
-        f"model.lora.target_modules: nothing matches {', '.join(unmatched)}. This model's linear layers are: {', '.join(linear)}.",
+        f"model.lora.target_modules: nothing matches {', '.join(unmatched)}. This model's linear layers are: "
+        f"{', '.join(linear)}.",
     )
     for name in lora.modules_to_save:
         owners = sorted({n.rpartition(".")[2] for n, m in modules.items() if list(m.parameters(recurse=False))})
@@ -137,7 +145,8 @@ def load_adapter(model: PreTrainedModel, options: ModelConfig, config: Any = Non
             )
         except (RuntimeError, IndexError, UserWarning) as error:
             raise UserError(
-                f"model.adapter: {name} does not fit {options.name_or_path} ({first_line(error)[:100]}). Name the base that it was trained on."
+                f"model.adapter: {name} does not fit {options.name_or_path} ({first_line(error)[:100]}). "
+                "Name the base that it was trained on."
             ) from None
 
 
@@ -153,13 +162,15 @@ def _continued_adapter(model: PreTrainedModel, options: ModelConfig, token_ids: 
             asked, actual = (sorted({name.rpartition(".")[2] for name in names or ()}) for names in (asked, actual))
         require(
             asked in (actual, getattr(default, ours), None),
-            f"model.lora.{ours} is {asked}, but model.adapter has {actual}. Remove the key, or set model.adapter.merge to true.",
+            f"model.lora.{ours} is {asked}, but model.adapter has {actual}. Remove the key, "
+            "or set model.adapter.merge to true.",
         )
     rows = config.trainable_token_indices or []
     trained = {token for ids in (rows.values() if isinstance(rows, dict) else [rows]) for token in ids}
     require(
         set(token_ids) <= trained or config.modules_to_save,
-        f"model.adapter does not train the new tokens {sorted(set(token_ids) - trained)[:5]}. Set model.adapter.merge to true.",
+        f"model.adapter does not train the new tokens {sorted(set(token_ids) - trained)[:5]}. "
+        "Set model.adapter.merge to true.",
     )
     config.lora_dropout, config.inference_mode, config.base_model_name_or_path = options.lora.dropout, False, None
     if model.device.type == "meta":

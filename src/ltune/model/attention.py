@@ -1,4 +1,6 @@
-"""Attention over a forest, registered with transformers. Its cost is that of the sequences, never of the flat row squared.
+"""Attention over a forest, registered with transformers.
+
+Its cost is that of the sequences, never of the flat row squared.
 
 transformers asks a mask function what each kind of layer may see, and hands the answer to the attention function.
 Ours answers with a `Layout`. That road reaches every layer, also in models that drop keyword arguments and when

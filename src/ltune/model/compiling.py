@@ -1,4 +1,7 @@
-"""Compiled element-wise layers: the model's own norms, and the gated activation. Shapes are dynamic, so they compile once."""
+"""Compiled element-wise layers: the model's own norms, and the gated activation.
+
+Shapes are dynamic, so they compile once.
+"""
 
 import importlib.util
 from collections.abc import Callable

@@ -10,7 +10,7 @@ import torch
 
 from ltune.config import Config
 from ltune.model import batches, memory
-from ltune.model.adapter import expert_weights
+from ltune.model.adapter import expert_warning
 from ltune.model.forest import plant
 from ltune.model.network import Network
 from ltune.model.precision import choose_dtype
@@ -22,7 +22,7 @@ _CUDA_CONTEXT = 2**29
 
 class Estimate(NamedTuple):
     parts: dict[str, int]
-    """Bytes of `weights`, `optimizer` (with gradients), `activations` and `runtime` (Python and its libraries, or CUDA's context)."""
+    """Bytes of `weights`, `optimizer` (with gradients), `activations` and `runtime` (the libraries themselves)."""
     available: int
     setting: str
     warnings: list[str]
@@ -33,7 +33,10 @@ class Estimate(NamedTuple):
 
     def __str__(self) -> str:
         parts = " + ".join(f"{name} {size / 2**30:.2f}" for name, size in self.parts.items())
-        return f"Memory      about {self.total / 2**30:.2f} GiB of {self.available / 2**30:.1f} available = {parts}\n            {self.setting}"
+        return (
+            f"Memory      about {self.total / 2**30:.2f} GiB of {self.available / 2**30:.1f} available = {parts}\n"
+            f"            {self.setting}"
+        )
 
 
 def estimate(
@@ -47,7 +50,10 @@ def estimate(
     sharded: bool = False,
     gpu_bytes: int | None = None,
 ) -> Estimate:
-    """It takes the speed-ups that are not turned off to pass their check. `gpu_bytes` stands in for a GPU that is not here."""
+    """It takes the speed-ups that are not turned off to pass their check.
+
+    `gpu_bytes` stands in for a GPU that is not here.
+    """
     if gpu_bytes:
         device, precision = (
             torch.device("cuda"),
@@ -79,10 +85,8 @@ def estimate(
         warnings.append(
             "This may not fit. Lower data.cutoff_len, quantize the model, or shard it with trainer.strategy: fsdp."
         )
-    if config.model.quantization and (experts := sum(weight.numel() for weight in expert_weights(skeleton))):
-        warnings.append(
-            f"The {experts:,} weights of this model's experts cannot be quantized. The estimate counts them at full size."
-        )
+    if warning := expert_warning(skeleton, config.model):
+        warnings.append(warning)
     setting = (
         f"{device.type}, {str(dtype).removeprefix('torch.')}, up to {tokens:,} tokens a pass"
         + ", gradient checkpointing" * checkpointing

@@ -42,7 +42,8 @@ def check_attention(options: ModelConfig, device: torch.device, dtype: torch.dty
         return
     require(
         importlib.util.find_spec("flash_attn"),
-        "model.attention: flash_attention_2 is not installed. Run `pip install flash-attn --no-build-isolation`, or use auto.",
+        "model.attention: flash_attention_2 is not installed. Run `pip install flash-attn --no-build-isolation`, "
+        "or use auto.",
     )
     require(
         device.type == "cuda" and dtype != torch.float32,
@@ -100,7 +101,8 @@ def _pretrained(options: ModelConfig, vocabulary: Vocabulary, **arguments: Any) 
     lacking = sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])
     require(
         not lacking,
-        f"model.name_or_path: {options.name_or_path} has no fitting weights for {', '.join(lacking[:3])}, which would stay "
+        f"model.name_or_path: {options.name_or_path} has no fitting weights for {', '.join(lacking[:3])}, "
+        "which would stay "
         "random. Check that it is a causal language model, and that model.config_name_or_path matches it.",
     )
     return model

@@ -99,7 +99,10 @@ class Fused(NamedTuple):
 
 
 def _take_targets(logits: Tensor, targets: Tensor, start: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Which positions have their target in this chunk, its row there, and its logit. No branch, so no wait for a GPU."""
+    """Which positions have their target in this chunk, its row there, and its logit.
+
+    No branch, so no wait for a GPU.
+    """
     rows = (targets - start).clamp(0, len(logits) - 1)[None]
     return rows[0] == targets - start, rows, logits.gather(0, rows)[0]
 

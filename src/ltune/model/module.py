@@ -233,7 +233,7 @@ class Module(LightningModule):
     def _exchange_gradients(self) -> None:
         """One empty backward pass through every weight has DDP reduce what has been accumulated.
 
-        A rank with no examples takes part like any other, and a retry after running out of memory involves no other rank.
+        A rank with no examples takes part like any other, and an out-of-memory retry involves no other rank.
         """
         self.manual_backward(torch.stack([p.view(-1)[:0].sum() for p in self.network.trainable().values()]).sum())
 

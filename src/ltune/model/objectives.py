@@ -84,3 +84,9 @@ class Llama2Vec(NextToken):
 
 
 OBJECTIVES: dict[str, Objective] = {"next_token": NextToken(), "llama2vec": Llama2Vec()}
+
+
+def loss_terms(objective: str) -> list[str]:
+    """The parts of a loss that has several. They are logged beside it."""
+    terms = [name for name, weight in OBJECTIVES[objective].weights.items() if weight]
+    return terms if len(terms) > 1 else []

@@ -54,11 +54,15 @@ def build_optimizer(options: OptimizerConfig, parameters: dict[str, nn.Parameter
 
 
 def build_schedule(options: OptimizerConfig, steps: int) -> Callable[[int], float]:
-    """The share of the peak rate for the update that follows `n` others. It has no state, so a resume has none to restore."""
+    """The share of the peak rate for the update that follows `n` others.
+
+    It has no state, so a resume has none to restore.
+    """
     names = [kind.value for kind in transformers.SchedulerType if kind.value not in _NEED_A_METRIC]
     require(
         options.schedule in names,
-        f"optimizer.schedule: {options.schedule} is not one of {', '.join(names)}.{did_you_mean(options.schedule, names)}",
+        "optimizer.schedule: "
+        f"{options.schedule} is not one of {', '.join(names)}.{did_you_mean(options.schedule, names)}",
     )
     name = "constant_with_warmup" if options.schedule == "constant" else options.schedule
     require(

@@ -145,7 +145,8 @@ def choose_levers(
                     reasons[lever] = reason
                     require(
                         getattr(options.speed, lever, "auto") == "auto",
-                        f"model.speed.{lever} is true, but it cannot be used with this model: {reason}. Set it to auto.",
+                        f"model.speed.{lever} is true, but it cannot be used with this model: {reason}. "
+                        "Set it to auto.",
                     )
                     if needed not in reasons:
                         log.warning(f"Training without {lever} on this model: {reason}.")

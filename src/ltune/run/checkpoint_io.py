@@ -36,7 +36,7 @@ def read_checkpoint(path: Path, lazily: bool = True) -> dict[str, Any]:
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
-    """Lightning's own goes through the temp folder, from where a kill can leave half a file, and ignores some failures."""
+    """Lightning's own goes through the temp folder, so a kill can leave half a file, and it ignores some failures."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         with replacing(Path(path)) as partial, partial.open("wb") as file:

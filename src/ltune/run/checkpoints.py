@@ -39,7 +39,7 @@ class Checkpoints(Checkpoint):
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._settled = checkpoint["global_step"]
         best = checkpoint["ltune"]["best_step"]
-        if best is not None and trainer.strategy.broadcast(self._folder.checkpoint(best).exists()):
+        if best is not None and self._config.export.weights == "best":
             self.best_step, self.best_loss = best, checkpoint["ltune"]["best_loss"]
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -47,10 +47,15 @@ class Checkpoints(Checkpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._stop.listen()
+        best = self.best_step
+        if best is not None and not trainer.strategy.broadcast(self._folder.checkpoint(best).exists()):
+            log.warning(f"The checkpoint of step {best}, the best so far, is gone. The search starts again.")
+            self.best_step, self.best_loss = None, math.inf
         mine = (trainer.global_step, self.run["identity"]["data"])
         require(
             trainer.strategy.reduce_boolean_decision(trainer.strategy.broadcast(mine) == mine),
-            "The ranks see different data or checkpoints. Put the data and output_dir where every node sees the same files.",
+            "The ranks see different data or checkpoints. "
+            "Put the data and output_dir where every node sees the same files.",
         )
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:

@@ -89,7 +89,7 @@ class RunFolder:
         try:
             yield
         finally:
-            if is_new and not self.config.exists():
+            if is_new and len(list(self.path.iterdir())) == 1:
                 with suppress(OSError):
                     Path(lock.lock_file).unlink()
                     self.path.rmdir()

@@ -35,6 +35,9 @@ def _exit_with_leader() -> None:
 
 
 def let_leader_report() -> None:
-    """Call before failing. If the leader fails too, the message and the exit code are its own, and this never returns."""
+    """Call before failing.
+
+    If the leader fails too, the message and the exit code are its own, and this never returns.
+    """
     if is_follower():
         time.sleep(_GRACE_SECONDS)

@@ -59,8 +59,7 @@ def identify_base(config: Config) -> str:
 def describe(config: Config, trainer_options: dict[str, Any], data_fingerprint: str | None) -> dict[str, Any]:
     """`settings` are for telling what changed. `identity` holds what must not, by content rather than by path."""
     model = config.model
-    plain = {key: value for key, value in trainer_options.items() if isinstance(value, int | float | str | None)}
-    settings = flatten(asdict(config) | {"trainer": plain})
+    settings = flatten(asdict(config) | {"trainer": trainer_options})
     adapter = model.adapter and identify(
         model.adapter.name_or_path, model.adapter.revision, model.cache_dir, "adapter_config.json"
     )

@@ -18,7 +18,10 @@ class StopRequest:
         self._signal, self._time = 0, 0.0
 
     def listen(self) -> None:
-        """Replace Lightning's handlers: one calls a collective, which hangs. Lightning restores the originals after `fit`."""
+        """Replace Lightning's handlers: one calls a collective, which hangs.
+
+        Lightning restores the originals after `fit`.
+        """
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, self._handle)
             signal.signal(signal.SIGINT, self._handle)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from lightning import Callback, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint, ProgressBar
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.plugins import CheckpointIO, MixedPrecision, Precision
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
@@ -15,6 +15,7 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from ltune.config import Config
 from ltune.errors import UserError, first_line, require
 from ltune.model.load import check_attention
+from ltune.model.objectives import loss_terms
 from ltune.model.precision import PRECISION_OF, choose_dtype
 from ltune.model.sharding import check_shardable
 from ltune.run.checkpoint_io import AtomicCheckpointIO
@@ -27,6 +28,11 @@ MODULE_OPTIONS: dict[str, Any] = {
     "gradient_clip_algorithm": "norm",
 }
 """Keys of the `trainer` section that the Module takes, with their defaults."""
+
+
+def plain_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Those that are not objects, and so can be written down."""
+    return {key: value for key, value in options.items() if isinstance(value, int | float | str | None)}
 
 
 def _listed(value: Any) -> list[Any]:
@@ -55,9 +61,30 @@ def _strategy(choice: Any) -> Any:
     return choice
 
 
+def _check_monitors(config: Config, callbacks: list[Callback]) -> None:
+    """Lightning would find a wrong name only when it first needs the value, an epoch into the run."""
+    terms = loss_terms(config.objective)
+    logged = ["lr", "grad_norm", "tokens", "step", "epoch", *(f"train/{name}" for name in ("loss", *terms))]
+    if config.data.val or config.data.val_size:
+        logged += [f"val/{name}" for name in ("loss", "perplexity", "token_accuracy", *terms)]
+    # A callback of the user's own may log anything.
+    if all(type(callback).__module__.startswith(("lightning.", "ltune.")) for callback in callbacks):
+        for callback in callbacks:
+            name = getattr(callback, "monitor", None) if isinstance(callback, EarlyStopping | ModelCheckpoint) else None
+            require(
+                name in (None, *logged),
+                f"trainer.callbacks: {type(callback).__name__} monitors {name}, but this run logs {', '.join(logged)}.",
+            )
+
+
 def build_trainer(config: Config, options: dict[str, Any], callbacks: list[Callback], root: Path | None) -> Trainer:
     """`root` is where loggers write by default. With None there is no default logger."""
-    options = {key: value for key, value in options.items() if value is not None and key not in MODULE_OPTIONS}
+    options = {
+        key: value
+        for key, value in options.items()
+        if key not in MODULE_OPTIONS
+        and (value is not None or key == "check_val_every_n_epoch")  # where null is no default
+    }
     require(
         not options.get("overfit_batches"),
         "trainer.overfit_batches is not supported. Use data.max_train_examples with several epochs.",
@@ -89,6 +116,7 @@ def build_trainer(config: Config, options: dict[str, Any], callbacks: list[Callb
         options["precision"] = PRECISION_OF[dtype]
 
     callbacks = [*_listed(options.get("callbacks")), *callbacks]
+    _check_monitors(config, callbacks)
     if options.get("enable_progress_bar", True) and not any(isinstance(c, ProgressBar) for c in callbacks):
         callbacks.insert(0, Progress())
     folder = options.setdefault("default_root_dir", root)
@@ -96,7 +124,11 @@ def build_trainer(config: Config, options: dict[str, Any], callbacks: list[Callb
         logger = TensorBoardLogger if importlib.util.find_spec("tensorboard") else CSVLogger
         options["logger"] = logger(folder) if folder else False
     defaults: dict[str, Any] = {"log_every_n_steps": 1, "enable_model_summary": False, "num_sanity_val_steps": -1}
-    fixed: dict[str, Any] = {"plugins": plugins, "callbacks": callbacks, "enable_checkpointing": root is not None}
+    fixed: dict[str, Any] = {
+        "plugins": plugins,
+        "callbacks": callbacks,
+        "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in callbacks),
+    }
     if not (config.data.val or config.data.val_size):
         fixed["limit_val_batches"] = 0
     try:

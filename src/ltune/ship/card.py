@@ -60,7 +60,10 @@ def _load_adapter(run: Run) -> list[str]:
     if quantization := model.quantization:
         arguments = "load_in_8bit=True"
         if quantization.type != "int8":
-            arguments = f'load_in_4bit=True, bnb_4bit_quant_type="{quantization.type}", bnb_4bit_compute_dtype="{run.record.dtype}"'
+            arguments = (
+                f'load_in_4bit=True, bnb_4bit_quant_type="{quantization.type}", '
+                f'bnb_4bit_compute_dtype="{run.record.dtype}"'
+            )
             arguments += ", bnb_4bit_use_double_quant=True" * quantization.double_quant
         lines += ["quantization = BitsAndBytesConfig(", f"    {arguments}", ")"]
         options.append("quantization_config=quantization")
@@ -80,7 +83,8 @@ def _snippet(run: Run, whole_model: bool) -> str:
         variables = "".join(f", {name}={value!r}" for name, value in config.tokenizer.chat_template_kwargs.items())
         ask = [
             f"messages = {[*messages, {'role': 'user', 'content': 'Hello!'}]!r}",
-            f'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt"{variables})',
+            "inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, "
+            f'return_tensors="pt"{variables})',
         ]
     else:
         opening = f"{config.data.system_prompt}\n\n" if run.record.is_chat and config.data.system_prompt else ""
@@ -92,7 +96,8 @@ def _snippet(run: Run, whole_model: bool) -> str:
             *load,
             "",
             *ask,
-            f"output = model.generate(**inputs.to(model.device), max_new_tokens=64, eos_token_id={list(run.record.vocabulary.stop_ids)})",
+            "output = model.generate(**inputs.to(model.device), max_new_tokens=64, "
+            f"eos_token_id={list(run.record.vocabulary.stop_ids)})",
             'print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))',
         ]
     )
@@ -104,6 +109,16 @@ def _snippet(run: Run, whole_model: bool) -> str:
     return (
         "".join(f"from {library} import {', '.join(names)}\n" for library, names in used.items() if names) + "\n" + body
     )
+
+
+def _provenance(run: Run) -> str:
+    return f"after {run.step:,} updates with ltune"
+
+
+def is_current(run: Run, folder: Path) -> bool:
+    """Whether an export holds the run's present weights, going by its card."""
+    card = folder / "README.md"
+    return card.exists() and _provenance(run) in card.read_text(encoding="utf-8")
 
 
 def write_card(run: Run, folder: Path, whole_model: bool) -> None:
@@ -129,7 +144,7 @@ def write_card(run: Run, folder: Path, whole_model: bool) -> None:
     sections = [
         f"---\n{metadata.to_yaml()}\n---",
         f"# {(config.export.repo_id or run.folder.path.name).rpartition('/')[2]}",
-        f"{what}, after {run.step:,} updates with ltune {run.record.ltune_version}.",
+        f"{what}, {_provenance(run)} {run.record.ltune_version}.",
         read_notes(config).strip(),
         f"## Use\n\n```python\n{_snippet(run, whole_model)}\n```",
         f"## Data\n\n{', '.join(f'`{_public_name(path)}`' for path in sources)}\n\n```\n"

@@ -10,7 +10,8 @@ import torch
 
 from ltune.data.corpus import Corpus
 from ltune.data.module import DataModule
-from ltune.data.summary import MAX_LABELS, listing
+from ltune.data.rows import listing
+from ltune.data.summary import MAX_LABELS
 from ltune.errors import require
 from ltune.model import batches, memory
 from ltune.model.network import Network
@@ -18,7 +19,7 @@ from ltune.model.scores import Scores
 from ltune.model.selfcheck import choose_levers
 from ltune.run.atomic import write_text
 from ltune.run.progress import progress_bar
-from ltune.ship.card import write_card
+from ltune.ship.card import is_current, write_card
 from ltune.ship.generate import Completion, Sampling, generate
 from ltune.ship.questions import Question, questions
 from ltune.ship.report import write_report
@@ -127,6 +128,6 @@ def evaluate(
     write_text(run.folder.evaluation, json.dumps(results, indent=2) + "\n")
     write_report(run)
     for folder in (run.result, run.folder.merged):
-        if folder.is_dir() and not run.checkpoint:
+        if is_current(run, folder):
             write_card(run, folder, whole_model=folder != run.folder.adapter)
     return results

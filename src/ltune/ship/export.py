@@ -23,7 +23,7 @@ from ltune.model.weights import gather_weights
 from ltune.run.atomic import replacing, write_text, writing
 from ltune.run.folder import RunFolder
 from ltune.ship import merge
-from ltune.ship.card import write_card
+from ltune.ship.card import is_current, write_card
 from ltune.ship.gguf import check_convertible, write_gguf
 from ltune.ship.modelfile import modelfile
 from ltune.ship.push import push
@@ -68,7 +68,10 @@ def write_weights(run: Run, network: Network, weights: Mapping[str, Tensor], out
 
 
 def _name_base(path: Path, run: Run) -> None:
-    """With a first adapter folded in, the base exists under no name. Naming the plain one would load wrongly and silently."""
+    """With a first adapter folded in, the base exists under no name.
+
+    Naming the plain one would load wrongly and silently.
+    """
     model = run.written.model
     folded = model.adapter and model.adapter.merge
     values = json.loads(path.read_text(encoding="utf-8"))
@@ -182,6 +185,10 @@ def deliver(run: Run) -> None:
     options = run.written.export
     if options.merge:
         log.info(write_merged(run, run.folder.merged))
+    elif run.folder.merged.exists() and not is_current(run, run.folder.merged):
+        log.warning(
+            f"{run.folder.merged} is from an earlier step. `ltune export --format merged --overwrite` renews it."
+        )
     if options.repo_id:
         retry = f"ltune export {shlex.quote(str(run.folder.path))} --push"
         log.info(f"Pushed to {push(run.folder.merged if options.merge else run.result, options, retry)}")

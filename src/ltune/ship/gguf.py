@@ -1,4 +1,7 @@
-"""GGUF for llama.cpp. The Llama architecture is written here, a tensor at a time; others go through llama.cpp's converter."""
+"""GGUF for llama.cpp.
+
+The Llama architecture is written here, a tensor at a time; others go through llama.cpp's converter.
+"""
 
 import importlib.util
 import json

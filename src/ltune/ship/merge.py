@@ -33,7 +33,10 @@ class Check(NamedTuple):
     """The length of its answer under its own generation settings, if that ended."""
 
     def __str__(self) -> str:
-        return f"Logits differ from the trained model's by at most {self.difference:.1e} (relative error {self.relative_error:.1e})."
+        return (
+            f"Logits differ from the trained model's by at most {self.difference:.1e} (relative error "
+            f"{self.relative_error:.1e})."
+        )
 
 
 def _probe(run: Run) -> Tensor:

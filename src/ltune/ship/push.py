@@ -32,7 +32,10 @@ def check_access(options: ExportConfig) -> str | None:
 
 
 def push(path: Path, options: ExportConfig, retry: str) -> str:
-    """Upload a folder's files, or one file, in one commit. Returns the address. `retry` is the command that repeats it."""
+    """Upload a folder's files, or one file, in one commit.
+
+    Returns the address. `retry` is the command that repeats it.
+    """
     try:
         repo_id = check_access(options)
         assert repo_id

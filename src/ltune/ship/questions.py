@@ -50,7 +50,10 @@ def prompt_ids(run: Run, messages: list[Message], tools: Tools = None, system: s
 
 
 def read_prompts(run: Run, path: str, system: str | None) -> list[Question]:
-    """The prompts in a file: in the run's columns, in a known shape, or in a column of their own. Answers are left aside."""
+    """The prompts in a file: in the run's columns, in a known shape, or in a column of their own.
+
+    Answers are left aside.
+    """
     columns = run.config.data.sources("train")[0].columns
     tally, found = Tally(), []
     for table in open_tables(Source(path), "val", known_columns(columns) | known_columns(None), False, None):

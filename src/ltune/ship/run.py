@@ -62,7 +62,7 @@ class Run:
         require(last, f"{self.folder.path} has neither exported weights nor a checkpoint. Run `ltune fit` first.")
         assert last
         best = read_checkpoint(last)["ltune"]["best_step"]
-        path = last if best is None else self.folder.checkpoint(best)
+        path = self.folder.checkpoint(best) if best in self.folder.saved_steps() else last
         log.info(f"The run has not exported its weights, so those of {path} are used.")
         return path
 
@@ -110,6 +110,7 @@ class Run:
             lacking = [*loaded.unexpected_keys, *(key for key in loaded.missing_keys if "lora_" in key)]
             require(
                 not lacking,
-                f"{self.result} does not fit {self.folder.config}, as in {lacking[:1]}. Undo edits to its model section.",
+                f"{self.result} does not fit {self.folder.config}, as in {lacking[:1]}. "
+                "Undo edits to its model section.",
             )
         return network.eval()

@@ -1,0 +1,47 @@
+"""The tables of the docs that are made from the code. `python -m tests.support.reference` rewrites them."""
+
+import re
+from dataclasses import MISSING, is_dataclass
+from pathlib import Path
+
+from ltune.config.files import dump_yaml
+from ltune.config.foreign import OPTIONS
+from ltune.config.schema import describe, keys
+from ltune.ship.results import as_markdown
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def _default(value):
+    if value is MISSING:
+        return "required"
+    value = list(value) if isinstance(value, tuple) else value
+    return "on" if is_dataclass(value) else f"`{value if isinstance(value, list) else dump_yaml([value])[2:].strip()}`"
+
+
+def tables():
+    shown = [key for key in keys() if not key.section or key.section is not key.type]
+    names = {}
+    for name, option in OPTIONS.items():
+        names.setdefault(option.key, []).append(f"`{name}`")
+    return {
+        "config.md": [
+            ["Key", "Values", "Default", "Meaning"],
+            *([f"`{k.name}`", describe(k.type), _default(k.default), k.help.replace("<", "&lt;")] for k in shown),
+        ],
+        "other-trainers.md": [
+            ["Their names", "ltune"],
+            *([", ".join(theirs), f"`{ours}`"] for ours, theirs in names.items()),
+        ],
+    }
+
+
+def current(name):
+    """The page as it should be."""
+    table = as_markdown(tables()[name])
+    return re.sub(r"(?s)(?<=<!-- generated -->\n).*", lambda _: f"\n{table}\n", (DOCS / name).read_text())
+
+
+if __name__ == "__main__":
+    for name in tables():
+        (DOCS / name).write_text(current(name))
