@@ -8,6 +8,7 @@ model:
 tokenizer:
   name_or_path: HuggingFaceTB/SmolLM2-135M # the vocabulary size follows it
 data:
+  on_error: skip # a public set this large has a few broken rows; they are counted
   train:
     - {path: HuggingFaceFW/fineweb-edu, subset: sample-10BT, columns: {text: text}}
     - {path: wikimedia/wikipedia, subset: 20231101.en, columns: {text: text}}

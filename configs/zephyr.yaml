@@ -11,6 +11,7 @@ model:
 tokenizer:
   chat_template: plain
 data:
+  on_error: skip # a public set this large has a few broken rows; they are counted
   train: {path: HuggingFaceH4/ultrachat_200k, split: train_sft}
   val: {path: HuggingFaceH4/ultrachat_200k, split: test_sft}
   cutoff_len: 2048

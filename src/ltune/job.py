@@ -106,9 +106,8 @@ class Job:
             config = _with_date(self.config, self.data.encoder.date)
             run = self._checkpoints.run = self._identify(config)
             if leads:
-                read_notes(config)
-                check_access(config.export)
                 self._open(run, asdict(config) | {"trainer": written_options or plain_options(self._options)})
+                check_access(config.export)
             self._saved = {}  # or the file would stay mapped, and on the disk after it is pruned
             try:
                 self.trainer.fit(self.module, datamodule=self.data, ckpt_path=self.checkpoint)
@@ -161,7 +160,15 @@ class Job:
         data, trainer = self.data, self.trainer
         dtype = choose_dtype(self.config.model.dtype, trainer.precision, trainer.strategy.root_device)
         base = run["identity"]["model"]["model.name_or_path"]
-        record = Record(run["id"], base, str(dtype).removeprefix("torch."), data.vocabulary, data.is_chat)
+        record = Record(
+            run["id"],
+            base,
+            str(dtype).removeprefix("torch."),
+            data.vocabulary,
+            data.is_chat,
+            data.fingerprint,
+            read_notes(self.config),
+        )
         describe_data(record, data, self.module.accumulate_grad_batches)
         best_step = self._saved["ltune"]["best_step"] if self._saved else None
         trainer.callbacks.insert(0, Opening(self.folder, record, written_config, self.checkpoint, best_step))  # type: ignore[attr-defined]

@@ -140,6 +140,8 @@ def test_tokenizer_options_are_saved_with_the_adapter(work):
         ("--model.lora.r many", "model.lora.r must be integer, not many"),
         ("--data.truncation middle", "data.truncation must be right | left | drop"),
         ("--model.quantization nf5", "nf4 | fp4 | int8"),
+        ("--model.quantization 4", "must be nf4, fp4, int8 or none"),
+        ("--config {model:", "not valid YAML"),
         ("--model.lora.r 0", "model.lora.r must be at least 1"),
         ("--model.lora null", "Quantized weights cannot be trained"),
         ("--model.from_scratch true", "Set model.lora, model.quantization and model.adapter to null"),

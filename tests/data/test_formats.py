@@ -82,6 +82,9 @@ def test_tokenized_rows_keep_their_labels_and_lose_their_padding(work):
         ([{"prompt": "a", "chosen": "b", "rejected": "c"}], "preference pairs"),
         ([{"input": "a", "output_summarize": "b", "output_predict": "c"}], "objective: llama2vec"),
         ([chat("Q")], "no answer"),
+        ([chat(None, "A")], "message without content"),
+        ([{"instruction": "a", "question": "b", "response": "c"}], "the column question would be ignored"),
+        ([{"instruction": "a", "input": "b", "output": "c", "label": 1}], 'prompt: "{instruction}\\n\\n{input}"'),
         ([chat([{"type": "image_url"}], "A")], "content that is not text"),
         ([{"messages": [{"role": "narrator", "content": "a"}]}], 'unknown role: "narrator"'),
         (
@@ -131,3 +134,14 @@ def test_public_files_train_or_get_their_message(work, public_data, name):
     else:
         work.fit(options)
         assert f"{PUBLIC[name]} read = {PUBLIC[name]} kept" in work.stderr
+
+
+def test_a_mapped_column_loses_its_usual_meaning(work):
+    columns = {"data.columns": {"prompt": "system", "response": "tools"}}
+    assert shown(work, {"system": "Q", "tools": "A"}, **columns) == shown(work, chat("Q", "A"))
+
+
+def test_one_chat_file_makes_a_folder_chat(work):
+    work.write("folder/articles.txt", "Hello")
+    work.write("folder/chats.jsonl", [chat("Q", "A")])
+    assert work.data({"data.train": "folder"}).is_chat

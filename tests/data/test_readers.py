@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+from pathlib import Path
 
 import datasets
 import pytest
@@ -186,3 +187,19 @@ def test_any_array_survives_any_chunking_with_its_lines(tmp_path_factory, monkey
     found = list(read_json(path))
     assert [row.value for row in found] == table_rows
     assert indent is None or all(text.split("\n")[row.line - 1].strip() == "{" for row in found)
+
+
+def test_a_single_column_may_hold_other_separators(work):
+    rows = read_csv(Path(work.write("a.csv", "text\nHe came; he saw\nthis | that\n")), {"text"})
+    assert [row.value for row in rows] == [{"text": "He came; he saw"}, {"text": "this | that"}]
+
+
+def test_a_link_is_read_by_its_own_name(work):
+    Path("linked.jsonl").symlink_to(work.write("blob", sums(3)))
+    assert work.inspect({"data.train": "linked.jsonl"})["kept"] == 3
+
+
+@pytest.mark.parametrize(("header", "expected"), [("prompt, response", "b"), ("prompt,response", " b")])
+def test_a_space_after_the_separator_is_text_unless_the_header_has_it_too(work, header, expected):
+    (row,) = read_csv(Path(work.write("a.csv", f"{header}\na, b\n")), {"prompt"})
+    assert row.value == {"prompt": "a", "response": expected}

@@ -85,3 +85,12 @@ def test_a_long_shared_prefix_is_not_computed_again_for_the_sake_of_small_micro_
 def test_ranks_get_near_equal_tokens(sequences, ranks):
     loads = [sum(map(count_tokens, share)) for share in deal(tuple(examples_of(sequences)), ranks)]
     assert sum(loads) == sum(map(len, sequences)) and max(loads) - min(loads) <= max(map(len, sequences))
+
+
+def test_large_blocks_are_right_when_key_heads_do_not_divide_among_threads(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    forest = plant([np.array([7] * 400 + [n] * 200, np.int32) for n in (1, 2)], True)
+    inputs = [torch.randn(1, heads, len(forest.ids), 8, requires_grad=True) for heads in (6, 3, 3)]
+    outputs = [_attend(None, *inputs, Layout(forest, inputs[0].device, kernel))[0] for kernel in ("sdpa", "eager")]
+    gradients = (torch.autograd.grad(output.square().sum(), inputs) for output in outputs)
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from tests.model.test_llama2vec import ROWS
@@ -38,6 +39,7 @@ CASES = {
         "model.name_or_path": str(tiny("gemma")),
     },
     "adam": ADAM,
+    "bfloat16": SGD | FULL | {"model.dtype": "bfloat16"},
 }
 
 
@@ -98,7 +100,7 @@ def ranks(tmp_path_factory):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize("case", [case for case in CASES if case != "adam"])
+@pytest.mark.parametrize("case", [case for case in CASES if case not in ("adam", "bfloat16")])
 def test_two_ranks_give_one_process_update(ranks, case, strategy):
     one, two = ranks.path / case, ranks.path / f"{case}-{strategy}"
     for name in ("tokens", "train/loss", "grad_norm", "val/loss"):
@@ -112,6 +114,13 @@ def test_two_ranks_give_one_process_update(ranks, case, strategy):
     exported = (load_file(next(run.glob("*/*model.safetensors"))) for run in (two, one))
     assert relative_error(*exported) < 1e-5
     assert "flatten" in json.loads((ranks.path / f"{case}-{strategy}.spy.1").read_text())["levers"]
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_in_bfloat16_ranks_agree_up_to_rounding(ranks, strategy):
+    one, two = ranks.path / "bfloat16", ranks.path / f"bfloat16-{strategy}"
+    assert column(two, "grad_norm") == pytest.approx(column(one, "grad_norm"), rel=0.03)
+    assert {tensor.dtype for tensor in weights(two).values()} == {torch.float32}
 
 
 @pytest.mark.parametrize("case", ["lora", "full"])

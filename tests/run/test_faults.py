@@ -61,7 +61,7 @@ def test_a_non_finite_loss_names_its_step(work):
 def test_float16_skips_such_a_step(work):
     run = work.fit(named("Poison", step=2) | {"model.dtype": "float16", "checkpoint.every": 1, "checkpoint.keep": 3})
     torch.testing.assert_close(weights(run, "step-000001.ckpt"), weights(run, "step-000002.ckpt"), rtol=0, atol=0)
-    assert column(run, "step") == [1, 2, 3]
+    assert column(run, "step") == [1, 2, 3] and "Step 2 overflows float16" in work.stderr
 
 
 def test_damaged_and_foreign_checkpoints(work):

@@ -150,6 +150,9 @@ def test_the_best_step_is_shipped_also_after_a_resume(work):
     assert best < 7 and f"(step {best})" in work.stdout
     expected = {name.replace(".default", ""): tensor for name, tensor in weights(run, f"step-{best:06d}.ckpt").items()}
     torch.testing.assert_close(load_file(run / "adapter/adapter_model.safetensors"), expected)
+    harder = work.write("harder.jsonl", [{"prompt": "Hello", "response": "ZQXJ" * 20}])
+    work.fit(options | {"data.val": harder, "trainer.max_steps": 10, "trainer.max_epochs": 4}, "--ckpt_path", "last")
+    assert "(step 10)" in work.stdout
 
 
 def test_validate_reads_a_checkpoint(work):

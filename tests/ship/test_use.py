@@ -12,11 +12,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from ltune.cli import chat
 from ltune.errors import Stopped
 from ltune.ship.generate import Sampling, generate
+from ltune.ship.questions import read_prompts
 from ltune.ship.run import Run
 from ltune.ship.scoring import score_answers, wilson_interval
 from tests.support.callbacks import named
 from tests.support.models import tiny
-from tests.support.runs import FULL, Workspace, column
+from tests.support.runs import FULL, Workspace, column, sums
 
 SYSTEM = "Say which kind of character this is. " * 2
 LABELLED = "char,kind\n" + "".join(
@@ -167,3 +168,19 @@ def test_the_report_is_offline_and_users_text_stays_text(work):
     page = (run / "report.html").read_text()
     assert "&lt;script&gt;" in page and page.count("<svg") == 3
     assert not any(text in page for text in ("<script", "<img", "<link", "http://", "https://"))
+
+
+def test_held_out_rows_are_not_drawn_again_from_changed_data(work):
+    run = work.fit({"data.val_size": 3, "export.readme": work.write("notes.md", "My notes.")})
+    Path("notes.md").unlink()
+    scores = json.loads(work.ltune("evaluate", run, "--json", "--max_new_tokens", 1))
+    assert scores["tuned"]["loss"] == pytest.approx(column(run, "val/loss")[-1], rel=1e-5)
+    assert "My notes." in (run / "adapter/README.md").read_text()
+    work.write("train.jsonl", sums(11))
+    assert "has changed since the run" in work.refused("evaluate", run)
+
+
+def test_a_file_of_prompts_keeps_the_runs_system_column(work):
+    path = work.write("a.jsonl", [{"persona": "Pirate", "question": "Q", "answer": "A"}])
+    run = Run(work.fit({"data.train": path, "data.columns": {"system": "persona"}}))
+    assert "system\nPirate" in run.encoder.tokenizer.decode(read_prompts(run, path, None)[0].prompt)

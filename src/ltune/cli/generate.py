@@ -55,6 +55,11 @@ def main(command: str, arguments: list[str]) -> None:
         "--output would replace --input.",
     )
 
+    require(
+        not options.output or not options.output.is_dir(),
+        f"--output needs a file name, and {options.output} is a folder.",
+    )
+
     run, sampling = Run(options.run), sampling_from(options)
     decode = run.encoder.tokenizer.decode
     if not options.input:

@@ -148,6 +148,10 @@ def main(command: str, arguments: list[str]) -> None:
     options, trainer = cli.values, cli.trainer_options
     require(options.gpu_memory is None or options.gpu_memory > 0, "--gpu_memory must be above 0.")
     require(trainer["accumulate_grad_batches"] >= 1, "trainer.accumulate_grad_batches must be at least 1.")
+    require(
+        not options.dump or not Path(options.dump).is_dir(),
+        f"--dump needs a file name, and {options.dump} is a folder.",
+    )
     data = DataModule(_bounded(with_absolute_paths(cli.settings)))
     summary = summarize(data, trainer["accumulate_grad_batches"])
     steps = _steps(summary, trainer, data.config.data.streaming)

@@ -1,6 +1,7 @@
 """The entry point: it picks the command, and turns the ways a run can end into exit codes. It imports no torch."""
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -54,6 +55,8 @@ def _stop(number: int, _: FrameType | None) -> NoReturn:
 
 def main() -> None:
     ranks.join_or_lead()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the terminal may lack characters that the data has
+        sys.stdout.reconfigure(errors="backslashreplace")
     for number in (signal.SIGINT, signal.SIGTERM):  # while training, these finish the update and save first
         signal.signal(number, _stop)
     try:

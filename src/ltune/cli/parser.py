@@ -44,6 +44,13 @@ def _check_key(name: str, place: str, extra: set[str]) -> None:
     raise UserError(f"{place}: unknown key {name}.{hint or ' `ltune fit --help` lists them all.'}")
 
 
+def _inline(flag: str, text: str) -> Any:
+    try:
+        return load_yaml(text)
+    except yaml.YAMLError:
+        raise UserError(f"{flag}: {text} is not valid YAML.") from None
+
+
 def _checked(arguments: list[str], extra: set[str]) -> list[str]:
     """Refuse unknown keys, in flags and in files, and spell out `--model.quantization TYPE`."""
     result, waiting = [], list(reversed(arguments))
@@ -53,12 +60,13 @@ def _checked(arguments: list[str], extra: set[str]) -> list[str]:
         if flag in ("-c", "--config", "--model.quantization") and (has_value or waiting):
             value = value if has_value else waiting.pop()
             if flag != "--model.quantization":
-                values = load_yaml(value) if value.startswith("{") else read_yaml(value)
+                values = _inline(flag, value) if value.startswith("{") else read_yaml(value)
                 for name in flatten(values):
                     _check_key(name, value, extra)
                 result += [f"--config={value}"] if values else []
             else:
-                options = expand_quantization(load_yaml(value))
+                options = expand_quantization(_inline(flag, value))
+                require(isinstance(options, dict | None), f"{flag} must be nf4, fp4, int8 or none, not {value}.")
                 result += [f"{flag}.{k}={v}" for k, v in options.items()] if options else [f"{flag}=null"]
             continue
         if re.fullmatch(r"--[A-Za-z][\w.+-]*", flag):

@@ -1,6 +1,7 @@
 """Configs as YAML files, and the paths inside them."""
 
 import dataclasses
+import os
 import re
 import textwrap
 from pathlib import Path
@@ -119,7 +120,8 @@ def short_error(error: BaseException) -> UserError:
 
 
 def _absolute(path: str | None) -> str | None:
-    return path and str(Path(path).expanduser().resolve())
+    """Links are not followed: a file's name tells its format, and its target's name may not."""
+    return path and os.path.abspath(Path(path).expanduser())  # noqa: PTH100
 
 
 def _absolute_if_local(name: str | None) -> str | None:

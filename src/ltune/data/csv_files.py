@@ -22,14 +22,16 @@ class _Header(NamedTuple):
     separator: str
     line: int
     cells: list[str]
+    spaced: bool = False
+    """Whether a space follows the separator in the header and in the rows alike, and so is no part of a cell."""
 
 
-def _read_cells(path: Path, separator: str) -> Iterator[tuple[int, list[str] | BadRow]]:
+def _read_cells(path: Path, header: _Header) -> Iterator[tuple[int, list[str] | BadRow]]:
     """The rows that are not empty, each with the line on which it starts."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     with open_text(path) as file:
         lines = iter(lambda: file.readline(MAX_ROW_CHARACTERS + 2), "")
-        reader = csv.reader(lines, delimiter=separator, strict=True)
+        reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=header.spaced, strict=True)
         while True:
             line = reader.line_num + 1
             try:
@@ -71,7 +73,13 @@ def _find_header(path: Path, known: frozenset[str], _changed: int) -> _Header | 
         widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
         return max(((count, width) for width, count in widths.items()), default=(0, 1))
 
-    rows = max(previews, key=lambda rows: (max(map(known_names, rows), default=0), usual_width(rows)))
+    def fit(rows: list[_Header]) -> tuple[int, tuple[int, int]]:
+        """A separator that does not split a known header is no better for splitting the text below it."""
+        header = max(rows, key=known_names, default=None)
+        count = known_names(header) if header else 0
+        return count, (0, 1) if header and count and len(header.cells) == 1 else usual_width(rows)
+
+    rows = max(previews, key=fit)
     if not rows:
         return None
     header = max(rows, key=known_names)
@@ -80,7 +88,10 @@ def _find_header(path: Path, known: frozenset[str], _changed: int) -> _Header | 
         header = next((r for r in rows if sum(map(bool, r.cells)) >= max(width - 1, min(width, 2))), rows[0])
     if header is not rows[0]:
         log.warning(f"{path}: the header is on line {header.line}; the lines above it are not data.")
-    return header
+    return header._replace(
+        spaced=all(r.cells[1][:1] == " " for r in rows if r.line >= header.line and len(r.cells) > 1)
+        and len(header.cells) > 1
+    )
 
 
 def read_csv(path: Path, known: Collection[str]) -> Iterator[Row]:
@@ -92,7 +103,7 @@ def read_csv(path: Path, known: Collection[str]) -> Iterator[Row]:
     width = max(n for n, cell in enumerate(header.cells, 1) if cell.strip())
     (name, count), *_ = Counter(map(column_key, names)).most_common(1)
     require(count == 1, f"{path}:{header.line}: two columns are named {name}. Rename one.")
-    for line, cells in _read_cells(path, header.separator):
+    for line, cells in _read_cells(path, header):
         if line <= header.line:
             continue
         if isinstance(cells, BadRow):
@@ -100,7 +111,7 @@ def read_csv(path: Path, known: Collection[str]) -> Iterator[Row]:
         elif len(cells) < width or any(cell.strip() for cell in islice(cells, len(names), None)):
             detail = f"{len(cells)} for {width} columns; quote cells that hold {header.separator!r} or line ends"
             yield Row(line, BadRow("wrong number of cells", detail))
-        elif cells == header.cells:
+        elif [cell.strip() for cell in cells] == names:
             yield Row(line, BadRow("repeated header"))
         else:
             yield Row(line, dict(zip(names, cells, strict=False)))

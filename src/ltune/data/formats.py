@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from ltune.data.records import (
@@ -37,6 +37,7 @@ _PAIRS = (
     ("user", "assistant"),
 )
 _PASSAGE = ("input", "output_summarize", "output_predict")
+_PROMPTS = ("instruction", "prompt", "question", "query")
 _CONTEXTS = ("input", "context")
 _LABELS = ("label", "labels", "category", "class", "intent", "sentiment", "target", "summary")
 _MASKS = ("loss_mask", "completion_mask", "assistant_masks")
@@ -140,14 +141,22 @@ class Shape:
         if selector and _PLACEHOLDER.search(selector):
             system = _select(row, selector)
         else:
-            system = _optional(row, selector) if selector else _optional(row, "system", "system_prompt")
+            system = _optional(row, selector) if selector else self._implicit(row, "system", "system_prompt")
         messages = (
             as_list(_select(row, columns["messages"]), columns["messages"])
             if "messages" in columns
             else self._pair(row)
         )
         system = as_text(system, "the system prompt") or system_prompt or ""
-        return read_conversation(messages, _optional(row, "tools", "functions"), system)
+        return read_conversation(messages, self._implicit(row, "tools", "functions"), system)
+
+    def _implicit(self, row: dict[str, Any], *names: str) -> Any:
+        """A column that is known by its name, unless `columns` has given it another role."""
+        return _optional(row, *(name for name in names if name not in self._taken))
+
+    @cached_property
+    def _taken(self) -> set[str]:
+        return known_columns(self.columns)
 
     def read_prompt(self, row: dict[str, Any]) -> Conversation:
         """The conversation up to its last answer."""
@@ -220,16 +229,14 @@ def _guess(source: str, rows: list[dict[str, Any]], names: dict[str, str]) -> tu
     for first, second in _PAIRS:
         if {first, second} <= names.keys():
             prompt, response = names[first], names[second]
-            others = ("label",) if first == "instruction" else ("label", *_CONTEXTS)
+            context = next((names[name] for name in _CONTEXTS if name in names and first == "instruction"), None)
+            others = (*_PROMPTS, "label", *(() if first == "instruction" else _CONTEXTS))
             if other := next((names[name] for name in others if name in names and name != first), None):
-                raise _choose(
-                    source,
-                    f"the column {other} would be ignored.",
-                    {
-                        f'prompt: "{{{other}}}\\n\\n{{{prompt}}}", response: {response}': f"use {other}",
-                        f"prompt: {prompt}, response: {response}": "leave it out",
-                    },
-                )
+                parts = [f"{{{name}}}" for name in (other, prompt, context) if name]
+                with_it, without = ("\\n\\n".join(parts[start:]) for start in (0, 1))
+                readings = {f'prompt: "{with_it}", response: {response}': f"use {other}"}
+                readings[f'prompt: "{without}", response: {response}'] = "leave it out"
+                raise _choose(source, f"the column {other} would be ignored.", readings)
             return "instruction" if first == "instruction" else "pair", {
                 "prompt": prompt,
                 "response": response,
@@ -308,5 +315,5 @@ def prompt_shape(source: str, row: dict[str, Any], columns: dict[str, str] | Non
     for shape in readings:
         names = _names_in(shape.columns.get("prompt") or shape.columns["messages"])
         if all(_cell(row, name) is not _MISSING for name in names):
-            return shape
+            return Shape(shape.name, shape.columns | {role: trained[role] for role in trained.keys() & {"system"}})
     raise UserError(f"{source}: none of the columns {', '.join(row)} holds a prompt. Name one of them prompt.")

@@ -22,6 +22,10 @@ from ltune.types import Position, Step, Vocabulary
 _PACKING_BLOCK = 4096
 
 
+def _fingerprint(corpus: Corpus) -> str:
+    return xxhash.xxh3_128_hexdigest(corpus.column("hash").tobytes())
+
+
 class DataModule(LightningDataModule):
     """Reads, masks, truncates and orders the data of a `Config`. Each part is prepared when first needed."""
 
@@ -44,7 +48,7 @@ class DataModule(LightningDataModule):
     @cached_property
     def is_chat(self) -> bool:
         """Whether the training data may hold conversations, rather than plain text alone."""
-        shapes = {reader.shape(0).name for reader in self.readers("train")}
+        shapes = {reader.shape(n).name for reader in self.readers("train") for n in range(len(reader.tables))}
         return not shapes <= {"text", "llama2vec"} and not (shapes == {"tokenized"} and self.config.model.from_scratch)
 
     @cached_property
@@ -111,7 +115,11 @@ class DataModule(LightningDataModule):
         """Changes when the training tokens do, wherever they are stored."""
         if self.config.data.streaming:
             return self.stream.fingerprint
-        return xxhash.xxh3_128_hexdigest(self.train_set.column("hash").tobytes())
+        return _fingerprint(self.train_set)
+
+    @property
+    def val_fingerprint(self) -> str | None:
+        return _fingerprint(self.val_set) if self.val_set else None
 
     @cached_property
     def longest(self) -> int:

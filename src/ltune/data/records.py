@@ -69,7 +69,10 @@ def as_text(value: Any, what: str) -> str:
 def as_list(value: Any, what: str) -> list[Any]:
     """A list, also one that a CSV cell or an exporter stored as JSON text."""
     if isinstance(value, str):
-        value = parse_json(value) if value.strip() else None
+        try:
+            value = parse_json(value) if value.strip() else None
+        except BadRow as fault:
+            raise BadRow(fault.reason, f"in {what}: {fault.detail}") from None
     if not isinstance(value, list | None):
         raise BadRow("not a list", f"{what} is a {type(value).__name__}")
     return value or []
@@ -110,7 +113,10 @@ def _message(raw: Any) -> Message:
     speaker = str(raw.get("role", raw.get("from"))).strip().lower()
     if speaker not in _ROLES:
         raise BadRow("unknown role", f'"{speaker}" is not system, user, assistant or tool')
-    content, reasoning = _content(raw.get("content", raw.get("value")))
+    value = raw.get("content", raw.get("value"))
+    if value is None and _ROLES[speaker] != "assistant":
+        raise BadRow("message without content", f"a {speaker} message has only {', '.join(raw)}")
+    content, reasoning = _content(value)
     calls = as_list(raw.get("tool_calls"), "tool_calls")
     if raw.get("function_call"):
         calls = [*calls, raw["function_call"]]

@@ -141,7 +141,10 @@ def _choose_split(source: Source, splits: Any, part: str) -> Table:
 def _open_saved(source: Source, part: str) -> Table:
     import datasets
 
-    dataset = datasets.load_from_disk(source.path)
+    try:
+        dataset = datasets.load_from_disk(source.path)
+    except (OSError, ValueError, KeyError) as error:
+        raise UserError(f"data.{part}: {source.path} is not a whole save_to_disk folder: {first_line(error)}") from None
     if isinstance(dataset, datasets.DatasetDict):
         return _choose_split(source, dataset, part)
     require(not source.split, f"data.{part}: {source.path} has no splits. Remove `split`.")
@@ -155,7 +158,7 @@ def _open_hub(source: Source, part: str, streaming: bool, cache_dir: str | None)
         splits = datasets.load_dataset(
             source.path, source.subset, revision=source.revision, streaming=streaming, cache_dir=cache_dir
         )
-    except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
+    except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
         # The library's message about a wrong subset lists the right ones on its second line.
         advice = " ".join(str(error).splitlines()[:2]) if "onfig" in str(error) else explain(error)
         raise UserError(f"data.{part}: cannot load {source.path}: {advice}") from error
@@ -191,7 +194,10 @@ def open_tables(
     """The tables of a source of `data.<part>`: one for each file, or one dataset split."""
     if is_hub_id(source.path):
         return [_open_hub(source, part, streaming, cache_dir)]
-    saved = any(Path(source.path, name).is_file() for name in ("state.json", "dataset_dict.json"))
+    folder = Path(source.path)
+    saved = (folder / "dataset_dict.json").is_file() or (
+        (folder / "state.json").is_file() and any(folder.glob("*.arrow"))
+    )
     files = [] if saved else _find_files(source, part)
     for name in ("subset", "revision") if saved else ("subset", "revision", "split"):
         require(not getattr(source, name), f"data.{part}: {source.path} is local and has no {name}. Remove it.")

@@ -19,6 +19,8 @@ class Budget(NamedTuple):
     preferred: int
     """Beyond this many tokens the hardware gains no speed."""
     examples: int | None = None
+    shared_cost: float = 0.0
+    """What a shared token costs each further sequence, in tokens. GPU kernels take a copy of its keys and values."""
 
 
 def deal(examples: tuple[Example, ...], ranks: int) -> list[list[Example]]:
@@ -45,7 +47,7 @@ def split(examples: list[Example], budget: Budget, flatten: bool, share_prefixes
     sequences.sort(key=(lambda s: s.ids.tobytes()) if share_prefixes else (lambda s: -len(s.ids)))
     overlaps = [shared_length(a.ids, b.ids) if share_prefixes else 0 for a, b in pairwise(sequences)]
     # The forest may leave up to MIN_SHARED - 1 tokens of an overlap unshared.
-    saved = [0, *(max(overlap - MIN_SHARED + 1, 0) for overlap in overlaps)]
+    saved = [0, *(int(max(overlap - MIN_SHARED + 1, 0) * (1 - budget.shared_cost)) for overlap in overlaps)]
 
     def cut(limit: int) -> list[list[Sequence]]:
         batches: list[list[Sequence]] = []

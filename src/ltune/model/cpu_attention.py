@@ -14,6 +14,7 @@ from ltune.model.forest import Segment
 
 _forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+_LARGE_BLOCK = 2**17
 
 
 def _blocks(segments: list[Segment]) -> list[tuple[slice, slice]]:
@@ -23,6 +24,19 @@ def _blocks(segments: list[Segment]) -> list[tuple[slice, slice]]:
         (slice(s.stop, s.subtree_stop), keys) for s, keys in zip(segments, own, strict=True) if s.stop < s.subtree_stop
     ]
     return [(keys, keys) for keys in own] + below
+
+
+def _block_gradients(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor, total: Tensor, causal: bool, scale: float | None
+) -> tuple[Tensor, ...]:
+    """Given the joined output and log-sum-exp, a block's gradients are its exact share of the whole."""
+    heads, groups = k.shape[1], q.shape[1] // k.shape[1]
+    if groups == 1 or heads % torch.get_num_threads() == 0 or q.shape[2] * k.shape[2] < _LARGE_BLOCK:
+        return _backward(grad, q, k, v, output, total, 0.0, causal, scale=scale)
+    # The kernel hands each key head to one thread, which leaves some idle. A copy for each query head evens that out.
+    k, v = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)
+    grad_q, *shared = _backward(grad, q, k, v, output, total, 0.0, causal, scale=scale)
+    return grad_q, *(part.unflatten(1, (heads, groups)).sum(2) for part in shared)
 
 
 class BlockAttention(torch.autograd.Function):
@@ -52,9 +66,8 @@ class BlockAttention(torch.autograd.Function):
         grad, output = grad.contiguous().transpose(1, 2), result.transpose(1, 2)
         grads = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
         for rows, keys in ctx.blocks:
-            # Given the joined output and log-sum-exp, each block's gradients are its exact share of the whole.
             inputs = grad[:, :, rows], q[:, :, rows], k[:, :, keys], v[:, :, keys]
-            parts = _backward(*inputs, output[:, :, rows], total[:, :, rows], 0.0, rows == keys, scale=ctx.scale)
+            parts = _block_gradients(*inputs, output[:, :, rows], total[:, :, rows], rows == keys, ctx.scale)
             for whole, part, where in zip(grads, parts, (rows, keys, keys), strict=True):
                 if rows == keys:
                     whole[:, :, where] = part

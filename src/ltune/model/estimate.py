@@ -9,6 +9,7 @@ import psutil
 import torch
 
 from ltune.config import Config
+from ltune.hub import load_architecture
 from ltune.model import batches, memory
 from ltune.model.adapter import expert_warning
 from ltune.model.forest import plant
@@ -22,7 +23,10 @@ _CUDA_CONTEXT = 2**29
 
 class Estimate(NamedTuple):
     parts: dict[str, int]
-    """Bytes of `weights`, `optimizer` (with gradients), `activations` and `runtime` (the libraries themselves)."""
+    """Bytes of `weights`, `optimizer` (with gradients), `activations` and `runtime` (the libraries themselves).
+
+    On a CPU, `loading` is what the peak is higher by while the model loads.
+    """
     available: int
     setting: str
     warnings: list[str]
@@ -32,7 +36,7 @@ class Estimate(NamedTuple):
         return sum(self.parts.values())
 
     def __str__(self) -> str:
-        parts = " + ".join(f"{name} {size / 2**30:.2f}" for name, size in self.parts.items())
+        parts = " + ".join(f"{name} {size / 2**30:.2f}" for name, size in self.parts.items() if size)
         return (
             f"Memory      about {self.total / 2**30:.2f} GiB of {self.available / 2**30:.1f} available = {parts}\n"
             f"            {self.setting}"
@@ -85,6 +89,14 @@ def estimate(
         warnings.append(
             "This may not fit. Lower data.cutoff_len, quantize the model, or shard it with trainer.strategy: fsdp."
         )
+    if device.type == "cpu" and not config.model.from_scratch:
+        # While the model loads, its file is mapped and counts as resident, though the system can drop it.
+        stored = load_architecture(config.model).dtype or torch.float32
+        mapped = stored.itemsize * sum(
+            p.numel() for p in skeleton.parameters() if not (config.model.lora and p.requires_grad)
+        )
+        if stored != dtype or config.model.quantization:
+            parts["loading"] = max(mapped - parts["optimizer"] - parts["activations"], 0)
     if warning := expert_warning(skeleton, config.model):
         warnings.append(warning)
     setting = (

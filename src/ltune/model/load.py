@@ -11,6 +11,7 @@ from ltune.config import ModelConfig
 from ltune.errors import require
 from ltune.hub import fetching, hub_options, load_architecture
 from ltune.model.adapter import load_adapter
+from ltune.model.heap import returning_large_blocks
 from ltune.model.quantized import adopt_layers, library_config, product_dtype
 from ltune.types import Vocabulary
 
@@ -88,7 +89,7 @@ def _grow_embeddings(model: PreTrainedModel, size: int) -> None:
 
 def _pretrained(options: ModelConfig, vocabulary: Vocabulary, **arguments: Any) -> PreTrainedModel:
     architecture = _architecture(options, vocabulary)
-    with fetching("model.name_or_path", options.name_or_path):
+    with fetching("model.name_or_path", options.name_or_path), returning_large_blocks():
         model, report = AutoModelForCausalLM.from_pretrained(
             options.name_or_path,
             config=architecture,

@@ -71,6 +71,8 @@ class Footprint(NamedTuple):
     """What a pass needs whatever its size: a chunk of logits, or a dequantized weight."""
     per_token: int
     per_token_checkpointed: int
+    shared_cost: float = 0.0
+    """See `Budget.shared_cost`."""
 
     def activations(self, tokens: int, checkpointing: bool) -> int:
         return self.workspace + tokens * (self.per_token_checkpointed if checkpointing else self.per_token)
@@ -95,14 +97,16 @@ def footprint(skeleton: Network, config: Config, levers: Levers, device: torch.d
 
     layer = _layer_bytes(skeleton, config, levers)
     logits = 0 if "fused_loss" in levers else 4 * 4 * head.weight.shape[0]
+    casts = size * trained if size < 4 and shards == 1 else 0  # autocast's copies of float32 weights
     chunks = 4 * 4 * chunk_logits(device) if "fused_loss" in levers else 0
     slack = _HEAP_SLACK if device.type == "cpu" else 1
     return Footprint(
         weights=weights // shards,
         optimizer=trained * (4 + STATE_BYTES[config.optimizer.name]) // shards,
-        workspace=chunks + size * max((weight.numel() for weight in linear), default=0),
+        workspace=casts + chunks + size * max((weight.numel() for weight in linear), default=0),
         per_token=int(slack * (text.num_hidden_layers + 1) * layer) + logits,
         per_token_checkpointed=int(slack * (text.num_hidden_layers * size * text.hidden_size + 3 * layer)) + logits,
+        shared_cost=0.0 if device.type == "cpu" else 2 * size * text.hidden_size / layer,
     )
 
 
@@ -132,4 +136,4 @@ def fit_memory(config: Config, needs: Footprint, free: int, longest: int, device
     per_token = needs.per_token_checkpointed if checkpointing else needs.per_token
     tokens = max((room - needs.workspace) // per_token, 1)
     tokens = 1 << tokens.bit_length() - 1  # a power of two, so that a little more free memory changes nothing
-    return Budget(tokens, preferred_tokens(device), config.data.micro_batch_size), checkpointing
+    return Budget(tokens, preferred_tokens(device), config.data.micro_batch_size, needs.shared_cost), checkpointing

@@ -86,6 +86,7 @@ class Module(LightningModule):
                     skeleton.language_model._no_split_modules,
                     strategy.device_mesh["data_parallel"],
                     device,
+                    None if config.model.lora else dtype,
                 )
             work = self._tokens_for_each_rank(data) * skeleton.language_model.num_parameters()
             levers = choose_levers(self.network, config.model, work, strategy.reduce_boolean_decision)
@@ -242,8 +243,10 @@ class Module(LightningModule):
         parameters = [p for p in self.network.trainable().values() if p.grad is not None]
         norm = whole(get_total_norm([p.grad for p in parameters if p.grad is not None]))
         self._grad_norm = float(norm)
-        if not self._scaler:  # the scaler skips such a step and lowers its scale
+        if not self._scaler:
             self._require_finite(self._grad_norm, "gradient")
+        elif not math.isfinite(self._grad_norm) and self.trainer.is_global_zero:
+            log.warning(f"Step {self.global_step + 1} overflows float16. It is skipped, and the loss scale is lowered.")
         if not self.gradient_clip_val:
             return
         shards = [local(p) for p in parameters]

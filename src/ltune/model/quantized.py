@@ -78,6 +78,7 @@ def adopt_layers(model: nn.Module, dtype: torch.dtype) -> None:
             layer.quant_state, layer.support_avx512bf16_for_cpu = layer.weight.quant_state, False
         elif isinstance(layer, bnb.nn.Linear8bitLt):
             layer.__class__ = Linear8bit
+            layer.weight.CB = None  # a second name for the data, which would keep it on the GPU when the model leaves
         else:
             continue
         layer.compute_dtype = dtype

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from ltune.config import Config
@@ -27,15 +27,21 @@ def check_shardable(config: Config, dtype: torch.dtype) -> None:
     refuse(config.optimizer.name not in ("adamw", "sgd"), f"the optimizer {config.optimizer.name}", "adamw")
 
 
-def shard(network: nn.Module, layer_classes: Any, mesh: DeviceMesh, device: torch.device) -> None:
-    """Shard a model that was loaded on the CPU. Layers move to the device one by one, each as it is sharded."""
+def shard(
+    network: nn.Module, layer_classes: Any, mesh: DeviceMesh, device: torch.device, gather_as: torch.dtype | None
+) -> None:
+    """Shard a model that was loaded on the CPU. Layers move to the device one by one, each as it is sharded.
+
+    `gather_as` is for float32 weights under autocast, whose half-precision copies would otherwise stay whole.
+    """
+    policy = MixedPrecisionPolicy(gather_as, gather_as and torch.float32, cast_forward_inputs=False)
     for module in network.modules():
         if isinstance(module, Linear4bit):
             module.weight = nn.Parameter(module.weight.data, requires_grad=False)
             module.quant_state.to(device)
     for layer in [module for module in network.modules() if type(module).__name__ in (layer_classes or ())][::-1]:
-        fully_shard(layer, mesh=mesh)
-    fully_shard(network, mesh=mesh, reshard_after_forward=True)
+        fully_shard(layer, mesh=mesh, mp_policy=policy)
+    fully_shard(network, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
 
 
 def recover(network: nn.Module) -> None:

@@ -33,14 +33,15 @@ class Checkpoints(Checkpoint):
         self.best_loss = math.inf
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint["ltune"] = {"run": self.run, "best_step": self.best_step, "best_loss": self.best_loss}
+        best = {"best_step": self.best_step, "best_loss": self.best_loss, "best_on": self._data.val_fingerprint}
+        checkpoint["ltune"] = {"run": self.run, **best}
         place_between_updates(checkpoint, self._data.position)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._settled = checkpoint["global_step"]
-        best = checkpoint["ltune"]["best_step"]
-        if best is not None and self._config.export.weights == "best":
-            self.best_step, self.best_loss = best, checkpoint["ltune"]["best_loss"]
+        saved = checkpoint["ltune"]
+        if self._config.export.weights == "best" and saved["best_on"] == self._data.val_fingerprint:
+            self.best_step, self.best_loss = saved["best_step"], saved["best_loss"]
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._stop.listen()

@@ -28,6 +28,9 @@ class Record:
     vocabulary: Vocabulary
     is_chat: bool
     """False if it was trained on plain text alone."""
+    data_fingerprint: str
+    notes: str = ""
+    """The text of `export.readme`."""
     data: list[str] = field(default_factory=list)
     """The summary that `fit` prints."""
     sample: list[tuple[bool, str]] = field(default_factory=list)

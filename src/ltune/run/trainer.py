@@ -132,6 +132,11 @@ def build_trainer(config: Config, options: dict[str, Any], callbacks: list[Callb
     if not (config.data.val or config.data.val_size):
         fixed["limit_val_batches"] = 0
     try:
-        return Trainer(**defaults | options | fixed)
+        trainer = Trainer(**defaults | options | fixed)
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise UserError(f"trainer: {first_line(error)}") from None
+    require(
+        not (trainer.strategy.launcher and trainer.strategy.launcher.is_interactive_compatible),
+        "Several devices cannot be used from a notebook. Pass devices=1, or run `ltune fit` or a script.",
+    )
+    return trainer

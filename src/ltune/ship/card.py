@@ -145,7 +145,7 @@ def write_card(run: Run, folder: Path, whole_model: bool) -> None:
         f"---\n{metadata.to_yaml()}\n---",
         f"# {(config.export.repo_id or run.folder.path.name).rpartition('/')[2]}",
         f"{what}, {_provenance(run)} {run.record.ltune_version}.",
-        read_notes(config).strip(),
+        run.record.notes.strip(),
         f"## Use\n\n```python\n{_snippet(run, whole_model)}\n```",
         f"## Data\n\n{', '.join(f'`{_public_name(path)}`' for path in sources)}\n\n```\n"
         + "\n".join(run.record.data[1:])

@@ -41,6 +41,11 @@ def _data(run: Run, source: str | None, max_examples: int | None) -> DataModule:
     )
     data = DataModule(replace(config, data=replace(options, max_val_examples=max_examples or options.max_val_examples)))
     data.encoder = run.encoder
+    require(
+        not options.val_size or data.fingerprint == run.record.data_fingerprint,
+        "The training data has changed since the run, so its held-out rows cannot be found again. "
+        "Restore it, or give --data.",
+    )
     return data
 
 
