@@ -77,10 +77,10 @@ def test_scores():
     assert score_answers(["один два"], ["один три"], [True], set())["rouge_l"] == 0.5
 
 
-@pytest.mark.parametrize("architecture", ["llama", "mistral", "gpt2", "bloom"])
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "gpt2", "falcon", "bloom"])
 def test_batches_give_the_answers_of_one_by_one_generate(work, architecture):
     run = Run(work.fit(FULL | {"model.name_or_path": str(tiny(architecture)), "optimizer.lr": 0.0001}))
-    network, reference = run.load(), AutoModelForCausalLM.from_pretrained(run.result)
+    network, reference = run.load_fast(), AutoModelForCausalLM.from_pretrained(run.result)
     prompts = [list(range(10, 40)) + list(range(50 + n, 50 + 3 * n)) for n in (3, 1, 5, 2, 0)]
     widths = []
     network.language_model.get_input_embeddings().register_forward_hook(

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 def _base_of(name: str, revision: str) -> str | None:
     path = find_file(name, "adapter_config.json", revision, None)
-    return path and json.loads(path.read_text(encoding="utf-8"))["base_model_name_or_path"]
+    return json.loads(path.read_text(encoding="utf-8"))["base_model_name_or_path"] if path else None
 
 
 def main(command: str, arguments: list[str]) -> None:

@@ -67,7 +67,7 @@ def main(command: str, arguments: list[str]) -> None:
         print(decode(complete(run.load(tuned=not options.base), prompt, sampling).ids))
         return
     rows = read_prompts(run, options.input, options.system)
-    stream = generate(run.load(tuned=not options.base), [row.prompt for row in rows], sampling)
+    stream = generate(run.load_fast(tuned=not options.base), [row.prompt for row in rows], sampling)
     answers = dict(iter(progress_bar("Answering", len(rows), "row", iterable=stream, leave=False)))
     lines = [
         json.dumps(

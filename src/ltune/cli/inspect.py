@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from dataclasses import asdict, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -162,7 +163,7 @@ def main(command: str, arguments: list[str]) -> None:
     memory = estimate(
         data.config,
         data.vocabulary,
-        data.epochs(trainer["accumulate_grad_batches"]),
+        islice(data.epochs(trainer["accumulate_grad_batches"]), steps),
         data.longest,
         device_kind(trainer["accelerator"]),
         trainer["precision"],

@@ -45,7 +45,7 @@ class _Dumper(yaml.SafeDumper):
 for _class in (_Loader, _Dumper):
     _class.add_implicit_resolver(_TAG + "float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
 _Dumper.add_representer(tuple, yaml.SafeDumper.represent_list)
-_Loader.add_constructor(_TAG + "timestamp", yaml.SafeLoader.construct_yaml_str)
+_Loader.add_constructor(_TAG + "timestamp", lambda _, node: node.value)
 
 
 def expand_quantization(value: Any) -> Any:

@@ -11,7 +11,7 @@ from ltune.config.schema import nest
 from ltune.errors import did_you_mean, require
 
 # All four build on transformers' TrainingArguments.
-_COMMON_DEFAULTS = {
+_COMMON_DEFAULTS: dict[str, Any] = {
     "learning_rate": 5e-5,
     "lr_scheduler_type": "linear",
     "warmup_ratio": 0.0,

@@ -72,8 +72,9 @@ def estimate(
     flatten, share = "flatten" in levers, {"flatten", "share_prefixes"} <= levers
     needs = memory.footprint(skeleton, config, levers, device, ranks if sharded else 1)
     budget, checkpointing = memory.fit_memory(config, needs, available - runtime - needs.weights, longest, device)
-    tokens = longest
-    for step in islice(steps, _SAMPLED_STEPS):
+    sample = list(islice(steps, _SAMPLED_STEPS + 1))
+    tokens = longest if len(sample) > _SAMPLED_STEPS else 0
+    for step in sample:
         for batch in batches.split(batches.deal(step.examples, ranks)[0], budget, flatten, share):
             rows = [sequence.ids for sequence in batch]
             tokens = max(tokens, len(plant(rows, share).ids) if flatten else len(rows) * max(map(len, rows)))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import psutil
 import torch
 from torch import nn
+from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from ltune.config import Config
@@ -17,7 +18,7 @@ from ltune.model.loss import chunk_logits
 from ltune.model.network import Levers, Network
 from ltune.model.optim import STATE_BYTES
 
-_HEAP_SLACK = 1.7
+_HEAP_SLACK = 1.9
 """Resident bytes for each byte of activations on a CPU. glibc cannot reuse many of the holes between aligned blocks."""
 _HEADROOM = 0.85
 """The share of free memory that a plan may count on. The rest is for fragmentation."""
@@ -96,7 +97,7 @@ def footprint(skeleton: Network, config: Config, levers: Levers, device: torch.d
         weights -= int(sum(weight.numel() for weight in linear) * (frozen_size - bits / 8))
 
     layer = _layer_bytes(skeleton, config, levers)
-    logits = 0 if "fused_loss" in levers else 4 * 4 * head.weight.shape[0]
+    logits = 0 if "fused_loss" in levers else 3 * 4 * head.weight.shape[0]
     casts = size * trained if size < 4 and shards == 1 else 0  # autocast's copies of float32 weights
     chunks = 4 * 4 * chunk_logits(device) if "fused_loss" in levers else 0
     slack = _HEAP_SLACK if device.type == "cpu" else 1
@@ -122,7 +123,8 @@ def _layer_bytes(skeleton: Network, config: Config, levers: Levers) -> int:
     norms = 2 * hidden * (4 + size * (1 if lora else 2))  # the input in float32, and the output
     attention = size * 2 * head_size * (heads + (getattr(text, "num_key_value_heads", None) or heads))
     masks = (6 * hidden + inner) * (1 if "fused_lora" in levers else 2 * size) if lora and lora.dropout else 0
-    return norms + attention + size * inner * (2 if recomputes else 4) + masks
+    in_steps = any(isinstance(module, NewGELUActivation) for module in skeleton.modules())  # each keeps its input
+    return norms + attention + size * inner * (2 if recomputes else 6 if in_steps else 4) + masks
 
 
 def fit_memory(config: Config, needs: Footprint, free: int, longest: int, device: torch.device) -> tuple[Budget, bool]:

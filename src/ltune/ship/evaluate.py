@@ -16,7 +16,6 @@ from ltune.errors import require
 from ltune.model import batches, memory
 from ltune.model.network import Network
 from ltune.model.scores import Scores
-from ltune.model.selfcheck import choose_levers
 from ltune.run.atomic import write_text
 from ltune.run.progress import progress_bar
 from ltune.ship.card import is_current, write_card
@@ -50,8 +49,7 @@ def _data(run: Run, source: str | None, max_examples: int | None) -> DataModule:
 
 
 def _loss_scores(network: Network, run: Run, data: DataModule, name: str) -> dict[str, Any]:
-    levers = choose_levers(network, run.config.model)
-    network.eval()
+    levers = network.levers
     budget = batches.Budget(8192, memory.preferred_tokens(network.device), run.config.data.micro_batch_size)
     scores, steps, tokens = Scores(network.objective.weights).to(network.device), data.val_steps(256), 0
     with torch.no_grad():
@@ -118,7 +116,7 @@ def evaluate(
     if asked:
         results["max_new_tokens"] = max_new_tokens or max(len(question.answer) for question in asked) * 3 // 2 + 8
     for name in ("base", "tuned"):
-        network = run.load(tuned=name == "tuned")
+        network = run.load_fast(tuned=name == "tuned")
         results[name] = _loss_scores(network, run, data, name) | {"exact_match": None}
         if asked:
             completions = _completions(network, asked, results["max_new_tokens"], batch_size, name)

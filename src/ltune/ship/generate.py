@@ -1,9 +1,7 @@
 """Generation in batches. A prompt that all the rows share is computed once."""
 
-import copy
-import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +12,7 @@ from transformers import DynamicCache, DynamicLayer, GenerationConfig, PreTraine
 from ltune.errors import require
 from ltune.model.memory import free_memory
 from ltune.model.network import Network
+from ltune.model.prefix_attention import after_prefix
 from ltune.types import Vocabulary, shared_length
 
 _MIN_SHARED = 16
@@ -67,20 +66,17 @@ def _settings(model: PreTrainedModel, sampling: Sampling, vocabulary: Vocabulary
         model.generation_config = original
 
 
-def _shared_cache(model: PreTrainedModel, prompts: list[list[int]]) -> tuple[int, Any]:
-    """The length of the prompts' common start, and its keys and values.
+def _shared_length(network: Network, prompts: list[list[int]]) -> int:
+    """How much of the prompts' common start is computed once.
 
-    Rows are padded between that start and their own part. Only plain attention is indifferent to such a gap.
+    A model that can run a flat row knows a token's place from its position id alone. Windows would count the padding.
     """
     first = np.array(prompts[0], np.int32)
     length = min(min(shared_length(first, np.array(prompt, np.int32)), len(prompt) - 1) for prompt in prompts)
-    if len(prompts) < 2 or length < _MIN_SHARED or "position_ids" not in inspect.signature(model.forward).parameters:
-        return 0, None
-    cache = DynamicCache(config=model.config)
-    if any(type(layer) is not DynamicLayer for layer in cache.layers):
-        return 0, None
-    model.base_model(torch.tensor([prompts[0][:length]], device=model.device), cache=cache, use_cache=True)
-    return (length, cache) if cache.get_seq_length() == length else (0, None)
+    if len(prompts) < 2 or length < _MIN_SHARED or "flatten" not in network.levers:
+        return 0
+    layers = DynamicCache(config=network.language_model.config).layers
+    return length if all(type(layer) is DynamicLayer for layer in layers) else 0
 
 
 def _rows_that_fit(network: Network, tokens: int) -> int:
@@ -101,27 +97,25 @@ def generate(
     require(longest < limit, f"A prompt has {longest} tokens, and the model has {limit} positions. Shorten it.")
     if sampling.seed is not None:
         torch.manual_seed(sampling.seed)
-    # Padding would count as text for the repetition penalty.
-    size = (
-        1
-        if sampling.repetition_penalty != 1
-        else min(batch_size, _rows_that_fit(network, longest + sampling.max_new_tokens))
-    )
+    # A repetition penalty has to see the whole prompt, and would count padding as text.
+    penalizes = sampling.repetition_penalty != 1
+    shared = 0 if penalizes else _shared_length(network, prompts)
+    size = 1 if penalizes else min(batch_size, _rows_that_fit(network, longest + sampling.max_new_tokens))
     order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
-    with network.inference() as model, _settings(model, sampling, vocabulary):
-        shared, cache = _shared_cache(model, prompts)
+    with (
+        network.inference() as model,
+        _settings(model, sampling, vocabulary),
+        after_prefix(model, prompts[0][:shared]) if shared else nullcontext(),
+    ):
         for at in range(0, len(order), size):
-            rows = [prompts[index] for index in order[at : at + size]]
+            rows = [prompts[index][shared:] for index in order[at : at + size]]
             width = len(rows[-1])
-            ids = [row[:shared] + [vocabulary.pad_id] * (width - len(row)) + row[shared:] for row in rows]
-            mask = [[1] * shared + [0] * (width - len(row)) + [1] * (len(row) - shared) for row in rows]
-            options = {"streamer": streamer, "max_new_tokens": min(sampling.max_new_tokens, limit - width)}
-            if cache:
-                options["cache"] = copy.deepcopy(cache)
-                options["cache"].batch_repeat_interleave(len(rows))
-            output = model.generate(
-                torch.tensor(ids, device=device), attention_mask=torch.tensor(mask, device=device), **options
-            )
+            ids = torch.tensor([[vocabulary.pad_id] * (width - len(row)) + row for row in rows], device=device)
+            mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=device)
+            options = {"streamer": streamer, "max_new_tokens": min(sampling.max_new_tokens, limit - shared - width)}
+            if shared:
+                options["position_ids"] = shared + (mask.cumsum(1) - 1).clamp(min=0)
+            output = model.generate(ids, attention_mask=mask, **options)
             for index, tokens in zip(order[at : at + size], output[:, width:].tolist(), strict=True):
                 end = next((n for n, token in enumerate(tokens) if token in vocabulary.stop_ids), None)
                 yield index, Completion(tokens[:end], end is not None)

@@ -14,6 +14,7 @@ from ltune.data.encode import Encoder
 from ltune.errors import require
 from ltune.model.network import Network
 from ltune.model.precision import fast_dtype
+from ltune.model.selfcheck import choose_levers
 from ltune.model.weights import restore_weights
 from ltune.run.checkpoint_io import read_checkpoint
 from ltune.run.folder import RunFolder
@@ -113,4 +114,10 @@ class Run:
                 f"{self.result} does not fit {self.folder.config}, as in {lacking[:1]}. "
                 "Undo edits to its model section.",
             )
+        return network.eval()
+
+    def load_fast(self, tuned: bool = True) -> Network:
+        """The same, with the speed-ups that pass the start-up check. That repays itself over many rows."""
+        network = self.load(tuned)
+        choose_levers(network, replace(self.config.model, speed=replace(self.config.model.speed, compile=False)))
         return network.eval()
