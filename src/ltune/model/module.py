@@ -65,6 +65,9 @@ class Module(LightningModule):
     # Setting up
 
     def configure_model(self) -> None:
+        """FSDP needs this hook to exist. Lightning runs it with the GPU as torch's default device, so `setup` loads."""
+
+    def setup(self, stage: str) -> None:
         if hasattr(self, "network"):
             return
         config, strategy, data = self.config, self.trainer.strategy, self.trainer.datamodule  # type: ignore[attr-defined]
@@ -75,21 +78,20 @@ class Module(LightningModule):
             dtype != torch.float16 or self._scaler,
             "float16 needs loss scaling. Set the Trainer's precision to 16-mixed.",
         )
-        with without_lightning_casts(device):
-            if sharded:
-                check_shardable(config, dtype)
-            skeleton = Network.load(config, data.vocabulary, torch.device("meta"), dtype)
-            self.network = Network.load(config, data.vocabulary, torch.device("cpu") if sharded else device, dtype)
-            if isinstance(strategy, ModelParallelStrategy):
-                shard(
-                    self.network,
-                    skeleton.language_model._no_split_modules,
-                    strategy.device_mesh["data_parallel"],
-                    device,
-                    None if config.model.lora else dtype,
-                )
-            work = self._tokens_for_each_rank(data) * skeleton.language_model.num_parameters()
-            levers = choose_levers(self.network, config.model, work, strategy.reduce_boolean_decision)
+        if sharded:
+            check_shardable(config, dtype)
+        skeleton = Network.load(config, data.vocabulary, torch.device("meta"), dtype)
+        self.network = Network.load(config, data.vocabulary, torch.device("cpu") if sharded else device, dtype)
+        if isinstance(strategy, ModelParallelStrategy):
+            shard(
+                self.network,
+                skeleton.language_model._no_split_modules,
+                strategy.device_mesh["data_parallel"],
+                device,
+                None if config.model.lora else dtype,
+            )
+        work = self._tokens_for_each_rank(data) * skeleton.language_model.num_parameters()
+        levers = choose_levers(self.network, config.model, work, strategy.reduce_boolean_decision)
         needs = memory.footprint(skeleton, config, levers, device, strategy.world_size if sharded else 1)  # type: ignore[attr-defined]
         free = memory.free_memory(device) // (1 if device.type == "cuda" else self.trainer.num_devices)
         free = int(strategy.reduce(torch.tensor(free, device=device), reduce_op="min"))
