@@ -1,4 +1,4 @@
-"""Keeping the short-lived tensors of loading out of glibc's heap."""
+"""Keeping the tensors of loading and merging out of glibc's heap."""
 
 import ctypes
 import platform

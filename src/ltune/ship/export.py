@@ -18,6 +18,7 @@ from transformers import GenerationConfig
 
 from ltune.errors import require
 from ltune.hub import load_architecture
+from ltune.model.heap import returning_large_blocks
 from ltune.model.network import Network
 from ltune.model.weights import gather_weights
 from ltune.run.atomic import replacing, write_text, writing
@@ -88,7 +89,8 @@ def write_merged(run: Run, output: Path, base: Base = "dequantized") -> merge.Ch
         del network
         gc.collect()
         network = run.load(dtype=dtype, quantized=False)
-    model = merge.merge(network, run, dtype)
+    with returning_large_blocks():  # so that this copy is really gone when the check loads the next
+        model = merge.merge(network, run, dtype)
     model.generation_config = _generation_config(model.generation_config, run)
     with replacing(output) as partial:
         model.save_pretrained(partial, max_shard_size="2GB")
