@@ -27,6 +27,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from ltune.model.cpu_attention import BlockAttention
 from ltune.model.forest import Forest
+from ltune.model.precision import compute_dtype
 from ltune.model.transfer import to_device
 
 NAME = "ltune_forest"
@@ -161,13 +162,12 @@ def _attend(
         raise Declined("it makes its own attention mask")
     if options.get("s_aux") is not None or options.get("position_bias") is not None:
         raise Declined("its attention has sinks or a position bias")
-    device = query.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
+    dtype = compute_dtype(value)
     q, k, v = query.to(dtype), key.to(dtype), value.to(dtype)
     if layout.kernel != "eager" and not dropout and not softcap and q.shape[-1] == v.shape[-1]:
         if layout.kernel == "varlen":
             return _variable_length(q, k, v, layout, scaling), None
-        if device == "cpu" and not layout.window:
+        if query.is_cpu and not layout.window:
             return BlockAttention.apply(q, k, v, layout.forest.segments, scaling), None
     return _by_segment(q, k, v, layout, scaling, dropout, softcap), None
 
