@@ -81,8 +81,8 @@ def test_plain_text_has_one_bos_and_one_eos(work, text):
 
 def test_a_template_with_no_stop_gets_eos_and_one_with_an_unknown_marker_is_refused(work):
     template = (
-        "{% for m in messages %}{{ m.role }}: {{ m.content }}END{{ '\n' }}{% endfor %}{{ 'assistant: "
-        "' if add_generation_prompt }}"
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}END{{ '\n' }}{% endfor %}"
+        "{{ 'assistant: ' if add_generation_prompt }}"
     )
     assert shown(work, chat("Q", "A"), {"tokenizer.chat_template": template.replace("END", "")}) == [
         "user: Q assistant: [A$]"

@@ -88,11 +88,7 @@ def _describe(selected: Selected, encoded: Encoded, first: int) -> tuple[int, ..
     is_text = example[0].trained[1:].all() or len(example[0].bag)
     return (
         *(selected.index, selected.row.line, first, len(example), selected.table),
-        *(
-            count_tokens(example),
-            max(len(s.ids) for s in example),
-            sum(int(s.trained.sum()) for s in example),
-        ),
+        *(count_tokens(example), max(len(s.ids) for s in example), sum(int(s.trained.sum()) for s in example)),
         *(encoded.cut, encoded.cut_trained),
         *(xxhash.xxh3_64_intdigest(content), xxhash.xxh3_64_intdigest(content if is_text else prompt)),
     )
@@ -105,13 +101,7 @@ def _write(folder: Path, reader: Reader, encoder: Encoder, limit: int | None) ->
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in _DTYPES}
         progress = stack.enter_context(
-            tqdm(
-                desc=f"Tokenizing {Path(reader.source.path).name}",
-                unit=" rows",
-                delay=1,
-                mininterval=1,
-                leave=False,
-            )
+            tqdm(desc=f"Tokenizing {Path(reader.source.path).name}", unit=" rows", delay=1, mininterval=1, leave=False)
         )
         for _, selected, encoded in encode_rows(encoder, rows):
             tally.read += 1
@@ -181,12 +171,7 @@ class Store:
         source, line = self.reader.tables[entry["table"]].name, int(entry["line"])
         return tuple(
             Sequence(
-                self._ids[at : at + n],
-                self._trained[at : at + n],
-                source,
-                line,
-                role,
-                self._ids[at + n : at + n + bag],
+                self._ids[at : at + n], self._trained[at : at + n], source, line, role, self._ids[at + n : at + n + bag]
             )
             for at, n, role, bag in self._sequences[entry["first"] : entry["first"] + entry["count"]].tolist()
         )

@@ -89,8 +89,7 @@ class Corpus:
         rows, row_of_member = np.unique(self.members, axis=0, return_inverse=True)
         count = max(round(size * len(rows)), 1) if size < 1 else int(size)
         require(
-            count < len(rows),
-            f"data.val_size holds out {count} of {len(rows)} examples, which leaves none. Lower it.",
+            count < len(rows), f"data.val_size holds out {count} of {len(rows)} examples, which leaves none. Lower it."
         )
         held = np.random.default_rng([seed, 2]).permutation(len(rows)) < count
         return self.keep(~held[row_of_member.ravel()], "held out for validation"), Corpus(self.stores, rows[held])
@@ -99,6 +98,6 @@ class Corpus:
         if len(self):
             return
         reasons = sum(map(self.dropped, range(len(self.stores))), Counter[str]())
-        places = [place for store in self.stores for place in (store.tally.errors + store.tally.places)[:2]]
+        places = [place for store in self.stores for place in store.tally.shown[:2]]
         advice = " Raise data.cutoff_len, or set data.truncation to left." if "cutoff_len" in str(reasons) else ""
         raise UserError("\n  ".join([f"{key}: no rows are left. Dropped: {listing(reasons)}.{advice}", *places]))

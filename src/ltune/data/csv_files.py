@@ -88,10 +88,8 @@ def _find_header(path: Path, known: frozenset[str], _changed: int) -> _Header | 
         header = next((r for r in rows if sum(map(bool, r.cells)) >= max(width - 1, min(width, 2))), rows[0])
     if header is not rows[0]:
         log.warning(f"{path}: the header is on line {header.line}; the lines above it are not data.")
-    return header._replace(
-        spaced=all(r.cells[1][:1] == " " for r in rows if r.line >= header.line and len(r.cells) > 1)
-        and len(header.cells) > 1
-    )
+    second_cells = [row.cells[1] for row in rows if row.line >= header.line and len(row.cells) > 1]
+    return header._replace(spaced=len(header.cells) > 1 and all(cell.startswith(" ") for cell in second_cells))
 
 
 def read_csv(path: Path, known: Collection[str]) -> Iterator[Row]:

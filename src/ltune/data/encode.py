@@ -168,10 +168,10 @@ class Encoder:
             prompt_ids, span_ids = self.turn(messages[:index], answer, tools)
             if pieces and prompt_ids[: len(pieces[-1][0])] == pieces[-1][0]:
                 trained = pieces.pop()[1]
-            else:  # what an earlier sequence covered is only context here
-                trained = [False] * (
-                    self._start_of(previous + 1, messages[:index], tools) if pieces and everything else 0
-                )
+            elif pieces and everything:  # what an earlier sequence covered is only context here
+                trained = [False] * self._start_of(previous + 1, messages[:index], tools)
+            else:
+                trained = []
             trained += [everything] * (len(prompt_ids) - len(trained)) + [is_trained] * len(span_ids)
             pieces.append((prompt_ids + span_ids, trained))
             previous = index

@@ -2,19 +2,10 @@
 
 import re
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
-from ltune.data.records import (
-    Conversation,
-    Passage,
-    Record,
-    Text,
-    Tokenized,
-    as_list,
-    as_text,
-    read_conversation,
-)
+from ltune.data.records import Conversation, Passage, Record, Text, Tokenized, as_list, as_text, read_conversation
 from ltune.data.rows import BadRow, column_key
 from ltune.errors import UserError, did_you_mean, require
 from ltune.types import IGNORE
@@ -44,8 +35,6 @@ _MASKS = ("loss_mask", "completion_mask", "assistant_masks")
 _PLACEHOLDER = re.compile(r"\{(\w[\w .-]*)\}")
 _MISSING = object()
 
-_key = lru_cache(maxsize=4096)(column_key)
-
 
 def _names_in(selector: str) -> list[str]:
     return _PLACEHOLDER.findall(selector) or [selector]
@@ -54,7 +43,7 @@ def _names_in(selector: str) -> list[str]:
 def known_columns(columns: dict[str, str] | None) -> set[str]:
     """The names that mark a row as a header."""
     if columns:
-        return {_key(name) for selector in columns.values() for name in _names_in(selector)} | {"input_ids"}
+        return {column_key(name) for selector in columns.values() for name in _names_in(selector)} | {"input_ids"}
     return {*_CHATS, *(name for pair in _PAIRS for name in pair), *_PASSAGE, "text", "input_ids"}
 
 
@@ -63,7 +52,7 @@ def _cell(row: dict[str, Any], name: str) -> Any:
     if name in row:
         return row[name]
     for column, value in row.items():
-        if _key(column) == _key(name):
+        if column_key(column) == column_key(name):
             return value
     head, dot, rest = name.partition(".")
     inner = _cell(row, head) if dot else _MISSING
@@ -195,7 +184,7 @@ class Shape:
 
 def _looks_like_a_label(name: str, rows: list[dict[str, Any]]) -> bool:
     values = [row[name] for row in rows if row.get(name) not in (None, "")]
-    if _key(name) in (*_LABELS, *(answer for _, answer in _PAIRS)):
+    if column_key(name) in (*_LABELS, *(answer for _, answer in _PAIRS)):
         return bool(values)
     short = all(isinstance(value, str | int | float) and len(str(value)) <= 64 for value in values)
     return short and 0 < len(set(values)) <= len(values) * 2 / 3
@@ -234,13 +223,12 @@ def _guess(source: str, rows: list[dict[str, Any]], names: dict[str, str]) -> tu
             if other := next((names[name] for name in others if name in names and name != first), None):
                 parts = [f"{{{name}}}" for name in (other, prompt, context) if name]
                 with_it, without = ("\\n\\n".join(parts[start:]) for start in (0, 1))
-                readings = {f'prompt: "{with_it}", response: {response}': f"use {other}"}
-                readings[f'prompt: "{without}", response: {response}'] = "leave it out"
+                readings = {
+                    f'prompt: "{with_it}", response: {response}': f"use {other}",
+                    f'prompt: "{without}", response: {response}': "leave it out",
+                }
                 raise _choose(source, f"the column {other} would be ignored.", readings)
-            return "instruction" if first == "instruction" else "pair", {
-                "prompt": prompt,
-                "response": response,
-            }
+            return "instruction" if first == "instruction" else "pair", {"prompt": prompt, "response": response}
     if text := names.get("text"):
         for other in names.values():
             if other != text and _looks_like_a_label(other, rows):
@@ -259,43 +247,38 @@ def _guess(source: str, rows: list[dict[str, Any]], names: dict[str, str]) -> tu
     raise _choose(
         source,
         f"no known shape has the columns {', '.join(names.values())}.",
-        {
-            f"prompt: {prompt}, response: {response}": "a prompt and its answer",
-            f"text: {prompt}": "plain text",
-        },
+        {f"prompt: {prompt}, response: {response}": "a prompt and its answer", f"text: {prompt}": "plain text"},
     )
 
 
 def detect_shape(source: str, rows: list[dict[str, Any]], columns: dict[str, str] | None, objective: str) -> Shape:
     """The shape of a table, from its first sound rows. It never guesses between two readings."""
     # Columns that few rows have are left to fail row by row, rather than decide for the whole table.
-    everything = {_key(name): name for row in rows for name in row}
+    everything = {column_key(name): name for row in rows for name in row}
     names = {
         key: name
         for key, name in everything.items()
         if name in rows[0] or sum(_cell(row, name) is not _MISSING for row in rows) * 2 >= len(rows)
     }
-    listing = f"Its columns are: {', '.join(everything.values())}."
+    present = f"Its columns are: {', '.join(everything.values())}."
     if objective == "llama2vec":
         require(not columns, "objective: llama2vec reads fixed columns. Remove data.columns.")
-        require(set(_PASSAGE) <= names.keys(), f"{source}: llama2vec needs {', '.join(_PASSAGE)}. {listing}")
+        require(set(_PASSAGE) <= names.keys(), f"{source}: llama2vec needs {', '.join(_PASSAGE)}. {present}")
         return Shape("llama2vec")
     columns = columns or {}
     wanted = [name for selector in columns.values() for name in _names_in(selector)]
     absent = [name for name in wanted if all(_cell(row, name) is _MISSING for row in rows)]
     if "input_ids" in names and (absent or not columns):
         return Shape("tokenized")
-    for name in absent:
-        raise UserError(
-            f"{source}: data.columns names {name}, which is not there. "
-            f"{listing}{did_you_mean(name, everything.values())}"
-        )
+    if absent:
+        hint = did_you_mean(absent[0], everything.values())
+        raise UserError(f"{source}: data.columns names {absent[0]}, which is not there. {present}{hint}")
     if columns.keys() - {"system"}:
         name = "chat" if "messages" in columns else "text" if "text" in columns else "pair"
     else:
         name, guessed = _guess(source, rows, names)
         columns, wanted = guessed | columns, [*wanted, *guessed.values()]
-    used = {_key(column.partition(".")[0]) for column in wanted}
+    used = {column_key(column.partition(".")[0]) for column in wanted}
     if name != "text":
         used |= {"system", "system_prompt", "tools", "functions"}
     if name == "instruction":

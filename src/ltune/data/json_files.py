@@ -11,14 +11,14 @@ from ltune.data.text_files import CHUNK, open_text, read_lines
 from ltune.errors import UserError
 
 
-class Decimal(float):
+class SpelledFloat(float):
     """A JSON number that remembers its spelling, so that 1.50 is trained as "1.50"."""
 
-    source: str
+    spelling: str
 
-    def __new__(cls, source: str) -> "Decimal":
-        number = super().__new__(cls, source)
-        number.source = source
+    def __new__(cls, spelling: str) -> "SpelledFloat":
+        number = super().__new__(cls, spelling)
+        number.spelling = spelling
         return number
 
 
@@ -31,7 +31,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-_DECODER = json.JSONDecoder(parse_float=Decimal, object_pairs_hook=_object)
+_DECODER = json.JSONDecoder(parse_float=SpelledFloat, object_pairs_hook=_object)
 _SCANNER = json.JSONDecoder(parse_int=str)
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
 

@@ -65,11 +65,8 @@ class PassageEncoder:
         if cut and self._options.truncation == "drop":
             raise Unusable("longer than cutoff_len")
         first = self.sequence(ids, "passage")._replace(bag=self._bag(passage.summary))
-        return (
-            (first, self.sequence(ids, "query")._replace(role=1, bag=self._bag(passage.following))),
-            2 * cut,
-            cut,
-        )
+        second = self.sequence(ids, "query")._replace(role=1, bag=self._bag(passage.following))
+        return (first, second), 2 * cut, cut
 
     def _bag(self, text: str) -> Ids:
         text = without_stop_words(text) if self._options.remove_stop_words else text

@@ -63,7 +63,7 @@ class Reader:
         return math.floor(Fraction(str(fraction)) * (self.size or 0))
 
     def select(self, fraction: float = 1) -> Iterator[Selected]:
-        """The first `fraction` (at most 1) of the rows, less those outside each table's sample."""
+        """The first `fraction` of the rows, less those outside each table's sample. Above 1, each still comes once."""
         limit = self.rows_for(fraction) if fraction < 1 else math.inf
         start = 0
         for number, table in enumerate(self.tables):

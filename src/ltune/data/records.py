@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from ltune.data.json_files import Decimal, parse_json
+from ltune.data.json_files import SpelledFloat, parse_json
 from ltune.data.rows import BadRow
 
 Message = dict[str, Any]
@@ -57,8 +57,8 @@ def as_text(value: Any, what: str) -> str:
         except UnicodeEncodeError:
             raise BadRow("invalid text", f"{what} holds half of a surrogate pair") from None
         return value
-    if isinstance(value, Decimal):
-        return value.source
+    if isinstance(value, SpelledFloat):
+        return value.spelling
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, list | dict | bytes):

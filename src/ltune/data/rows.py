@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ltune.errors import UserError
@@ -37,6 +38,7 @@ class Row(NamedTuple):
     value: dict[str, Any] | BadRow
 
 
+@lru_cache(maxsize=4096)
 def column_key(name: str) -> str:
     """Column names match whatever their case and spacing."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
@@ -48,18 +50,19 @@ def listing(counts: dict[str, int]) -> str:
 
 @dataclass
 class Tally:
-    """Accounts for every row: read = kept + dropped."""
+    """Accounts for every row: what is read is kept, or dropped for a reason."""
 
     read: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
     places: list[str] = field(default_factory=list)
-    """`file:line: reason` for the first dropped rows."""
+    """`file:line: reason` for the first unusable rows."""
     errors: list[str] = field(default_factory=list)
     """The same for the first bad rows."""
 
     @property
-    def kept(self) -> int:
-        return self.read - self.dropped.total()
+    def shown(self) -> list[str]:
+        """The dropped rows to tell the user about: the first bad ones, and a few unusable ones."""
+        return self.errors + self.places[:3]
 
     def drop(self, source: str, line: int, fault: BadRow) -> None:
         self.dropped[fault.reason] += 1
@@ -69,6 +72,6 @@ class Tally:
 
     def raise_errors(self) -> None:
         if self.errors:
-            count = f"The first {SHOWN_ROWS} bad rows" if len(self.errors) == SHOWN_ROWS else "Bad rows"
+            heading = f"The first {SHOWN_ROWS} bad rows" if len(self.errors) == SHOWN_ROWS else "Bad rows"
             lines = "".join(f"\n  {error}" for error in self.errors)
-            raise UserError(f"{count}:{lines}\nFix them, or set data.on_error to skip to drop and count them.")
+            raise UserError(f"{heading}:{lines}\nFix them, or set data.on_error to skip to drop and count them.")

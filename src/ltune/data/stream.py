@@ -48,7 +48,8 @@ class Stream:
         self.readers, self.encoder = readers, encoder
         self.tally = Tally()
         """The rows that this process has tokenized, each counted once."""
-        self._counted, self._truncated, self._reported = -1, 0, 0
+        self._last_counted_block = -1
+        self._truncated = self._reported = 0
 
     @property
     def fingerprint(self) -> str:
@@ -73,7 +74,8 @@ class Stream:
 
     def _block(self, rows: list[tuple[Reader, Selected]], epoch: int, number: int) -> Examples:
         config, data = self.encoder.config, self.encoder.config.data
-        tally = self.tally if number > self._counted else Tally()
+        is_new = number > self._last_counted_block
+        tally = self.tally if is_new else Tally()
         examples = []
         for reader, selected, encoded in encode_rows(self.encoder, rows):
             tally.read += 1
@@ -81,14 +83,12 @@ class Stream:
                 tally.drop(reader.tables[selected.table].name, selected.row.line, encoded)
             else:
                 examples.append(encoded.example)
-                self._truncated += bool(encoded.cut) and number > self._counted
+                self._truncated += is_new and encoded.cut > 0
         if data.on_error == "fail":
             tally.raise_errors()
-        if (
-            self.tally.dropped.total() + self._truncated > 2 * self._reported
-        ):  # ever more rarely, as a stream may be long
+        if self._lost > 2 * self._reported:  # ever more rarely, as a stream may be long
             self.report()
-        self._counted = max(self._counted, number)
+        self._last_counted_block = max(self._last_counted_block, number)
 
         random = np.random.default_rng([config.data_seed, 0, epoch, number])
         order = random.permutation(len(examples)) if data.shuffle else np.arange(len(examples))
@@ -98,20 +98,21 @@ class Stream:
         longest = np.array([max(len(s.ids) for s in example) for example in examples], np.int32)
         return Packed(examples, tokens, longest, order, data.cutoff_len, data.shuffle_buffer)
 
+    @property
+    def _lost(self) -> int:
+        """The rows that were dropped or truncated."""
+        return self.tally.dropped.total() + self._truncated
+
     def report(self) -> None:
         """Say what has been lost so far, if that is news."""
-        tally, lost = self.tally, self.tally.dropped.total() + self._truncated
-        if lost > self._reported:
-            reasons = f" ({listing(tally.dropped)})" if tally.dropped else ""
-            counts = (
-                f"{tally.read:,} rows read, {self._truncated:,} truncated, {tally.dropped.total():,} dropped{reasons}"
-            )
-            log.warning(
-                "\n  ".join(
-                    [f"The stream so far: {counts}.", *([] if self._reported else tally.errors + tally.places[:3])]
-                )
-            )
-            self._reported = lost
+        if self._lost <= self._reported:
+            return
+        tally = self.tally
+        counts = f"{tally.read:,} rows read, {self._truncated:,} truncated, {tally.dropped.total():,} dropped"
+        reasons = f" ({listing(tally.dropped)})" if tally.dropped else ""
+        places = [] if self._reported else tally.shown
+        log.warning("\n  ".join([f"The stream so far: {counts}{reasons}.", *places]))
+        self._reported = self._lost
 
     def _examples(self, start: Position) -> Iterator[tuple[int, int, Example]]:
         size = self.encoder.config.data.shuffle_buffer

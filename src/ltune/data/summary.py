@@ -97,16 +97,16 @@ def _sources(corpus: Corpus) -> list[SourceSummary]:
     for number, store in enumerate(corpus.stores):
         mine, dropped, reader = corpus.members[:, 0] == number, corpus.dropped(number), store.reader
         shape = "; ".join(dict.fromkeys(str(reader.shape(table)) for table in range(len(reader.tables))))
-        kept, places = int(mine.sum()), store.tally.errors + store.tally.places[:3]
+        kept = int(mine.sum())
         summaries.append(
             SourceSummary(
-                reader.source.path,
-                shape,
-                kept + dropped.total(),
-                kept,
-                dict(dropped),
-                int(tokens[mine].sum()),
-                places,
+                path=reader.source.path,
+                shape=shape,
+                read=kept + dropped.total(),
+                kept=kept,
+                dropped=dict(dropped),
+                tokens=int(tokens[mine].sum()),
+                places=store.tally.shown,
             )
         )
     return summaries

@@ -26,12 +26,7 @@ _OTHER_TEMPLATE = "tokenizer.chat_template: chatml can show it"
 
 def _probe_tools() -> Tools:
     schema = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
-    return [
-        {
-            "type": "function",
-            "function": {"name": f"{_MARK}tools", "description": "A tool.", "parameters": schema},
-        }
-    ]
+    return [{"type": "function", "function": {"name": f"{_MARK}tools", "description": "A tool.", "parameters": schema}}]
 
 
 def _probe_call(mark: str) -> dict[str, Any]:

@@ -80,11 +80,7 @@ class Tokenizer:
         wanted = [*options.add_tokens, *_BUILT_IN_TEMPLATES.get(choice or "", [])]
         if config.objective == "llama2vec":
             wanted += LLAMA2VEC_TOKENS
-        pad = {
-            "eos": library.eos_token,
-            "unk": library.unk_token,
-            None: library.pad_token or library.eos_token,
-        }
+        pad = {"eos": library.eos_token, "unk": library.unk_token, None: library.pad_token or library.eos_token}
         pad_token = pad.get(options.pad_token, options.pad_token)
         require(pad_token, f"tokenizer.pad_token: {name} has no unk token. Use eos.")
         vocabulary = library.get_vocab()
