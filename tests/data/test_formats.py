@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from ltune.data.formats import prompt_shape
 from ltune.errors import UserError
 from tests.support.runs import chat, trained_text
 
@@ -143,3 +144,37 @@ def test_one_chat_file_makes_a_folder_chat(work):
     work.write("folder/articles.txt", "Hello")
     work.write("folder/chats.jsonl", [chat("Q", "A")])
     assert work.data({"data.train": "folder"}).is_chat
+
+
+def test_an_instruction_never_loses_one_of_input_and_context(work):
+    rows = [{"instruction": "Q", "input": a, "context": b, "output": "A"} for a, b in ("C ", " C", "CC", "CD")]
+    assert shown(work, *rows[:3]) == shown(work, chat("Q\n\nC", "A")) * 3
+    with pytest.raises(UserError, match=r"a.jsonl:4: both input and context.*data.columns"):
+        shown(work, *rows)
+
+
+@pytest.mark.parametrize(
+    ("row", "system"),
+    [
+        ({"instruction": "S", "input": "Q", "output": "A"}, "instruction"),
+        ({"context": "S", "instruction": "Q", "output": "A"}, "context"),
+        ({"context": "S", "question": "Q", "answer": "A"}, "context"),
+    ],
+)
+def test_a_system_column_is_not_also_part_of_the_prompt(work, row, system):
+    expected, columns = chat("Q", "A", system="S"), {"system": system}
+    assert shown(work, row, **{"data.columns": columns}) == shown(work, expected)
+    assert prompt_shape("a", row, columns).read_prompt(row).messages == expected["messages"][:-1]
+
+
+def test_a_system_column_beside_plain_text_is_refused(work):
+    with pytest.raises(UserError, match="plain text has no system prompt"):
+        shown(work, {"text": "a", "persona": "b"}, **{"data.columns": {"system": "persona"}})
+
+
+def test_chats_that_are_labelled_as_bad_are_not_trained_on_unasked(work):
+    rows = [chat("Q", "Good") | {"label": True}, chat("Q", "Bad") | {"label": False}]
+    with pytest.raises(UserError, match=r"label marks some chats as bad"):
+        shown(work, *rows)
+    assert len(shown(work, rows[0], rows[0] | {"label": 0})) == 2
+    assert len(shown(work, *rows, **{"data.columns": {"messages": "messages"}})) == 2

@@ -47,6 +47,11 @@ def known_columns(columns: dict[str, str] | None) -> set[str]:
     return {*_CHATS, *(name for pair in _PAIRS for name in pair), *_PASSAGE, "text", "input_ids"}
 
 
+def _system_columns(columns: dict[str, str]) -> set[str]:
+    """The columns that make the system prompt. No other role is guessed for them."""
+    return set(map(column_key, _names_in(columns["system"]))) if "system" in columns else set()
+
+
 def _cell(row: dict[str, Any], name: str) -> Any:
     """A column, or a value inside one, as in `instances.0.output`."""
     if name in row:
@@ -157,12 +162,24 @@ class Shape:
             raise BadRow("empty prompt")
         return conversation
 
+    def _context(self, row: dict[str, Any]) -> str:
+        """The text that follows an instruction."""
+        texts = [as_text(self._implicit(row, name), name) for name in _CONTEXTS]
+        filled = {text for text in texts if text.strip()}
+        if len(filled) > 1:
+            raise BadRow(
+                "both input and context",
+                r'give their order, as in data.columns: {prompt: "{instruction}\n\n{input}\n\n{context}", '
+                f"response: {self.columns.get('response', 'output')}}}",
+            )
+        return filled.pop() if filled else "".join(texts)
+
     def _pair(self, row: dict[str, Any]) -> list[Any]:
         prompt = _select(row, self.columns["prompt"])
         if isinstance(prompt, list):  # a history of messages, none of which is the answer
             messages = [message | {"weight": 0} if isinstance(message, dict) else message for message in prompt]
         elif self.name == "instruction":
-            parts = (as_text(part, "the prompt") for part in (prompt, _optional(row, *_CONTEXTS)))
+            parts = as_text(prompt, "the prompt"), self._context(row)
             turns = as_list(_optional(row, "history"), "history")
             if not all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
                 raise BadRow("invalid history", "it must be a list of [instruction, response] pairs")
@@ -206,6 +223,12 @@ def _guess(source: str, rows: list[dict[str, Any]], names: dict[str, str]) -> tu
     """The shape's name and columns. `names` maps each `column_key` to its column."""
     for chat in _CHATS:
         if chat in names:
+            if "label" in names and any(str(_cell(row, "label")).lower() == "false" for row in rows):
+                raise _choose(
+                    source,
+                    f"the column {names['label']} marks some chats as bad, and ltune does no preference training.",
+                    {f"messages: {names[chat]}": "all chats, so remove the bad ones first"},
+                )
             return "chat", {"messages": names[chat]}
     if {"chosen", "rejected"} <= names.keys():
         listed = any(isinstance(row.get(names["chosen"]), list) for row in rows)
@@ -276,7 +299,13 @@ def detect_shape(source: str, rows: list[dict[str, Any]], columns: dict[str, str
     if columns.keys() - {"system"}:
         name = "chat" if "messages" in columns else "text" if "text" in columns else "pair"
     else:
-        name, guessed = _guess(source, rows, names)
+        taken = _system_columns(columns)
+        name, guessed = _guess(source, rows, {key: column for key, column in names.items() if key not in taken})
+        require(
+            name != "text" or not taken,
+            f"{source}: data.columns names a system column, but plain text has no system prompt. "
+            "Remove it, or name the prompt and response too.",
+        )
         columns, wanted = guessed | columns, [*wanted, *guessed.values()]
     used = {column_key(column.partition(".")[0]) for column in wanted}
     if name != "text":
@@ -289,10 +318,12 @@ def detect_shape(source: str, rows: list[dict[str, Any]], columns: dict[str, str
 def prompt_shape(source: str, row: dict[str, Any], columns: dict[str, str] | None) -> Shape:
     """How to read prompts from rows that need have no answers. The columns of training come first."""
     trained = {role: selector for role, selector in (columns or {}).items() if role in ("prompt", "messages", "system")}
+    taken = _system_columns(trained)
+    prompts = [name for name, _ in _PAIRS if name not in taken]
     readings = [
         *([Shape("pair", trained)] if trained.keys() - {"system"} else []),
         *(Shape("chat", {"messages": name}) for name in _CHATS),
-        *(Shape("instruction" if name == "instruction" else "pair", {"prompt": name}) for name, _ in _PAIRS),
+        *(Shape("instruction" if name == "instruction" else "pair", {"prompt": name}) for name in prompts),
         Shape("pair", {"prompt": "text"}),
     ]
     for shape in readings:
