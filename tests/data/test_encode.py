@@ -161,3 +161,10 @@ def test_each_answer_follows_exactly_its_inference_prompt(encoder, turns):
         assert reference.decode(ids[len(prompt) : len(prompt) + length]) == messages[index]["content"] + "<|im_end|>"
         trained += length
     assert trained == sum(sequence.trained.sum() for sequence in sequences)
+
+
+@pytest.mark.parametrize("setting", ["sanitize_control_tokens", "split_special_tokens"])
+def test_the_fingerprint_covers_how_the_tokenizer_treats_quoted_markers(encoder, monkeypatch, setting):
+    before = encoder.fingerprint
+    monkeypatch.setattr(encoder.tokenizer.library, setting, True)
+    assert encoder.fingerprint != before

@@ -134,4 +134,5 @@ class Tokenizer:
         library = self.library
         self.encode("")  # this resets the backend's padding and truncation, which are part of its state
         state = library.backend_tokenizer.to_str() if library.is_fast else sorted(library.get_vocab().items())
-        return [type(library).__name__, state, library.special_tokens_map, library.chat_template]
+        settings = [library.sanitize_control_tokens, library.split_special_tokens, self.opening]  # not in `state`
+        return [type(library).__name__, state, library.special_tokens_map, library.chat_template, settings]
