@@ -39,11 +39,11 @@ def data_config(name: str, folder: Path) -> DataConfig:
     )
 
 
-def make_config(name: str, folder: Path, model: str, schedule: str = "constant", warmup_steps: int = 0) -> Config:
+def make_config(name: str, folder: Path, model: str) -> Config:
     return Config(
         ModelConfig(model),
         data_config(name, folder.resolve()),
-        optimizer=OptimizerConfig(schedule=schedule, warmup_steps=warmup_steps),
+        optimizer=OptimizerConfig(schedule="constant", warmup_steps=0),
         checkpoint=CheckpointConfig("never"),
     )
 
