@@ -1,4 +1,4 @@
-"""The two ways in which ltune ends early on purpose."""
+"""The two ways in which ltune ends early on purpose, and how it reads other libraries' errors."""
 
 import difflib
 from collections.abc import Iterable
@@ -37,3 +37,9 @@ def causes(error: BaseException) -> list[BaseException]:
     while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
         chain.append(cause)
     return chain
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On the host or on a GPU. torch's exception goes by its name, so that asking needs no torch."""
+    named = type(error).__name__ == "OutOfMemoryError"
+    return named or isinstance(error, MemoryError) or "can't allocate memory" in str(error)

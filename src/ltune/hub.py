@@ -1,13 +1,13 @@
 """Finding a model on disk or on the Hub, short of loading its weights."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import xxhash
-from httpx2 import TransportError
-from huggingface_hub import constants, errors
+from httpx2 import HTTPError, TransportError
+from huggingface_hub import constants, errors, try_to_load_from_cache
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
@@ -36,9 +36,11 @@ def explain(error: BaseException) -> str:
     statuses = [cause.response.status_code for cause in chain if isinstance(cause, errors.HfHubHTTPError)]
     if {401, 403} & set(statuses):
         return f"the Hub refused access. Check the name, then {_LOGIN} with a token that has access."
+    if busy := [status for status in statuses if status == 429 or status >= 500]:
+        return f"the Hub is busy or failing (HTTP {busy[0]}). Try again later."
     if caused_by(errors.LocalEntryNotFoundError, ConnectionError, TransportError):
         if constants.HF_HUB_OFFLINE:
-            return "it is not in the cache, and HF_HUB_OFFLINE is set. Unset it for one download."
+            return "that needs the Hub, and HF_HUB_OFFLINE is set. Unset it; one download fills the cache."
         return f"{constants.ENDPOINT} cannot be reached. Check the connection, or use a local copy."
     return getattr(error, "server_message", None) or first_line(error)
 
@@ -48,7 +50,7 @@ def fetching(key: str, name: str) -> Iterator[None]:
     """Turn a library's failure to find or read `name` into a short error about the config key."""
     try:
         yield
-    except (OSError, ValueError, errors.HfHubHTTPError) as error:
+    except (OSError, ValueError, HTTPError) as error:
         if "trust_remote_code" in str(error):
             raise UserError(
                 f"{key}: {name} needs its own Python code. Read it, then set model.trust_remote_code to true."
@@ -67,10 +69,24 @@ def hub_options(model: ModelConfig, name: str | None = None) -> dict[str, Any]:
 
 
 def find_file(name: str, filename: str, revision: str, cache_dir: str | None) -> Path | None:
-    """One file of a folder or repository, if it is there."""
+    """One file of a folder or repository, or None if it has none.
+
+    transformers takes a Hub that does not answer for a missing file, which would change a template without a word.
+    """
     try:
         found = cached_file(name, filename, revision=revision, cache_dir=cache_dir)
-    except (OSError, ValueError):
+    except (OSError, ValueError, HTTPError) as error:
+        unanswered = any(isinstance(cause, errors.LocalEntryNotFoundError | TransportError) for cause in causes(error))
+        # The cache also remembers which files a commit lacks.
+        if (
+            unanswered
+            and not constants.HF_HUB_OFFLINE
+            and not try_to_load_from_cache(name, filename, cache_dir, revision)
+        ):
+            raise UserError(
+                f"Cannot tell whether {name} has a {filename}: {explain(error)}\n"
+                "To go by the cache alone, set HF_HUB_OFFLINE=1."
+            ) from error
         return None
     return Path(found) if found else None
 
@@ -83,8 +99,11 @@ def load_architecture(model: ModelConfig) -> PreTrainedConfig:
         with fetching(key, name):
             return AutoConfig.from_pretrained(name, **hub_options(model, name))
     except UserError:
+        adapter = None
+        with suppress(UserError):  # the first error says more
+            adapter = find_file(name, "adapter_config.json", model.revision, model.cache_dir)
         require(
-            not find_file(name, "adapter_config.json", model.revision, model.cache_dir),
+            not adapter,
             f"{key}: {name} is an adapter, not a model. Put its base model in model.name_or_path, and add\n"
             f"  model.adapter: {{name_or_path: {name}}}",
         )

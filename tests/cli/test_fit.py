@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoTokenizer
@@ -211,3 +212,18 @@ def test_fit_from_python(work):
     names = {}
     exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny())), names)
     assert names["run"].step == 2 and (names["run"].result / "adapter_model.safetensors").exists()
+
+
+def test_a_model_that_does_not_fit_gets_a_short_error(work, monkeypatch):
+    def too_large(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr("ltune.model.network.load_base", too_large)
+    assert "Out of memory. Set model.quantization" in work.fit_error()
+
+
+def test_mps_is_never_chosen(work, monkeypatch):
+    monkeypatch.setattr("lightning.pytorch.accelerators.MPSAccelerator.is_available", staticmethod(lambda: True))
+    monkeypatch.setattr("lightning.fabric.accelerators.MPSAccelerator.is_available", staticmethod(lambda: True))
+    assert column(work.fit({"trainer.accelerator": "auto", "trainer.devices": 1}), "step") == [1, 2, 3]
+    assert "CUDA GPUs and on CPUs" in work.fit_error({"trainer.accelerator": "mps"}, name="mps")

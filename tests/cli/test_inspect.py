@@ -4,6 +4,8 @@ import json
 import shutil
 from pathlib import Path
 
+import pytest
+
 from tests.support.models import tiny
 from tests.support.runs import assert_same_run, chat, column, jsonl, sums
 
@@ -54,3 +56,29 @@ def test_a_shared_system_prompt_shows_as_saved(work):
 def test_a_stream_is_inspected_by_its_start(work):
     options = {"data.streaming": True, "trainer.max_steps": 50}
     assert (work.inspect(options)["steps"], work.inspect(options)["kept"]) == (50, 10)
+
+
+def test_it_takes_what_fit_prints_but_no_checkpoint(work):
+    with pytest.raises(SystemExit, match="0"):
+        work.ltune("fit", "--config", work.config(), "--print_config")
+    printed = work.write("printed.yaml", work.stdout)
+    assert json.loads(work.ltune("inspect", "--config", printed, "--json"))["kept"] == 10
+    assert "Remove --ckpt_path" in work.refused("inspect", "--config", printed, "--ckpt_path", "last")
+
+
+@pytest.mark.parametrize(
+    ("limits", "steps"),
+    [({}, 3), ({"max_steps": 7}, 7), ({"max_steps": 7, "max_epochs": 2}, 6), ({"max_steps": 2, "max_epochs": -1}, 2)],
+)
+def test_steps_follow_the_trainers_limits(work, limits, steps):
+    options = {f"trainer.{name}": value for name, value in limits.items()}
+    assert work.inspect(options)["steps"] == len(column(work.fit(options), "step")) == steps
+
+
+def test_a_run_without_an_end_is_refused(work):
+    assert "needs an end" in work.refused("inspect", "--config", work.config({"trainer.max_epochs": -1}))
+
+
+def test_ddp_needs_a_second_copy_of_the_gradients(work):
+    one, two = (work.inspect({"trainer.devices": n})["memory"]["optimizer"] for n in (1, 2))
+    assert two / one == pytest.approx(16 / 12)

@@ -178,3 +178,14 @@ def test_chats_that_are_labelled_as_bad_are_not_trained_on_unasked(work):
         shown(work, *rows)
     assert len(shown(work, rows[0], rows[0] | {"label": 0})) == 2
     assert len(shown(work, *rows, **{"data.columns": {"messages": "messages"}})) == 2
+
+
+def test_a_context_that_few_rows_have_is_not_lost(work):
+    rows = [{"question": "Q", "answer": "A"}] * 9 + [{"question": "Q", "context": "C", "answer": "A"}]
+    with pytest.raises(UserError, match="the column context would be ignored"):
+        work.data({"data.train": work.write("a.jsonl", rows)}).prepare_data()
+
+
+def test_rows_inside_a_wrapper_object_are_not_taken_for_one_row(work):
+    with pytest.raises(UserError, match="rows inside data"):
+        work.data({"data.train": work.write("a.json", [{"data": [{"q": "Q", "a": "A"}] * 3}])}).prepare_data()

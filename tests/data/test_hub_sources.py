@@ -49,6 +49,7 @@ def test_a_streamed_dataset_trains_beside_a_file(work, name):
     assert column(
         work.fit(options | {"data.val": {"path": name, "subset": "large"}, "trainer.max_steps": 2}), "step"
     ) == [1, 2]
+    assert "Set checkpoint.every to a number" in work.stderr
     assert "needs trainer.max_steps" in work.fit_error(options, name="endless")
 
 
@@ -80,3 +81,24 @@ def test_an_unreachable_hub_says_so(work, monkeypatch):
     monkeypatch.setattr("time.sleep", lambda _: None)
     with pytest.raises(UserError, match="cannot be reached"):
         work.data({"data.train": "team/far"}).prepare_data()
+
+
+def test_a_cached_copy_of_another_revision_is_pointed_out(work, hub, name, monkeypatch, caplog):
+    def rows(revision):
+        caplog.clear()
+        return len(work.data({"data.train": {"path": name, "subset": "small", "revision": revision}}).train_set)
+
+    assert (rows("old"), rows("main")) == (2, 3) and "may not be" not in caplog.text
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    assert rows("main") == 3 and "may not be" not in caplog.text
+    assert rows("old") == 3 and "may not be the revision old" in caplog.text
+
+
+def test_a_stream_that_breaks_says_so(work, hub, name, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    data = work.data({"data.train": {"path": name, "subset": "small"}, "data.streaming": True})
+    data.readers("train")
+    hub.failing = ("small.jsonl",)
+    with pytest.raises(UserError, match=r"Reading .* failed: .*HTTP 503"):
+        data.prepare_data()

@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
+from lightning.pytorch.strategies import Strategy
 from safetensors.torch import load_file
 
 import ltune
@@ -341,3 +342,9 @@ def test_on_cuda_a_run_learns(work, options):
         work.fit(options | {"trainer.accelerator": "gpu", "trainer.devices": 1, "trainer.max_epochs": 8}), "train/loss"
     )
     assert sum(losses[-3:]) < 0.8 * sum(losses[:3])
+
+
+def test_weights_load_outside_lightnings_default_device(work, monkeypatch):
+    """Under a GPU as torch's default device, every weight would be made there before it is quantized."""
+    monkeypatch.setattr(Strategy, "tensor_init_context", lambda *_, **__: torch.device("meta"))
+    assert column(work.fit(), "step") == [1, 2, 3]

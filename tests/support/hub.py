@@ -30,6 +30,8 @@ class Hub:
 
     def reset(self):
         self.repos, self.refuses_commits = {}, False
+        self.failing = ()
+        """Paths that end in one of these get a server error."""
 
     def add(self, name, files, revision="main", **options):
         self.repos[name, revision] = Repo(files, **options)
@@ -63,6 +65,8 @@ class _Handler(BaseHTTPRequestHandler):
         hub, path = self.server.hub, unquote(urlsplit(self.path).path)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         signed_in = self.headers.get("Authorization") == f"Bearer {TOKEN}"
+        if path.endswith(hub.failing):
+            return self.reply({}, 503)
         if path == "/api/validate-yaml":
             return self.reply({})
         if path == "/api/repos/create":
@@ -110,8 +114,11 @@ class _Handler(BaseHTTPRequestHandler):
         if action == "commit":
             if self.server.hub.refuses_commits:
                 return self.reply({"error": "Storage quota exceeded"}, 400)
-            added = (line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file")
-            repo.files |= {value["path"]: base64.b64decode(value["content"]) for value in added}
+            for line in map(json.loads, body.splitlines()):
+                if line["key"] == "file":
+                    repo.files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                elif line["key"] == "deletedFile":
+                    del repo.files[line["value"]["path"]]
             return self.reply(
                 {"commitOid": repo.commit, "commitUrl": f"{self.server.hub.url}/{name}/commit/{repo.commit}"}
             )

@@ -56,10 +56,7 @@ def main(command: str, arguments: list[str]) -> None:
         question: Message = {"role": "user", "content": text}
         try:
             answer = complete(
-                network,
-                prompt_ids(run, [*history, question], system=options.system),
-                sampling,
-                _Streamer(run),
+                network, prompt_ids(run, [*history, question], system=options.system), sampling, _Streamer(run)
             )
         except UserError as error:
             log.warning(f"{error} /clear starts afresh.")

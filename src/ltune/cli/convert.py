@@ -17,7 +17,11 @@ log = logging.getLogger(__name__)
 
 
 def _base_of(name: str, revision: str) -> str | None:
-    path = find_file(name, "adapter_config.json", revision, None)
+    try:
+        path = find_file(name, "adapter_config.json", revision, None)
+    except UserError:
+        log.warning(f"The Hub did not answer, so {name} is taken for a model, not an adapter.")
+        return None
     return json.loads(path.read_text(encoding="utf-8"))["base_model_name_or_path"] if path else None
 
 

@@ -28,18 +28,16 @@ def main(command: str, arguments: list[str]) -> None:
     parser.add_argument("--gguf_type", choices=["f16", "q8_0"], default="f16", help="Default: f16.")
     parser.add_argument("--llama_cpp", type=Path, help="A llama.cpp checkout whose converter writes the GGUF file.")
     parser.add_argument(
-        "--push",
-        action="store_true",
-        help="Push to export.repo_id. Without --format: what is already exported.",
+        "--push", action="store_true", help="Push to export.repo_id. Without --format: what is already exported."
     )
     parser.add_argument("--repo_id", help="Push to this Hub repository instead.")
     options = parser.parse_args(arguments)
 
     run, pushing = Run(options.run), options.push or options.repo_id
-    require(
-        options.format or pushing,
-        "Say what to do: --format merged, --format gguf, --format adapter or --push.",
-    )
+    require(options.format or pushing, "Say what to do: --format merged, --format gguf, --format adapter or --push.")
+    shaping = ("overwrite", "base", "gguf_type", "llama_cpp")
+    given = [f"--{name}" for name in shaping if getattr(options, name) != parser.get_default(name)]
+    require(options.format or not given, f"{' and '.join(given)} would do nothing without --format. Add it.")
     target = replace(run.written.export, repo_id=options.repo_id or run.written.export.repo_id)
     if pushing:
         require(target.repo_id, "The run has no export.repo_id. Give --repo_id.")

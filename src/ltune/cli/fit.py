@@ -55,10 +55,7 @@ def _outcome(run: Run) -> str:
         for key in ("prompt", "expected", "before", "after")
         if key in preview
     ]
-    places = [
-        [run.result.name.capitalize(), f"{run.result} (step {run.step})"],
-        ["Report", str(run.folder.report)],
-    ]
+    places = [[run.result.name.capitalize(), f"{run.result} (step {run.step})"], ["Report", str(run.folder.report)]]
     parts = [as_text(validation_table(run)), "\n".join(answers), as_text(places)]
     return "\n" + "\n\n".join(filter(None, parts))
 

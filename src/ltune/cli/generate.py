@@ -38,13 +38,10 @@ def main(command: str, arguments: list[str]) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", help="One prompt.")
     source.add_argument(
-        "--input",
-        help="A file of prompts: lines of text, or rows in the run's shape, with or without answers.",
+        "--input", help="A file of prompts: lines of text, or rows in the run's shape, with or without answers."
     )
     parser.add_argument(
-        "--output",
-        type=Path,
-        help="Where the answers to --input go, as JSON lines. Default: standard output.",
+        "--output", type=Path, help="Where the answers to --input go, as JSON lines. Default: standard output."
     )
     add_model_options(parser)
     options = parser.parse_args(arguments)
@@ -54,7 +51,6 @@ def main(command: str, arguments: list[str]) -> None:
         not options.output or options.output.resolve() != Path(options.input).resolve(),
         "--output would replace --input.",
     )
-
     require(
         not options.output or not options.output.is_dir(),
         f"--output needs a file name, and {options.output} is a folder.",
@@ -71,12 +67,7 @@ def main(command: str, arguments: list[str]) -> None:
     answers = dict(iter(progress_bar("Answering", len(rows), "row", iterable=stream, leave=False)))
     lines = [
         json.dumps(
-            {
-                "line": row.line,
-                "prompt": row.text,
-                "response": decode(answers[n].ids),
-                "stopped": answers[n].stopped,
-            },
+            {"line": row.line, "prompt": row.text, "response": decode(answers[n].ids), "stopped": answers[n].stopped},
             ensure_ascii=False,
         )
         for n, row in enumerate(rows)

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from argparse import SUPPRESS
 from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
@@ -14,6 +15,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 from ltune.cli.parser import ConfigCLI
 from ltune.config import Config
 from ltune.config.files import with_absolute_paths
+from ltune.config.length import count_steps
 from ltune.data.module import DataModule
 from ltune.data.rows import listing
 from ltune.data.summary import Summary, spans, summarize
@@ -36,50 +38,36 @@ class InspectCLI(ConfigCLI):
         parser.add_argument("--dump", type=str | None, help="Write the training sequences to this file, as JSON lines.")
         parser.add_argument("--samples", type=int, default=2, help="How many rows of each source to show.")
         parser.add_argument("--gpu_memory", type=float | None, help="Estimate memory for a GPU of this many GiB.")
-        parser.add_argument("--ckpt_path", type=str | None, help="Accepted so that fit's command line works here.")
+        parser.add_argument("--ckpt_path", type=str | None, help=SUPPRESS)  # `fit --print_config` writes this key
 
 
 def _bounded(config: Config) -> Config:
     """A stream may have no end, so its first rows stand for it."""
-    return (
-        replace(
-            config,
-            data=replace(config.data, max_train_examples=config.data.max_train_examples or _STREAM_ROWS),
-        )
-        if config.data.streaming
-        else config
-    )
+    if not config.data.streaming or config.data.max_train_examples:
+        return config
+    return replace(config, data=replace(config.data, max_train_examples=_STREAM_ROWS))
 
 
 def _steps(summary: Summary, trainer: dict[str, Any], streaming: bool) -> int:
-    limit, max_steps, epochs = trainer["limit_train_batches"], trainer["max_steps"], trainer["max_epochs"]
-    require(
-        not streaming or max_steps >= 0,
-        "data.streaming needs trainer.max_steps: a stream's length is unknown.",
-    )
-    per_epoch = summary.steps_per_epoch
+    length, limit = summary.steps_per_epoch, trainer["limit_train_batches"]
     if limit is not None:
-        per_epoch = min(limit, per_epoch) if isinstance(limit, int) else int(limit * per_epoch)
-    if max_steps < 0:
-        return per_epoch * (1 if epochs is None else epochs)
-    return max_steps if streaming or epochs in (None, -1) else min(max_steps, per_epoch * epochs)
+        length = min(limit, length) if isinstance(limit, int) else int(limit * length)
+    return count_steps(trainer["max_steps"], trainer["max_epochs"], None if streaming else length)
+
+
+def _ranks(trainer: dict[str, Any]) -> int:
+    """`auto` counts as one device, which needs the most memory."""
+    devices = trainer["devices"]
+    per_node = len(devices) if isinstance(devices, list) else int(devices) if str(devices).isdigit() else 1
+    return trainer["num_nodes"] * per_node
 
 
 def _dump(data: DataModule, path: Path) -> None:
     with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
         for example in data.train_set:
             for s in example:
-                file.write(
-                    json.dumps(
-                        {
-                            "source": s.source,
-                            "line": s.line,
-                            "input_ids": s.ids.tolist(),
-                            "labels": s.labels.tolist(),
-                        }
-                    )
-                    + "\n"
-                )
+                row = {"source": s.source, "line": s.line, "input_ids": s.ids.tolist(), "labels": s.labels.tolist()}
+                file.write(json.dumps(row) + "\n")
 
 
 def _marked(sequence: Sequence, data: DataModule, colour: bool) -> str:
@@ -107,11 +95,7 @@ def _histogram(lengths: Any) -> str:
     counts = np.bincount((lengths - lengths.min()) // width)
     starts = int(lengths.min()) + width * np.arange(len(counts))
     rows = [
-        [
-            f"{start:>6,} to {start + width - 1:,}",
-            f"{count:,}",
-            "#" * -(-40 * int(count) // int(counts.max())),
-        ]
+        [f"{start:>6,} to {start + width - 1:,}", f"{count:,}", "#" * -(-40 * int(count) // int(counts.max()))]
         for start, count in zip(starts, counts, strict=True)
     ]
     return as_text([["Tokens", "Rows", ""], *rows])
@@ -122,10 +106,7 @@ def _report(data: DataModule, summary: Summary, steps: int, memory: Estimate, sa
         [s.path, f"{s.read:,}", f"{s.kept:,}", f"{s.tokens:,}", listing(s.dropped) or "-"] for s in summary.sources
     ]
     checks = [
-        [
-            "Truncated answers",
-            f"{summary.truncated_answers:,} ({summary.cut_trained_tokens:,} trained tokens cut)",
-        ],
+        ["Truncated answers", f"{summary.truncated_answers:,} ({summary.cut_trained_tokens:,} trained tokens cut)"],
         ["Duplicate rows", f"{summary.duplicates:,}"],
         ["Validation rows also in training", f"{summary.val_in_train:,}"],
         ["Steps in all", f"{steps:,}"],
@@ -147,6 +128,7 @@ def _report(data: DataModule, summary: Summary, steps: int, memory: Estimate, sa
 def main(command: str, arguments: list[str]) -> None:
     cli = InspectCLI(arguments, run=False, prog="ltune inspect")
     options, trainer = cli.values, cli.trainer_options
+    require(not options.ckpt_path, "inspect describes a run from its start. Remove --ckpt_path.")
     require(options.gpu_memory is None or options.gpu_memory > 0, "--gpu_memory must be above 0.")
     require(trainer["accumulate_grad_batches"] >= 1, "trainer.accumulate_grad_batches must be at least 1.")
     require(
@@ -156,10 +138,6 @@ def main(command: str, arguments: list[str]) -> None:
     data = DataModule(_bounded(with_absolute_paths(cli.settings)))
     summary = summarize(data, trainer["accumulate_grad_batches"])
     steps = _steps(summary, trainer, data.config.data.streaming)
-    devices = trainer["devices"]
-    ranks = trainer["num_nodes"] * (
-        len(devices) if isinstance(devices, list) else int(devices) if str(devices).isdigit() else 1
-    )
     memory = estimate(
         data.config,
         data.vocabulary,
@@ -167,7 +145,7 @@ def main(command: str, arguments: list[str]) -> None:
         data.longest,
         device_kind(trainer["accelerator"]),
         trainer["precision"],
-        ranks,
+        _ranks(trainer),
         trainer["strategy"] == "fsdp",
         options.gpu_memory and int(options.gpu_memory * 2**30),
     )

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import NoReturn
 
 from ltune import __version__
-from ltune.errors import Stopped, UserError, did_you_mean, require
+from ltune.errors import Stopped, UserError, did_you_mean, is_out_of_memory, require
 from ltune.run import ranks
 
 COMMANDS = {
@@ -23,6 +23,11 @@ COMMANDS = {
     "chat": "Talk to a run's model",
     "export": "Write a run's model as a merged folder or a GGUF file, or push it to the Hub",
 }
+_FIT_REMEDY = (
+    "Set model.quantization to nf4, lower data.cutoff_len or data.micro_batch_tokens, or shard the model with "
+    "trainer.strategy: fsdp. `ltune inspect` estimates what a config needs."
+)
+_RUN_REMEDY = "Close what else uses the memory. On a GPU, setting CUDA_VISIBLE_DEVICES to nothing uses the CPU instead."
 
 
 def _usage() -> str:
@@ -46,7 +51,12 @@ def run(arguments: list[str]) -> None:
         from ltune.cli.console import configure_logging
 
         configure_logging()
-        command.main(name, rest)
+        try:
+            command.main(name, rest)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise UserError(f"Out of memory. {_FIT_REMEDY if name in ('fit', 'validate') else _RUN_REMEDY}") from None
 
 
 def _stop(number: int, _: FrameType | None) -> NoReturn:

@@ -82,10 +82,7 @@ def _nested_help() -> str:
         if name.startswith(("model.quantization.", "model.lora.", "model.adapter.")):
             default = "required" if key.default is MISSING else f"default: {dump_yaml([key.default])[2:].strip()}"
             text = f"{key.help} ({describe(key.type)}; {default})"
-            lines += [
-                f"  --{name}",
-                textwrap.fill(text, 100, initial_indent=" " * 24, subsequent_indent=" " * 24),
-            ]
+            lines += [f"  --{name}", textwrap.fill(text, 100, initial_indent=" " * 24, subsequent_indent=" " * 24)]
     return "\n".join(lines)
 
 
@@ -131,9 +128,8 @@ class ConfigCLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", module="lightning|jsonargparse"
-            )  # Lightning calls what jsonargparse has deprecated
+            # Lightning calls what jsonargparse has deprecated.
+            warnings.filterwarnings("ignore", module="lightning|jsonargparse")
             self.config = parser.parse_args(_checked(self._arguments, set(self.flags)))
         self.command_parser = self._parser(self.config.get("subcommand"))
         self.values: Namespace = self.config.get(str(self.config.get("subcommand")), self.config)

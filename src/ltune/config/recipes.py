@@ -42,6 +42,10 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "flame": {"model.from_scratch": True, "tokenizer.name_or_path": "mistralai/Mistral-7B-v0.1", "data.packing": True},
     "form": {"data.train_on": "all"},
 }
+_SECTION_ORDER = (
+    *("output_dir", "seed_everything", "objective", "model", "tokenizer"),
+    *("data", "optimizer", "checkpoint", "export", "trainer"),
+)
 _LOGGERS = {"tensorboard": "TensorBoardLogger", "wandb": "WandbLogger"}
 _OLDER_NAMES = (
     *("overwrite_output_dir", "logging_dir", "group_by_length", "save_safetensors", "no_cuda", "dispatch_batches"),
@@ -92,22 +96,12 @@ class Conversion:
         self._data()
         self._updates(devices)
         self._outputs()
-        order = (
-            "output_dir",
-            "seed_everything",
-            "objective",
-            "model",
-            "tokenizer",
-            "data",
-            "optimizer",
-            "checkpoint",
-            "export",
-            "trainer",
-        )
-        self.config = nest(dict(sorted(self._keys.items(), key=lambda item: order.index(item[0].partition(".")[0]))))
+        ordered = sorted(self._keys, key=lambda key: _SECTION_ORDER.index(key.partition(".")[0]))
+        self.config = nest({key: self._keys[key] for key in ordered})
 
     def _drop(self, prefix: str, reason: str) -> None:
-        self._keys = {key: value for key, value in self._keys.items() if not key.startswith(prefix)}
+        for key in [key for key in self._keys if key.startswith(prefix)]:
+            del self._keys[key]
         self.left_out |= {
             n: reason for n in self._given if n in OPTIONS and OPTIONS[n].convert and OPTIONS[n].key.startswith(prefix)
         }
@@ -203,14 +197,12 @@ class Conversion:
             keys["optimizer.betas"] = [recipe.get("adam_beta1", 0.9), recipe.get("adam_beta2", 0.999)]
         if keys.get("optimizer.name") in ("sgd", "adafactor", "lion_8bit"):
             self._drop("optimizer.eps", "the optimizer has none")
-            if keys["optimizer.name"] != "lion_8bit" and self._keys.pop("optimizer.betas", None):
+            if keys["optimizer.name"] != "lion_8bit" and keys.pop("optimizer.betas", None):
                 self.left_out["adam_beta1, adam_beta2"] = "the optimizer has none"
-            keys = self._keys
         if warmup := recipe.get("warmup_steps"):
             keys["optimizer.warmup_ratio" if warmup < 1 else "optimizer.warmup_steps"] = warmup
         if keys["optimizer.schedule"] == "constant":  # there, it ignores warm-up
             self._drop("optimizer.warmup", "a constant schedule has no warm-up there")
-            keys = self._keys
             keys["optimizer.warmup_ratio"] = 0.0
         steps, epochs = recipe.get("max_steps", recipe.get("max_steps_id", -1)), recipe["num_train_epochs"]
         require(

@@ -44,17 +44,13 @@ class OptimizerConfig:
             0 <= self.warmup_ratio <= 1,
             "optimizer.warmup_ratio must be from 0 to 1. For a count, use optimizer.warmup_steps.",
         )
-        require(
-            self.lora_plus_ratio is None or self.lora_plus_ratio > 0,
-            "optimizer.lora_plus_ratio must be above 0.",
-        )
+        require(self.lora_plus_ratio is None or self.lora_plus_ratio > 0, "optimizer.lora_plus_ratio must be above 0.")
         require(
             self.name not in ("sgd", "adafactor") or tuple(self.betas) == OptimizerConfig.betas,
             f"{self.name} has no betas. Remove optimizer.betas.",
         )
         require(
-            "adam" in self.name or self.eps == OptimizerConfig.eps,
-            f"{self.name} takes no eps. Remove optimizer.eps.",
+            "adam" in self.name or self.eps == OptimizerConfig.eps, f"{self.name} takes no eps. Remove optimizer.eps."
         )
 
 

@@ -264,6 +264,11 @@ def _guess(source: str, rows: list[dict[str, Any]], names: dict[str, str]) -> tu
                     },
                 )
         return "text", {"text": text}
+    for name, value in rows[0].items() if len(rows) == 1 else ():
+        require(
+            not (isinstance(value, list) and len(value) > 1 and all(isinstance(item, dict) for item in value)),
+            f"{source} is one object, with its rows inside {name}. Save that list as a file of its own.",
+        )
     found = _text_columns(rows[0]) or ["A"]
     prompt = next((name for name in found if any(name.lower().endswith(p) for p, _ in _PAIRS)), found[0])
     response = next((name for name in found if any(name.lower().endswith(r) for _, r in _PAIRS)), found[-1])
@@ -276,12 +281,13 @@ def _guess(source: str, rows: list[dict[str, Any]], names: dict[str, str]) -> tu
 
 def detect_shape(source: str, rows: list[dict[str, Any]], columns: dict[str, str] | None, objective: str) -> Shape:
     """The shape of a table, from its first sound rows. It never guesses between two readings."""
-    # Columns that few rows have are left to fail row by row, rather than decide for the whole table.
+    # Columns that few rows have are left to fail row by row, rather than decide for the whole table. A context
+    # would not fail: it would go missing from its prompt.
     everything = {column_key(name): name for row in rows for name in row}
     names = {
         key: name
         for key, name in everything.items()
-        if name in rows[0] or sum(_cell(row, name) is not _MISSING for row in rows) * 2 >= len(rows)
+        if name in rows[0] or key == "context" or sum(_cell(row, name) is not _MISSING for row in rows) * 2 >= len(rows)
     }
     present = f"Its columns are: {', '.join(everything.values())}."
     if objective == "llama2vec":

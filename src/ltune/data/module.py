@@ -1,5 +1,6 @@
 """The LightningDataModule. One batch is one update: a `Step`, the same on every rank."""
 
+import logging
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, Literal
@@ -9,6 +10,7 @@ import xxhash
 from lightning import LightningDataModule
 
 from ltune.config import Config
+from ltune.config.length import count_steps
 from ltune.data.cache import Store
 from ltune.data.corpus import Corpus
 from ltune.data.encode import Encoder
@@ -17,7 +19,9 @@ from ltune.data.packing import Examples, Packed
 from ltune.data.reader import Reader
 from ltune.data.stream import Stream
 from ltune.errors import require
-from ltune.types import Position, Step, Vocabulary
+from ltune.types import Example, Position, Step, Vocabulary
+
+log = logging.getLogger(__name__)
 
 _PACKING_BLOCK = 4096
 
@@ -46,10 +50,14 @@ class DataModule(LightningDataModule):
         return Encoder(self.config)
 
     @cached_property
+    def _shapes(self) -> set[str]:
+        return {reader.shape(n).name for reader in self.readers("train") for n in range(len(reader.tables))}
+
+    @cached_property
     def is_chat(self) -> bool:
         """Whether the training data may hold conversations, rather than plain text alone."""
-        shapes = {reader.shape(n).name for reader in self.readers("train") for n in range(len(reader.tables))}
-        return not shapes <= {"text", "llama2vec"} and not (shapes == {"tokenized"} and self.config.model.from_scratch)
+        is_pretraining = self._shapes == {"tokenized"} and self.config.model.from_scratch
+        return not self._shapes <= {"text", "llama2vec"} and not is_pretraining
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -85,11 +93,11 @@ class DataModule(LightningDataModule):
         corpus.require_examples("data.val")
         return self._checked(corpus.cap(data.max_val_examples, "max_val_examples", self.config))
 
+    def _longest(self, corpus: Corpus) -> int:
+        return min(int(corpus.column("longest").max()), self.config.data.cutoff_len)
+
     def _checked(self, corpus: Corpus) -> Corpus:
-        longest, limit = (
-            min(int(corpus.column("longest").max()), self.config.data.cutoff_len),
-            self.encoder.max_positions,
-        )
+        longest, limit = self._longest(corpus), self.encoder.max_positions
         require(
             not limit or longest <= limit,
             f"The data has sequences of {longest} tokens, and the model has {limit} positions. "
@@ -97,7 +105,7 @@ class DataModule(LightningDataModule):
         )
         return corpus
 
-    def _rows(self, corpus: Corpus, shuffle: bool) -> Examples:
+    def _examples(self, corpus: Corpus, shuffle: bool) -> Examples:
         """What a batch counts. Packing happens once, so that every epoch has the same number of steps."""
         if not self.config.data.packing:
             return corpus
@@ -107,8 +115,8 @@ class DataModule(LightningDataModule):
         return Packed(corpus, tokens, longest, order, self.config.data.cutoff_len, _PACKING_BLOCK)
 
     @cached_property
-    def train_rows(self) -> Examples:
-        return self._rows(self.train_set, self.config.data.shuffle)
+    def train_examples(self) -> Examples:
+        return self._examples(self.train_set, self.config.data.shuffle)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -124,20 +132,20 @@ class DataModule(LightningDataModule):
     @cached_property
     def longest(self) -> int:
         """The length of the longest sequence that the model will get."""
-        data = self.config.data
-        if data.streaming:
-            return data.cutoff_len
-        sets = [corpus for corpus in (self.train_set, self.val_set) if corpus]
-        return min(max(int(corpus.column("longest").max()) for corpus in sets), data.cutoff_len)
+        if self.config.data.streaming:
+            return self.config.data.cutoff_len
+        return max(self._longest(corpus) for corpus in (self.train_set, self.val_set) if corpus)
 
     def prepare_data(self) -> None:
         """Find every fault that can be found before the weights load, and fill the cache."""
-        self.readers("train"), self.readers("val")
+        _ = self.readers("train"), self.readers("val")
         require(
             self.is_chat or not self.config.data.system_prompt,
             "data.system_prompt is set, but the data is plain text. Remove it, "
             "or map the rows to prompts with data.columns.",
         )
+        if self._shapes == {"tokenized"} and self.config.data.system_prompt:
+            log.warning("The data is tokenized already, so data.system_prompt is added only when the run generates.")
         _ = self.vocabulary, self.val_set
         if not self.config.data.streaming:
             _ = self.train_set
@@ -147,40 +155,33 @@ class DataModule(LightningDataModule):
             not limit or self.config.data.cutoff_len <= limit,
             f"The model has {limit} positions, and a stream may hold longer rows. Set data.cutoff_len to {limit}.",
         )
-        _ = self.first_step
+        _ = self.first_example
 
     @cached_property
-    def first_step(self) -> Step:
-        """A stream's first example. Reading it checks the first block."""
-        return next(self.stream.steps(Position(), 1))
+    def first_example(self) -> Example:
+        """Of a stream. Reading it checks the first block."""
+        return next(self.stream.steps(Position(), 1)).examples[0]
 
     def epochs(self, accumulate_grad_batches: int = 1) -> Epochs:
         data = self.config.data
         seed = self.config.data_seed if data.shuffle else None
-        return Epochs(self.train_rows, data.global_batch_size * accumulate_grad_batches, seed)
+        return Epochs(self.train_examples, data.global_batch_size * accumulate_grad_batches, seed)
 
     def run_tokens(self, max_steps: int, max_epochs: int | None, accumulate_grad_batches: int) -> float:
         """About how many tokens a run reads. For a stream, at most this many."""
         data = self.config.data
-        examples = max_steps * data.global_batch_size * accumulate_grad_batches
         if data.streaming:
-            return examples * data.cutoff_len
-        epochs = examples / len(self.train_rows) if max_steps >= 0 else max_epochs or 1
-        return epochs * int(self.train_set.column("tokens").sum())
+            rows = count_steps(max_steps, max_epochs, None) * data.global_batch_size * accumulate_grad_batches
+            return rows * data.cutoff_len
+        length = len(self.epochs(accumulate_grad_batches))
+        return count_steps(max_steps, max_epochs, length) / length * int(self.train_set.column("tokens").sum())
 
     def train_dataloader(self) -> "_Loader":
-        assert self.trainer
-        if self.config.data.streaming:
-            require(
-                self.trainer.max_steps >= 0,
-                "data.streaming needs trainer.max_steps: a stream's length is unknown.",
-            )
-            return _Loader(self)
-        return _SizedLoader(self)
+        return _Loader(self) if self.config.data.streaming else _SizedLoader(self)
 
     def val_steps(self, size: int) -> Epochs:
         assert self.val_set
-        return Epochs(self._rows(self.val_set, shuffle=False), size, seed=None)
+        return Epochs(self._examples(self.val_set, shuffle=False), size, seed=None)
 
     def val_dataloader(self) -> Epochs | list[Epochs]:
         return self.val_steps(self.config.data.global_batch_size) if self.val_set else []

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import xxhash
+from httpx2 import HTTPError
+from huggingface_hub import try_to_load_from_cache
 
 from ltune.config import Source
 from ltune.data.csv_files import read_csv
@@ -109,7 +111,10 @@ class DatasetTable:
         self.name, self._dataset = name, dataset.with_format(None)
 
     def rows(self) -> Iterator[Row]:
-        return _arrow_rows(self._dataset)
+        try:
+            yield from _arrow_rows(self._dataset)
+        except (OSError, HTTPError) as error:
+            raise UserError(f"Reading {self.name} failed: {explain(error)}") from error
 
     @property
     def size(self) -> int | None:
@@ -151,6 +156,18 @@ def _open_saved(source: Source, part: str) -> Table:
     return DatasetTable(source.path, dataset)
 
 
+def _warn_of_another_revision(source: Source, splits: Any, cache_dir: str | None) -> None:
+    """Without the Hub, the library takes its newest copy, whatever the revision. A copy's folder is named by commit."""
+    card = try_to_load_from_cache(source.path, "README.md", cache_dir, source.revision, "dataset")
+    wanted = Path(card).parent.name if isinstance(card, str) else str(source.revision)
+    commits = {Path(file["filename"]).parent.name for files in splits.cache_files.values() for file in files}
+    if not all(commit.startswith(wanted) for commit in commits):
+        log.warning(
+            f"{source.path} was read at commit {min(commits)[:7]}, which may not be the revision {source.revision}. "
+            "Only the Hub can tell."
+        )
+
+
 def _open_hub(source: Source, part: str, streaming: bool, cache_dir: str | None) -> Table:
     import datasets
 
@@ -158,10 +175,12 @@ def _open_hub(source: Source, part: str, streaming: bool, cache_dir: str | None)
         splits = datasets.load_dataset(
             source.path, source.subset, revision=source.revision, streaming=streaming, cache_dir=cache_dir
         )
-    except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
+    except (OSError, ValueError, RuntimeError, HTTPError, datasets.exceptions.DatasetsError) as error:
         # The library's message about a wrong subset lists the right ones on its second line.
         advice = " ".join(str(error).splitlines()[:2]) if "onfig" in str(error) else explain(error)
         raise UserError(f"data.{part}: cannot load {source.path}: {advice}") from error
+    if source.revision and not streaming:
+        _warn_of_another_revision(source, splits, cache_dir)
     return _choose_split(source, splits, part)
 
 

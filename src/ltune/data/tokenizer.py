@@ -71,6 +71,10 @@ class Tokenizer:
         self.library: Any = library
 
         own = library.chat_template
+        if not own and not options.chat_template:
+            revision = arguments.get("revision", "main")
+            missed = find_file(name, "chat_template.jinja", revision, config.model.cache_dir)
+            require(not missed, f"{key}: the chat template of {name} did not load. Run the command again.")
         choice = options.chat_template or (None if own else "plain")
         if choice:
             library.chat_template = _template_source(choice)

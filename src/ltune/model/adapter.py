@@ -3,6 +3,7 @@
 import logging
 import re
 import warnings
+from pathlib import Path
 from typing import Any
 
 import peft
@@ -10,21 +11,16 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
+from transformers.utils import cached_file
 
 from ltune.config import LoraConfig, ModelConfig
-from ltune.errors import UserError, first_line, require
-from ltune.hub import fetching
+from ltune.errors import UserError, first_line, is_out_of_memory, require
+from ltune.hub import fetching, find_file
 from ltune.types import Vocabulary
 
 log = logging.getLogger(__name__)
 
-_PEFT_NAMES = {
-    "r": "r",
-    "alpha": "lora_alpha",
-    "bias": "bias",
-    "use_rslora": "use_rslora",
-    "use_dora": "use_dora",
-}
+_PEFT_NAMES = {"r": "r", "alpha": "lora_alpha", "bias": "bias", "use_rslora": "use_rslora", "use_dora": "use_dora"}
 
 
 def expert_weights(model: nn.Module) -> list[nn.Parameter]:
@@ -119,31 +115,38 @@ def _new_adapter(model: PreTrainedModel, options: ModelConfig, token_ids: list[i
         raise UserError(f"model.lora: {first_line(error)}") from None
 
 
+def _adapter_folder(options: ModelConfig) -> str:
+    """Given a Hub id, PEFT would ask the Hub again about files that are in the cache, with no retry."""
+    assert options.adapter
+    name, revision = options.adapter.name_or_path, options.adapter.revision
+    with fetching("model.adapter.name_or_path", name):
+        config = cached_file(name, "adapter_config.json", revision=revision, cache_dir=options.cache_dir)
+    weights = (find_file(name, f"adapter_model.{kind}", revision, options.cache_dir) for kind in ("safetensors", "bin"))
+    require(config and any(weights), f"model.adapter: {name} holds no adapter weights. Give a folder that PEFT saved.")
+    return str(Path(config).parent)
+
+
 def _adapter_config(options: ModelConfig) -> Any:
     assert options.adapter
     name = options.adapter.name_or_path
     with fetching("model.adapter.name_or_path", name):
-        config = peft.PeftConfig.from_pretrained(name, revision=options.adapter.revision, cache_dir=options.cache_dir)
+        config = peft.PeftConfig.from_pretrained(_adapter_folder(options))
     require(isinstance(config, peft.LoraConfig), f"model.adapter: {name} is not a LoRA adapter.")
     return config
 
 
 def load_adapter(model: PreTrainedModel, options: ModelConfig, config: Any = None) -> peft.PeftModel:
     assert options.adapter
-    name = options.adapter.name_or_path
+    name, folder = options.adapter.name_or_path, _adapter_folder(options)
     with fetching("model.adapter.name_or_path", name), warnings.catch_warnings():
         warnings.filterwarnings("error", "Found missing adapter keys")
         try:
             return peft.PeftModel.from_pretrained(
-                model,
-                name,
-                config=config or _adapter_config(options),
-                is_trainable=config is not None,
-                revision=options.adapter.revision,
-                cache_dir=options.cache_dir,
-                torch_device="cpu",
+                model, folder, config=config or _adapter_config(options), is_trainable=bool(config), torch_device="cpu"
             )
         except (RuntimeError, IndexError, UserWarning) as error:
+            if is_out_of_memory(error):
+                raise
             raise UserError(
                 f"model.adapter: {name} does not fit {options.name_or_path} ({first_line(error)[:100]}). "
                 "Name the base that it was trained on."

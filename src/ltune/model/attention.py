@@ -116,13 +116,7 @@ def _variable_length(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: flo
 
 
 def _by_segment(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    layout: Layout,
-    scale: float | None,
-    dropout: float,
-    softcap: float | None,
+    q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float | None, dropout: float, softcap: float | None
 ) -> Tensor:
     if layout.key_slots is not None:
         k, v = k.index_select(2, layout.key_slots), v.index_select(2, layout.key_slots)

@@ -12,6 +12,7 @@ from ltune.config import Config
 from ltune.hub import load_architecture
 from ltune.model import batches, memory
 from ltune.model.adapter import expert_warning
+from ltune.model.footprint import fit_memory, footprint
 from ltune.model.forest import plant
 from ltune.model.network import Network
 from ltune.model.precision import choose_dtype
@@ -59,10 +60,8 @@ def estimate(
     `gpu_bytes` stands in for a GPU that is not here.
     """
     if gpu_bytes:
-        device, precision = (
-            torch.device("cuda"),
-            precision or ("bf16-mixed" if config.model.dtype == "auto" else None),
-        )
+        device = torch.device("cuda")
+        precision = precision or ("bf16-mixed" if config.model.dtype == "auto" else None)
     dtype = choose_dtype(config.model.dtype, precision, device)
     runtime = _CUDA_CONTEXT if device.type == "cuda" else psutil.Process().memory_info().rss
     available = gpu_bytes or runtime + memory.free_memory(device) // (ranks if device.type == "cpu" else 1)
@@ -70,8 +69,8 @@ def estimate(
     skeleton = Network.load(config, vocabulary, torch.device("meta"), dtype)
     levers = frozenset(name for name, switch in asdict(config.model.speed).items() if switch)
     flatten, share = "flatten" in levers, {"flatten", "share_prefixes"} <= levers
-    needs = memory.footprint(skeleton, config, levers, device, ranks if sharded else 1)
-    budget, checkpointing = memory.fit_memory(config, needs, available - runtime - needs.weights, longest, device)
+    needs = footprint(skeleton, config, levers, device, ranks, sharded)
+    budget, checkpointing = fit_memory(config, needs, available - runtime - needs.weights, longest, device)
     sample = list(islice(steps, _SAMPLED_STEPS + 1))
     tokens = longest if len(sample) > _SAMPLED_STEPS else 0
     for step in sample:
@@ -93,15 +92,11 @@ def estimate(
     if device.type == "cpu" and not config.model.from_scratch:
         # While the model loads, its file is mapped and counts as resident, though the system can drop it.
         stored = load_architecture(config.model).dtype or torch.float32
-        mapped = stored.itemsize * sum(
-            p.numel() for p in skeleton.parameters() if not (config.model.lora and p.requires_grad)
-        )
         if stored != dtype or config.model.quantization:
-            parts["loading"] = max(mapped - parts["optimizer"] - parts["activations"], 0)
+            count = sum(p.numel() for p in skeleton.parameters() if not (config.model.lora and p.requires_grad))
+            parts["loading"] = max(stored.itemsize * count - parts["optimizer"] - parts["activations"], 0)
     if warning := expert_warning(skeleton, config.model):
         warnings.append(warning)
-    setting = (
-        f"{device.type}, {str(dtype).removeprefix('torch.')}, up to {tokens:,} tokens a pass"
-        + ", gradient checkpointing" * checkpointing
-    )
+    setting = f"{device.type}, {str(dtype).removeprefix('torch.')}, up to {tokens:,} tokens a pass"
+    setting += ", gradient checkpointing" if checkpointing else ""
     return Estimate(parts, available, setting, warnings)

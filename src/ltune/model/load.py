@@ -9,11 +9,13 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreT
 
 from ltune.config import ModelConfig
 from ltune.errors import require
-from ltune.hub import fetching, hub_options, load_architecture
+from ltune.hub import fetching, find_file, hub_options, load_architecture
 from ltune.model.adapter import load_adapter
 from ltune.model.heap import returning_large_blocks
 from ltune.model.quantized import adopt_layers, library_config, product_dtype
 from ltune.types import Vocabulary
+
+_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
 
 
 def _architecture(options: ModelConfig, vocabulary: Vocabulary) -> PreTrainedConfig:
@@ -54,17 +56,17 @@ def check_attention(options: ModelConfig, device: torch.device, dtype: torch.dty
 
 def _from_config(options: ModelConfig, vocabulary: Vocabulary, **arguments: Any) -> PreTrainedModel:
     architecture = _architecture(options, vocabulary)
-    if options.trust_remote_code and "AutoModelForCausalLM" in getattr(architecture, "auto_map", {}):
+    reference = getattr(architecture, "auto_map", {}).get("AutoModelForCausalLM")
+    if options.trust_remote_code and reference:
         # Once transformers has fetched and registered the class, it would hand this argument to the class itself.
         known = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(architecture), None)
         if known is None or known.__module__.startswith("transformers."):
-            arguments["code_revision"] = options.code_revision or options.revision
+            is_elsewhere = "--" in reference  # other/repository--module.Class
+            arguments["code_revision"] = options.code_revision or (None if is_elsewhere else options.revision)
     attention = _attention(options, architecture)
     with fetching("model.name_or_path", options.name_or_path):
         return AutoModelForCausalLM.from_config(
-            architecture,
-            trust_remote_code=options.trust_remote_code,
-            **{"attn_implementation": attention, **arguments},
+            architecture, trust_remote_code=options.trust_remote_code, **{"attn_implementation": attention, **arguments}
         )
 
 
@@ -89,6 +91,8 @@ def _grow_embeddings(model: PreTrainedModel, size: int) -> None:
 
 def _pretrained(options: ModelConfig, vocabulary: Vocabulary, **arguments: Any) -> PreTrainedModel:
     architecture = _architecture(options, vocabulary)
+    # If the Hub does not answer, this says so. transformers would report that the model has no weights.
+    any(find_file(options.name_or_path, name, options.revision, options.cache_dir) for name in _WEIGHT_FILES)
     with fetching("model.name_or_path", options.name_or_path), returning_large_blocks():
         model, report = AutoModelForCausalLM.from_pretrained(
             options.name_or_path,
@@ -103,8 +107,8 @@ def _pretrained(options: ModelConfig, vocabulary: Vocabulary, **arguments: Any) 
     require(
         not lacking,
         f"model.name_or_path: {options.name_or_path} has no fitting weights for {', '.join(lacking[:3])}, "
-        "which would stay "
-        "random. Check that it is a causal language model, and that model.config_name_or_path matches it.",
+        "which would stay random. Check that it is a causal language model, and that model.config_name_or_path "
+        "matches it.",
     )
     return model
 
@@ -128,10 +132,7 @@ def load_base(
             attention = model.config._attn_implementation
             del model
             model = AutoModelForCausalLM.from_pretrained(
-                folder,
-                attn_implementation=attention,
-                trust_remote_code=options.trust_remote_code,
-                **arguments,
+                folder, attn_implementation=attention, trust_remote_code=options.trust_remote_code, **arguments
             )
     else:
         model = _pretrained(options, vocabulary, **arguments)

@@ -119,11 +119,8 @@ class _CrossEntropy(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head, targets: Tensor, learning: bool
     ) -> tuple[Tensor, Tensor]:
         highest = torch.full(targets.shape, -torch.inf, device=hidden.device)
-        others, target_logits, guesses = (
-            torch.zeros_like(highest),
-            torch.zeros_like(highest),
-            torch.full_like(targets, -1),
-        )
+        others, target_logits = torch.zeros_like(highest), torch.zeros_like(highest)
+        guesses = torch.full_like(targets, -1)
         pull = torch.zeros_like(hidden, dtype=torch.float32)  # the other tokens' rows, weighted as `others` is
         for chunk in head.chunks(hidden):
             logits = head(hidden, chunk)

@@ -15,8 +15,10 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.utils import clip_grad_value_, clip_grads_with_norm_, get_total_norm
 
 from ltune.config import Config
-from ltune.errors import UserError, require
+from ltune.config.length import count_steps
+from ltune.errors import UserError, is_out_of_memory, require
 from ltune.model import batches, memory
+from ltune.model.footprint import fit_memory, footprint
 from ltune.model.network import Network
 from ltune.model.optim import build_optimizer, build_schedule
 from ltune.model.plan import Plan, circumstances
@@ -92,10 +94,10 @@ class Module(LightningModule):
             )
         work = self._tokens_for_each_rank(data) * skeleton.language_model.num_parameters()
         levers = choose_levers(self.network, config.model, work, strategy.reduce_boolean_decision)
-        needs = memory.footprint(skeleton, config, levers, device, strategy.world_size if sharded else 1)  # type: ignore[attr-defined]
+        needs = footprint(skeleton, config, levers, device, self.trainer.world_size, sharded)
         free = memory.free_memory(device) // (1 if device.type == "cuda" else self.trainer.num_devices)
         free = int(strategy.reduce(torch.tensor(free, device=device), reduce_op="min"))
-        self._adopt(Plan(levers, *memory.fit_memory(config, needs, free, data.longest, device)))
+        self._adopt(Plan(levers, *fit_memory(config, needs, free, data.longest, device)))
         self.scores = Scores(self.network.objective.weights)
         self.val_scores = Scores(self.network.objective.weights)
 
@@ -131,11 +133,8 @@ class Module(LightningModule):
     def total_steps(self) -> int:
         """The updates of the whole run."""
         trainer = self.trainer
-        limits = [trainer.max_steps] if trainer.max_steps >= 0 else []
-        if trainer.max_epochs not in (None, -1) and trainer.num_training_batches < math.inf:
-            limits.append(int(trainer.num_training_batches) * (trainer.max_epochs or 0))
-        require(limits, "The schedule needs an end. Set trainer.max_steps or trainer.max_epochs.")
-        return min(limits)
+        length = trainer.num_training_batches
+        return count_steps(trainer.max_steps, trainer.max_epochs, None if length == math.inf else int(length))
 
     def on_train_start(self) -> None:
         self._schedule = build_schedule(self.config.optimizer, self.total_steps)
@@ -218,7 +217,7 @@ class Module(LightningModule):
         return True
 
     def _shrink_plan(self, error: BaseException, batch: list[Sequence]) -> None:
-        if not memory.is_out_of_memory(error):
+        if not is_out_of_memory(error):
             raise error
         tokens = sum(len(sequence.ids) for sequence in batch)
         may_checkpoint = self.config.model.gradient_checkpointing == "auto" and self.training
@@ -302,11 +301,7 @@ class Module(LightningModule):
         return circumstances(self.config, self.network.device, self.network.dtype, strategy, self.trainer.world_size)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        facts = {
-            "format_version": FORMAT_VERSION,
-            "plan": self.plan.to_dict(),
-            "circumstances": self._circumstances(),
-        }
+        facts = {"format_version": FORMAT_VERSION, "plan": self.plan.to_dict(), "circumstances": self._circumstances()}
         checkpoint["ltune"] = checkpoint.get("ltune", {}) | facts
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:

@@ -109,17 +109,11 @@ class Network(nn.Module):
         with autocast(device, self.dtype):
             if "flatten" in self.levers:
                 forest = plant([sequence.ids for sequence in sequences], "share_prefixes" in self.levers)
-                ids, positions = (
-                    to_device(array[None], device, torch.long) for array in (forest.ids, forest.positions)
-                )
+                ids, positions = (to_device(row[None], device, torch.long) for row in (forest.ids, forest.positions))
                 kernel: attention.Kernel = "eager" if self._eager else "varlen" if "varlen" in self.levers else "sdpa"
                 with attention.attending(forest, device, kernel):
                     # With a mask given, transformers does not search the positions for packed sequences.
-                    inputs = {
-                        "input_ids": ids,
-                        "position_ids": positions,
-                        "attention_mask": torch.ones_like(ids),
-                    }
+                    inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids)}
                     slots, predictions = forest.slots, self._predict(inputs)
             else:
                 slots, inputs = self._pad(sequences)

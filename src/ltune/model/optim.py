@@ -42,7 +42,7 @@ def build_optimizer(options: OptimizerConfig, parameters: dict[str, nn.Parameter
         group["params"].append(parameter)
     adam: dict[str, Any] = {"betas": tuple(options.betas), "eps": options.eps}
     makers: dict[str, Callable[..., Optimizer]] = {
-        "adamw": partial(torch.optim.AdamW, fused=fused, **adam),
+        "adamw": partial(torch.optim.AdamW, fused=fused or None, **adam),  # False would turn `foreach` off too
         "adamw_8bit": partial(bnb.optim.AdamW8bit, **adam),
         "paged_adamw_8bit": partial(bnb.optim.PagedAdamW8bit, **adam),
         "paged_adamw_32bit": partial(bnb.optim.PagedAdamW32bit, **adam),
@@ -61,8 +61,8 @@ def build_schedule(options: OptimizerConfig, steps: int) -> Callable[[int], floa
     names = [kind.value for kind in transformers.SchedulerType if kind.value not in _NEED_A_METRIC]
     require(
         options.schedule in names,
-        "optimizer.schedule: "
-        f"{options.schedule} is not one of {', '.join(names)}.{did_you_mean(options.schedule, names)}",
+        f"optimizer.schedule: {options.schedule} is not one of {', '.join(names)}."
+        + did_you_mean(options.schedule, names),
     )
     name = "constant_with_warmup" if options.schedule == "constant" else options.schedule
     require(

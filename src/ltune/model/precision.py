@@ -23,8 +23,7 @@ def choose_dtype(dtype: str, precision: str | int | None, device: torch.device) 
     """The dtype of computation, from `model.dtype` and `trainer.precision`."""
     asked = _DTYPE_OF.get(str(precision).partition("-")[0])
     require(
-        asked or precision is None,
-        f"trainer.precision: {precision} is not supported. Use 32, bf16-mixed or 16-mixed.",
+        asked or precision is None, f"trainer.precision: {precision} is not supported. Use 32, bf16-mixed or 16-mixed."
     )
     if dtype == "auto":
         return asked or fast_dtype(device)

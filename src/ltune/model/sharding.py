@@ -15,10 +15,7 @@ from ltune.model.quantized import Linear4bit
 
 def check_shardable(config: Config, dtype: torch.dtype) -> None:
     def refuse(condition: object, what: str, instead: str) -> None:
-        require(
-            not condition,
-            f"trainer.strategy: fsdp cannot run {what}. Use {instead}, or trainer.strategy: ddp.",
-        )
+        require(not condition, f"trainer.strategy: fsdp cannot run {what}. Use {instead}, or trainer.strategy: ddp.")
 
     model, quantization = config.model, config.model.quantization
     refuse(dtype == torch.float16, "float16", "bfloat16")

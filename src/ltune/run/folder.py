@@ -106,8 +106,7 @@ class RunFolder:
                 f"{self.path} is not a run folder: it has no readable run.json. Give the output_dir of a fit."
             ) from None
         require(
-            values["format_version"] <= RECORD_VERSION,
-            f"A newer ltune wrote {self.path}. Upgrade ltune to open it.",
+            values["format_version"] <= RECORD_VERSION, f"A newer ltune wrote {self.path}. Upgrade ltune to open it."
         )
         stored: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in values["vocabulary"].items()}
         values["vocabulary"] = Vocabulary(**stored)

@@ -67,10 +67,7 @@ class MetricsLog(Callback):
         seconds = self._stopwatch.lap()
         if trainer.is_global_zero:
             self._row = {"step": trainer.global_step, "epoch": trainer.current_epoch, **outputs}
-            self._row |= {
-                "step_seconds": round(seconds, 6),
-                "peak_memory_bytes": peak_memory(pl_module.device),
-            }
+            self._row |= {"step_seconds": round(seconds, 6), "peak_memory_bytes": peak_memory(pl_module.device)}
             self._row_start = self._path.stat().st_size
             self._write()
 

@@ -24,7 +24,9 @@ def describe_data(record: Record, data: DataModule, accumulate_grad_batches: int
             f"Shape       {shapes}; template: {tokenizer.template_name}",
             f"Rows        streamed in blocks of {options.shuffle_buffer:,}; dropped rows are reported on the way",
         ]
-        warnings, sequence = [], data.first_step.examples[0][0]
+        warnings, sequence = [], data.first_example[0]
+        if data.config.checkpoint.every == "epoch":
+            warnings.append("A stream's epoch may outlast the run. Set checkpoint.every to a number of steps.")
     else:
         summary = summarize(data, accumulate_grad_batches)
         record.data, record.labels = summary.lines(), label_set(data)

@@ -39,12 +39,7 @@ class Progress(ProgressBar):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._bars["val"] = progress_bar(
-            "Validating",
-            self.total_val_batches or None,
-            "batch",
-            leave=False,
-            delay=2,
-            disable=not self._enabled,
+            "Validating", self.total_val_batches or None, "batch", leave=False, delay=2, disable=not self._enabled
         )
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:

@@ -31,13 +31,7 @@ _ORDER_KEYS = (
     "data.packing",
     "data.streaming",
 )
-_HARMLESS_DATA_KEYS = (
-    "data.micro_batch",
-    "data.cache_dir",
-    "data.preprocessing_workers",
-    "data.max_val",
-    "data.val.",
-)
+_HARMLESS_DATA_KEYS = ("data.micro_batch", "data.cache_dir", "data.preprocessing_workers", "data.max_val", "data.val.")
 
 
 def find_checkpoint(ckpt_path: str, folder: RunFolder) -> Path | None:

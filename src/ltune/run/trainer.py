@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from lightning import Callback, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.accelerators import CPUAccelerator, CUDAAccelerator
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint, ProgressBar
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.plugins import CheckpointIO, MixedPrecision, Precision
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from ltune.config import Config
+from ltune.config.length import count_steps
 from ltune.errors import UserError, first_line, require
 from ltune.model.load import check_attention
 from ltune.model.objectives import loss_terms
@@ -50,8 +52,7 @@ def _strategy(choice: Any) -> Any:
         return Fsdp()
     name = choice if isinstance(choice, str) else type(choice).__name__
     require(
-        "deepspeed" not in name.lower(),
-        "trainer.strategy: DeepSpeed is not supported. Use fsdp to shard the model.",
+        "deepspeed" not in name.lower(), "trainer.strategy: DeepSpeed is not supported. Use fsdp to shard the model."
     )
     require(
         choice in ("auto", "ddp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false")
@@ -89,14 +90,12 @@ def build_trainer(config: Config, options: dict[str, Any], callbacks: list[Callb
         not options.get("overfit_batches"),
         "trainer.overfit_batches is not supported. Use data.max_train_examples with several epochs.",
     )
-    if options.get("max_steps", -1) < 0:
-        require(not config.data.streaming, "data.streaming needs trainer.max_steps: a stream's length is unknown.")
-        require(
-            options.setdefault("max_epochs", 1) >= 0,
-            "The schedule needs an end. Set trainer.max_steps or trainer.max_epochs.",
-        )
+    if options.get("max_steps", -1) < 0:  # refuse a run with no end before the data is read
+        count_steps(-1, options.setdefault("max_epochs", 1), None if config.data.streaming else 1)
 
-    device = device_kind(options.get("accelerator", "auto"))
+    device = device_kind(options.setdefault("accelerator", "auto"))
+    if options["accelerator"] == "auto":  # Lightning might choose MPS, for which bitsandbytes has few kernels
+        options["accelerator"] = device.type
     dtype = choose_dtype(config.model.dtype, options.pop("precision", None), device)
     check_attention(config.model, device, dtype)
     options["strategy"] = _strategy(options.get("strategy", "auto"))
@@ -129,12 +128,18 @@ def build_trainer(config: Config, options: dict[str, Any], callbacks: list[Callb
         "callbacks": callbacks,
         "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in callbacks),
     }
+    if isinstance(options["strategy"], Fsdp):
+        fixed["inference_mode"] = False  # FSDP reads version counters, which inference tensors lack
     if not (config.data.val or config.data.val_size):
         fixed["limit_val_batches"] = 0
     try:
         trainer = Trainer(**defaults | options | fixed)
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise UserError(f"trainer: {first_line(error)}") from None
+    require(
+        isinstance(trainer.accelerator, CPUAccelerator | CUDAAccelerator),
+        "trainer.accelerator: ltune trains on CUDA GPUs and on CPUs. Set it to auto.",
+    )
     require(
         not (trainer.strategy.launcher and trainer.strategy.launcher.is_interactive_compatible),
         "Several devices cannot be used from a notebook. Pass devices=1, or run `ltune fit` or a script.",

@@ -13,7 +13,8 @@ from ltune.data.module import DataModule
 from ltune.data.rows import listing
 from ltune.data.summary import MAX_LABELS
 from ltune.errors import require
-from ltune.model import batches, memory
+from ltune.model import batches
+from ltune.model.footprint import preferred_tokens
 from ltune.model.network import Network
 from ltune.model.scores import Scores
 from ltune.run.atomic import write_text
@@ -50,7 +51,7 @@ def _data(run: Run, source: str | None, max_examples: int | None) -> DataModule:
 
 def _loss_scores(network: Network, run: Run, data: DataModule, name: str) -> dict[str, Any]:
     levers = network.levers
-    budget = batches.Budget(8192, memory.preferred_tokens(network.device), run.config.data.micro_batch_size)
+    budget = batches.Budget(8192, preferred_tokens(network.device), run.config.data.micro_batch_size)
     scores, steps, tokens = Scores(network.objective.weights).to(network.device), data.val_steps(256), 0
     with torch.no_grad():
         for step in progress_bar(f"Loss of the {name} model", len(steps), "batch", iterable=steps, leave=False):
@@ -94,11 +95,7 @@ def evaluate(
 
     `max_new_tokens` defaults to one and a half times the longest reference, and 8 more.
     """
-    for name, value in (
-        ("max_examples", max_examples),
-        ("max_new_tokens", max_new_tokens),
-        ("batch_size", batch_size),
-    ):
+    for name, value in (("max_examples", max_examples), ("max_new_tokens", max_new_tokens), ("batch_size", batch_size)):
         require(value is None or value >= 1, f"--{name} must be at least 1.")
     data = _data(run, source, max_examples)
     corpus, decode = data.val_set, run.encoder.tokenizer.decode

@@ -114,21 +114,10 @@ def write_merged(run: Run, output: Path, base: Base = "dequantized") -> merge.Ch
 def write_gguf_files(run: Run, output: Path, kind: str, base: Base, checkout: Path | None) -> merge.Check:
     """The GGUF file, and a Modelfile beside it."""
     check_convertible(load_architecture(run.tuned_config.model), run.encoder.tokenizer, checkout)
-    with (
-        replacing(output) as partial,
-        tempfile.TemporaryDirectory(prefix=".merged-", dir=output.parent) as scratch,
-    ):
+    with replacing(output) as partial, tempfile.TemporaryDirectory(prefix=".merged-", dir=output.parent) as scratch:
         merged = Path(scratch, "model")
         check = write_merged(run, merged, base)
-        write_gguf(
-            merged,
-            partial,
-            kind,
-            run.encoder.tokenizer,
-            run.record.vocabulary,
-            run.folder.path.name,
-            checkout,
-        )
+        write_gguf(merged, partial, kind, run.encoder.tokenizer, run.record.vocabulary, run.folder.path.name, checkout)
     write_text(output.with_name("Modelfile"), modelfile(run, output.name))
     return check
 
@@ -154,10 +143,7 @@ def export(
     output = (output or (run.folder.merged if format == "merged" else run.result)).resolve()
     for path in (output, output.with_name("Modelfile")) if format == "gguf" else (output,):
         is_taken = path.is_file() or (path.is_dir() and any(path.iterdir()))
-        require(
-            overwrite or not is_taken,
-            f"{path} exists. Add --overwrite to replace it, or choose another --output.",
-        )
+        require(overwrite or not is_taken, f"{path} exists. Add --overwrite to replace it, or choose another --output.")
         require(
             not is_taken or path.is_file() or (path / "generation_config.json").exists(),
             f"{path} is not an earlier export, so it is not replaced. Choose another --output.",

@@ -113,9 +113,7 @@ def _add_tokenizer(writer: Any, tokenizer: Tokenizer, vocabulary: Vocabulary, si
         writer.add_tokenizer_pre(kind)
         writer.add_token_merges([" ".join(pair) for pair in merges])
     for add, token in zip(
-        (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id),
-        vocabulary.stop_ids,
-        strict=False,
+        (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), vocabulary.stop_ids, strict=False
     ):
         add(token)
     for add, known in (
@@ -167,10 +165,8 @@ def _write_llama(
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_architecture(writer, config, head_size)
     _add_tokenizer(writer, tokenizer, vocabulary, config.vocab_size)
-    names, types = (
-        gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers),
-        gguf.GGMLQuantizationType,
-    )
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    types = gguf.GGMLQuantizationType
     for path in sorted(merged.glob("*.safetensors")):
         with safe_open(path, "pt") as tensors:
             for key in tensors.offset_keys():
@@ -198,15 +194,7 @@ def write_gguf(
     if checkout is None:
         _write_llama(merged, output, kind, tokenizer, vocabulary, name)
         return
-    command = [
-        sys.executable,
-        str(checkout / _CONVERTER),
-        str(merged),
-        "--outfile",
-        str(output),
-        "--outtype",
-        kind,
-    ]
+    command = [sys.executable, str(checkout / _CONVERTER), str(merged), "--outfile", str(output), "--outtype", kind]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode or not output.exists():
         raise UserError("\n  ".join(["llama.cpp's converter failed:", *done.stderr.strip().splitlines()[-3:]]))

@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ltune.model.fused_lora import ADAPTER
 from ltune.model.load import load_skeleton
+from ltune.model.memory import free_memory
 from ltune.model.network import Network
 from ltune.model.quantized import QUANTIZED
 from ltune.ship.run import Run
@@ -99,10 +100,12 @@ def check_export(folder: Path, reference: Tensor, run: Run) -> Check:
     model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=run.config.model.trust_remote_code)
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")
-    difference = model(_probe(run), use_cache=False).logits[0, -32:].float() - reference
+    if torch.cuda.is_available() and 1.2 * model.get_memory_footprint() < free_memory(torch.device("cuda")):
+        model.cuda()  # on a CPU, half precision can take minutes over one answer
+    difference = model(_probe(run).to(model.device), use_cache=False).logits[0, -32:].float().cpu() - reference
     stopped_after = None
     if run.record.is_chat:
-        prompt = torch.tensor([run.record.probe])
+        prompt = torch.tensor([run.record.probe], device=model.device)
         room = min(_STOP_TOKENS, (run.encoder.max_positions or 2**31) - prompt.shape[1])
         model.generation_config.max_new_tokens = room
         answer = model.generate(prompt, attention_mask=torch.ones_like(prompt))[0, prompt.shape[1] :].tolist()

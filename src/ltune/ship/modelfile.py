@@ -1,7 +1,6 @@
 """An Ollama Modelfile. Ollama's templates are Go, so one is derived from what the Jinja template renders."""
 
 import json
-import re
 
 from ltune.data.records import Message
 from ltune.data.rows import BadRow
@@ -15,7 +14,7 @@ def _literals(run: Run, *roles: str) -> list[str]:
     messages: list[Message] = [{"role": role, "content": _MARK} for role in roles]
     text, tokenizer = run.encoder.prompt(messages)[0], run.encoder.tokenizer
     text = text.removeprefix(tokenizer.decode(tokenizer.opening))  # llama.cpp adds it
-    return [re.sub(r"\{\{", '{{ "{{" }}', part) for part in text.split(_MARK)]
+    return [part.replace("{{", '{{ "{{" }}') for part in text.split(_MARK)]
 
 
 def _template(run: Run) -> str:
@@ -23,8 +22,7 @@ def _template(run: Run) -> str:
     if not (run.record.is_chat and run.encoder.template):
         return "{{ if .System }}{{ .System }}\n\n{{ end }}{{ .Prompt }}"
     opening, after_user = _literals(run, "user")
-    after_answer = _literals(run, "user", "assistant", "user")[2]
-    before_answer = _literals(run, "user", "assistant", "user")[1]
+    before_answer, after_answer = _literals(run, "user", "assistant", "user")[1:3]
     try:
         before_system, after_system, _ = _literals(run, "system", "user")
         opening = (

@@ -32,12 +32,12 @@ class Preview(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.global_step == 0:
-            self.answer(trainer, pl_module, "before")
+            self._answer(trainer, pl_module, "before")
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
-        self.answer(trainer, pl_module, "after")
+        self._answer(trainer, pl_module, "after")
 
-    def answer(self, trainer: Trainer, module: Any, when: str) -> None:
+    def _answer(self, trainer: Trainer, module: Any, when: str) -> None:
         # A sharded model cannot run on one rank alone.
         if not trainer.is_global_zero or isinstance(module.network, FSDPModule) or not self._question:
             return

@@ -9,6 +9,9 @@ from ltune.config import ExportConfig
 from ltune.errors import UserError, require
 from ltune.hub import explain
 
+_WEIGHT_FILES = ["adapter_config.json", "adapter_model.safetensors", "config.json", "model*.safetensors*"]
+"""A pushed folder replaces these. Beside a merged model, transformers would load an earlier adapter instead."""
+
 
 def check_access(options: ExportConfig) -> str | None:
     """Create the repository if need be, and make sure that it can be written. Returns its full id."""
@@ -41,7 +44,11 @@ def push(path: Path, options: ExportConfig, retry: str) -> str:
         assert repo_id
         folder, patterns = (path, None) if path.is_dir() else (path.parent, [path.name])
         HfApi().upload_folder(
-            repo_id=repo_id, folder_path=folder, allow_patterns=patterns, commit_message="Upload with ltune"
+            repo_id=repo_id,
+            folder_path=folder,
+            allow_patterns=patterns,
+            delete_patterns=_WEIGHT_FILES if path.is_dir() else None,
+            commit_message="Upload with ltune",
         )
     except (UserError, HTTPError, OSError, ValueError, RuntimeError) as error:
         reason = error if isinstance(error, UserError) else explain(error)

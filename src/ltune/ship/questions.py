@@ -65,13 +65,7 @@ def read_prompts(run: Run, path: str, system: str | None) -> list[Question]:
                 shape = shape or prompt_shape(table.name, row, columns)
                 messages, tools, _ = shape.read_prompt(row)
                 found.append(
-                    Question(
-                        table.name,
-                        line,
-                        messages[-1]["content"],
-                        prompt_ids(run, messages, tools, system),
-                        [],
-                    )
+                    Question(table.name, line, messages[-1]["content"], prompt_ids(run, messages, tools, system), [])
                 )
             except BadRow as fault:
                 tally.drop(table.name, line, fault)

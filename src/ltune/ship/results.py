@@ -69,10 +69,7 @@ def evaluation_tables(results: dict[str, Any]) -> list[Table]:
     tables = [comparison(f"{results['examples']:,} examples", {name: results[name] for name in ("base", "tuned")})]
     if confusions := results["tuned"].get("confusions"):
         tables.append(
-            [
-                ["Expected", "Tuned model's answer", "Count"],
-                *([str(v) for v in row.values()] for row in confusions),
-            ]
+            [["Expected", "Tuned model's answer", "Count"], *([str(v) for v in row.values()] for row in confusions)]
         )
     return tables
 

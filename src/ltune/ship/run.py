@@ -1,6 +1,7 @@
 """A run folder, opened: finished or interrupted, wherever it has been moved."""
 
 import logging
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import peft
 import torch
 
-from ltune.config import Config
+from ltune.config import Config, ModelConfig
 from ltune.config.files import read_config
 from ltune.data.encode import Encoder
 from ltune.errors import require
@@ -78,11 +79,7 @@ class Run:
         if self.config.model.lora or self.checkpoint:
             return self.config
         model = replace(
-            self.config.model,
-            name_or_path=str(self.result),
-            config_name_or_path=None,
-            from_scratch=False,
-            adapter=None,
+            self.config.model, name_or_path=str(self.result), config_name_or_path=None, from_scratch=False, adapter=None
         )
         return replace(self.config, model=model)
 
@@ -91,19 +88,15 @@ class Run:
         return Encoder(self.tuned_config)
 
     def load(self, tuned: bool = True, dtype: torch.dtype | None = None, quantized: bool = True) -> Network:
-        """The tuned model or the one that training started from, in evaluation mode, on a GPU if there is one."""
+        """The tuned model or the one that training started from, in evaluation mode, on a GPU if it fits there."""
         config = self.tuned_config if tuned else self.config
         require(
             self.commit or config is not self.config or identify_base(config) == self.record.base,
             f"{config.model.name_or_path} is gone, or is no longer the model that this run was trained on. "
             f"Point model.name_or_path in {self.folder.config} at that model.",
         )
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        dtype = dtype or (torch.float32 if self.record.dtype == "float32" else fast_dtype(device))
         model = replace(config.model, dtype="auto", quantization=config.model.quantization if quantized else None)
-        if device.type == "cpu" and model.attention == "flash_attention_2":
-            model = replace(model, attention="auto")
-        network = Network.load(replace(config, model=model), self.record.vocabulary, device, dtype)
+        network = self._load_base(replace(config, model=model), dtype)
         if tuned and self.checkpoint:
             restore_weights(network, read_checkpoint(self.checkpoint)["state_dict"])
         elif tuned and model.lora:
@@ -115,6 +108,18 @@ class Run:
                 "Undo edits to its model section.",
             )
         return network.eval()
+
+    def _load_base(self, config: Config, dtype: torch.dtype | None) -> Network:
+        def load_on(device: torch.device, model: ModelConfig) -> Network:
+            chosen = dtype or (torch.float32 if self.record.dtype == "float32" else fast_dtype(device))
+            return Network.load(replace(config, model=model), self.record.vocabulary, device, chosen)
+
+        if torch.cuda.is_available():
+            with suppress(torch.OutOfMemoryError):
+                return load_on(torch.device("cuda"), config.model)
+            log.warning("The model does not fit on the GPU, so it is loaded on the CPU.")
+        needs_cuda = config.model.attention == "flash_attention_2"
+        return load_on(torch.device("cpu"), replace(config.model, attention="auto") if needs_cuda else config.model)
 
     def load_fast(self, tuned: bool = True) -> Network:
         """The same, with the speed-ups that pass the start-up check. That repays itself over many rows."""

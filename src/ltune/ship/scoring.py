@@ -49,10 +49,7 @@ def _label_scores(answers: list[str], references: list[str], labels: set[str]) -
 def score_answers(answers: list[str], references: list[str], stopped: list[bool], labels: set[str]) -> dict[str, Any]:
     """Texts are compared without their outer white space. `labels` is empty unless the task is classification."""
     return {
-        **_rate(
-            "exact_match",
-            [answer == reference for answer, reference in zip(answers, references, strict=True)],
-        ),
+        **_rate("exact_match", [answer == reference for answer, reference in zip(answers, references, strict=True)]),
         "rouge_l": _rouge_l(answers, references),
         **_rate("stopped", stopped),
         **(_label_scores(answers, references, labels) if labels else {}),

@@ -1,0 +1,15 @@
+"""How many updates a run makes."""
+
+from ltune.errors import require
+
+
+def count_steps(max_steps: int, max_epochs: int | None, steps_per_epoch: int | None) -> int:
+    """The limits are the Trainer's, where -1 is none. With neither set, it is one epoch. A stream's epoch is None."""
+    if steps_per_epoch is None:
+        require(max_steps >= 0, "data.streaming needs trainer.max_steps: a stream's length is unknown.")
+        return max_steps
+    if max_epochs is None:
+        return max_steps if max_steps >= 0 else steps_per_epoch
+    limits = [limit * size for limit, size in ((max_steps, 1), (max_epochs, steps_per_epoch)) if limit >= 0]
+    require(limits, "The schedule needs an end. Set trainer.max_steps or trainer.max_epochs.")
+    return min(limits)

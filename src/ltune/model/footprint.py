@@ -1,0 +1,107 @@
+"""How much memory a run will take, from the model's shapes, and the micro-batch that fits."""
+
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+
+from ltune.config import Config
+from ltune.model.batches import Budget
+from ltune.model.fused_lora import is_gated_mlp
+from ltune.model.loss import chunk_logits
+from ltune.model.network import Levers, Network
+from ltune.model.optim import STATE_BYTES
+
+_HEAP_SLACK = 1.9
+"""Resident bytes for each byte of activations on a CPU. glibc cannot reuse many of the holes between aligned blocks."""
+_HEADROOM = 0.85
+"""The share of free memory that a plan may count on. The rest is for fragmentation."""
+
+
+def preferred_tokens(device: torch.device) -> int:
+    """A larger micro-batch would take more memory and run no faster."""
+    return 8192 if device.type == "cuda" else 768
+
+
+class Footprint(NamedTuple):
+    """One device's bytes, from the model's shapes alone."""
+
+    weights: int
+    optimizer: int
+    """Gradients and optimizer state."""
+    workspace: int
+    """What a pass needs whatever its size: a chunk of logits, or a dequantized weight."""
+    per_token: int
+    per_token_checkpointed: int
+    shared_cost: float = 0.0
+    """See `Budget.shared_cost`."""
+
+    def activations(self, tokens: int, checkpointing: bool) -> int:
+        return self.workspace + tokens * (self.per_token_checkpointed if checkpointing else self.per_token)
+
+
+def footprint(
+    skeleton: Network, config: Config, levers: Levers, device: torch.device, ranks: int, sharded: bool
+) -> Footprint:
+    shards, buckets = (ranks, 0) if sharded else (1, 4 * (ranks > 1))  # DDP keeps a second copy of the gradients
+    model, options = skeleton.language_model, config.model
+    text, head = model.config.get_text_config(), model.get_output_embeddings()
+    size = skeleton.dtype.itemsize
+    frozen_size = 4 if options.dtype == "float32" else size
+    linear = [
+        module.weight
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D) and "lora_" not in name and module not in set(head.modules())
+    ]
+    trained = sum(p.numel() for p in skeleton.trainable().values())
+    frozen = sum(p.numel() for p in model.parameters()) - trained
+    weights = 4 * trained + frozen_size * frozen
+    if quantization := options.quantization:
+        bits = 8 if quantization.type == "int8" else 4.127 if quantization.double_quant else 4.5
+        weights -= int(sum(weight.numel() for weight in linear) * (frozen_size - bits / 8))
+
+    layer = _layer_bytes(skeleton, config, levers)
+    logits = 0 if "fused_loss" in levers else 3 * 4 * head.weight.shape[0]
+    casts = size * trained if size < 4 and shards == 1 else 0  # autocast's copies of float32 weights
+    chunks = 4 * 4 * chunk_logits(device) if "fused_loss" in levers else 0
+    slack = _HEAP_SLACK if device.type == "cpu" else 1
+    return Footprint(
+        weights=weights // shards,
+        optimizer=trained * (4 + buckets + STATE_BYTES[config.optimizer.name]) // shards,
+        workspace=casts + chunks + size * max((weight.numel() for weight in linear), default=0),
+        per_token=int(slack * (text.num_hidden_layers + 1) * layer) + logits,
+        per_token_checkpointed=int(slack * (text.num_hidden_layers * size * text.hidden_size + 3 * layer)) + logits,
+        shared_cost=0.0 if device.type == "cpu" else 2 * size * text.hidden_size / layer,
+    )
+
+
+def _layer_bytes(skeleton: Network, config: Config, levers: Levers) -> int:
+    """What one decoder layer keeps of a token for the backward pass."""
+    text, size, lora = skeleton.language_model.config.get_text_config(), skeleton.dtype.itemsize, config.model.lora
+    hidden, heads = text.hidden_size, getattr(text, "num_attention_heads", 1)
+    head_size = getattr(text, "head_dim", None) or hidden // heads
+    inner = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None) or 4 * hidden
+    inner *= getattr(text, "num_experts_per_tok", None) or 1
+    recomputes = "fused_lora" in levers and lora and any(map(is_gated_mlp, skeleton.modules()))
+
+    norms = 2 * hidden * (4 + size * (1 if lora else 2))  # the input in float32, and the output
+    attention = size * 2 * head_size * (heads + (getattr(text, "num_key_value_heads", None) or heads))
+    masks = (6 * hidden + inner) * (1 if "fused_lora" in levers else 2 * size) if lora and lora.dropout else 0
+    in_steps = any(isinstance(module, NewGELUActivation) for module in skeleton.modules())  # each keeps its input
+    return norms + attention + size * inner * (2 if recomputes else 6 if in_steps else 4) + masks
+
+
+def fit_memory(config: Config, needs: Footprint, free: int, longest: int, device: torch.device) -> tuple[Budget, bool]:
+    """The micro-batch budget, and whether to checkpoint. `free` is what is left beside the weights."""
+    room = int(_HEADROOM * free) - needs.optimizer
+    asked, checkpointing = config.data.micro_batch_tokens, config.model.gradient_checkpointing
+    if checkpointing == "auto":
+        checkpointing = needs.activations(longest if asked == "auto" else max(asked, longest), False) > room
+    if asked != "auto":
+        return Budget(asked, asked, config.data.micro_batch_size), checkpointing
+    per_token = needs.per_token_checkpointed if checkpointing else needs.per_token
+    tokens = max((room - needs.workspace) // per_token, 1)
+    tokens = 1 << tokens.bit_length() - 1  # a power of two, so that a little more free memory changes nothing
+    return Budget(tokens, preferred_tokens(device), config.data.micro_batch_size, needs.shared_cost), checkpointing
