@@ -1,0 +1,89 @@
+"""What every release wrote still opens, resumes and exports. The folders in `releases` are never edited."""
+
+import json
+import shutil
+import tomllib
+
+import pytest
+import torch
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+import ltune
+from tests.support.release import RELEASES, WRITTEN_IN
+from tests.support.runs import column, relative_error, weights
+
+ROOT = RELEASES.parents[1]
+
+
+@pytest.fixture(params=sorted(path.name for path in RELEASES.iterdir()))
+def stored(request, work):
+    """The release's own run folder. The working folder gets a copy, with the paths in its config brought up to date."""
+    shutil.copytree(RELEASES / request.param, work.path, dirs_exist_ok=True)
+    config = work.path / "run/config.yaml"
+    config.write_text(config.read_text().replace(str(WRITTEN_IN), str(work.path)))
+    return RELEASES / request.param / "run"
+
+
+def assert_repeats(run, stored):
+    for name in ("step", "train/loss", "lr", "tokens", "val/loss"):
+        now, then = ([value for value in column(folder, name) if value is not None] for folder in (run, stored))
+        assert now == pytest.approx(then, rel=1e-4), name
+    assert relative_error(weights(run), weights(stored)) < 1e-3
+
+
+def test_this_release_is_kept_and_is_small():
+    sizes = [path.stat().st_size for path in (RELEASES / ltune.__version__).rglob("*") if path.is_file()]
+    assert 0 < sum(sizes) < 10**6
+
+
+def test_a_checkpoint_resumes_to_the_same_end(work, stored):
+    run = work.path / "run"
+    (run / "checkpoints/step-000006.ckpt").unlink()
+    shutil.copyfile(run / "checkpoints/step-000004.ckpt", run / "checkpoints/last.ckpt")
+    work.ltune("fit", "--config", "run/config.yaml", "--ckpt_path", "last")
+    assert "Resuming after step 4" in work.stderr
+    assert_repeats(run, stored)
+
+
+@pytest.mark.parametrize("config", ["config.yaml", "run/config.yaml"])
+def test_a_config_trains_the_same_run(work, stored, config):
+    work.ltune("fit", "--config", config, "--output_dir", "again")
+    assert_repeats(work.path / "again", stored)
+
+
+def test_a_run_evaluates_as_it_did(work, stored):
+    then = json.loads((stored / "evaluation.json").read_text())
+    now = json.loads(work.ltune("evaluate", "run", "--json"))
+    for model in ("base", "tuned"):
+        assert now[model].keys() >= then[model].keys()
+        assert now[model]["loss"] == pytest.approx(then[model]["loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize("finished", [True, False])
+def test_a_run_exports_what_plain_peft_makes_of_its_adapter(work, stored, finished):
+    if not finished:
+        shutil.rmtree("run/adapter")
+    work.ltune("export", "run", "--format", "merged", "--base", "original")
+    theirs = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("base"), stored / "adapter")
+    ids = torch.arange(5, 25)[None]
+    ours = AutoModelForCausalLM.from_pretrained("run/merged")
+    torch.testing.assert_close(ours(ids).logits, theirs(ids).logits, rtol=1e-4, atol=1e-4)
+
+
+def test_a_run_exports_as_gguf(work, stored):
+    work.ltune("export", "run", "--format", "gguf")
+    assert (work.path / "run/gguf/model-f16.gguf").read_bytes()[:4] == b"GGUF"
+    assert 'SYSTEM """Add."""' in (work.path / "run/gguf/Modelfile").read_text()
+
+
+def test_every_dependency_range_starts_at_the_version_that_is_tested():
+    lines = [line for line in (ROOT / "constraints.txt").read_text().splitlines() if not line.startswith("#")]
+    tested = {canonicalize_name(name): version for name, version in (line.split("==") for line in lines)}
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    for requirement in map(Requirement, [*project["dependencies"], *extras["gguf"], *extras["tensorboard"]]):
+        floors = [part.version for part in requirement.specifier if part.operator == ">="]
+        assert floors == [tested[canonicalize_name(requirement.name)]], requirement
