@@ -6,6 +6,7 @@ BIN := .venv/bin
 install: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
+	@echo "Installing into .venv. That takes a few minutes, once."
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt torch
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
@@ -13,6 +14,7 @@ install: .venv/.installed
 
 quickstart: install
 	$(BIN)/ltune fit --config configs/quickstart.yaml
+	@echo "To have the ltune command in this shell, run: source $(BIN)/activate"
 
 test: install
 	$(BIN)/tox

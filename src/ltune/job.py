@@ -169,7 +169,7 @@ class Job:
             data.fingerprint,
             read_notes(self.config),
         )
-        describe_data(record, data, self.module.accumulate_grad_batches)
+        describe_data(record, data, trainer, self.module.accumulate_grad_batches)
         best_step = self._saved["ltune"]["best_step"] if self._saved else None
         trainer.callbacks.insert(0, Opening(self.folder, record, written_config, self.checkpoint, best_step))  # type: ignore[attr-defined]
 

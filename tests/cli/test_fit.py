@@ -138,7 +138,7 @@ def test_tokenizer_options_are_saved_with_the_adapter(work):
         ("--config typo.yaml", "typo.yaml: unknown key data.shufle. Did you mean data.shuffle?"),
         ("--config absent.yaml", "Cannot read absent.yaml"),
         ("--config twice.yaml", "twice.yaml:2: this is not valid YAML: data is set twice"),
-        ("--model.lora.r many", "model.lora.r must be integer, not many"),
+        ("--model.lora.r many", "model.lora.r must be an integer, not many"),
         ("--data.truncation middle", "data.truncation must be right | left | drop"),
         ("--model.quantization nf5", "nf4 | fp4 | int8"),
         ("--model.quantization 4", "must be nf4, fp4, int8 or none"),

@@ -82,3 +82,19 @@ def test_a_run_without_an_end_is_refused(work):
 def test_ddp_needs_a_second_copy_of_the_gradients(work):
     one, two = (work.inspect({"trainer.devices": n})["memory"]["optimizer"] for n in (1, 2))
     assert two / one == pytest.approx(16 / 12)
+
+
+def test_labels_are_counted_and_their_variants_pointed_out(work):
+    labels = ["billing"] * 6 + ["tech"] * 4 + ["Billing", "billing "]
+    options = {"data.train": work.write("a.jsonl", [{"prompt": f"Q{n}", "response": a} for n, a in enumerate(labels)])}
+    warning = "different ones: 'billing' (6), 'Billing' (1), 'billing ' (1). Spell"
+    text = work.ltune("inspect", "--config", work.config(options))
+    assert warning in text and "4 labels" in text and "billing (6), tech (4)" in text
+    work.fit(options)
+    assert warning in work.stderr
+
+
+def test_a_run_too_small_to_teach_or_to_tell_says_so(work):
+    few_rows, few_steps = work.inspect({"data.val_size": 1})["warnings"]
+    assert "1 validation example say little" in few_rows and "only 3 updates" in few_steps
+    assert work.inspect({"trainer.max_epochs": 4})["warnings"] == []

@@ -49,7 +49,7 @@ def test_the_estimate_needs_only_a_config(work):
         "num_attention_heads": 32,
     }
     work.write("big/config.json", json.dumps(shape))
-    config = work.config({"model.name_or_path": "big", "tokenizer.name_or_path": str(tiny())})
+    config = work.config({"model.name_or_path": "big", "tokenizer.name_or_path": str(tiny()), "trainer.max_epochs": 4})
     roomy, tight = (
         json.loads(work.ltune("inspect", "--config", config, "--json", "--gpu_memory", size)) for size in (24, 3)
     )

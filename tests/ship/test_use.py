@@ -184,3 +184,13 @@ def test_a_file_of_prompts_keeps_the_runs_system_column(work):
     path = work.write("a.jsonl", [{"persona": "Pirate", "question": "Q", "answer": "A"}])
     run = Run(work.fit({"data.train": path, "data.columns": {"system": "persona"}}))
     assert "system\nPirate" in run.encoder.tokenizer.decode(read_prompts(run, path, None)[0].prompt)
+
+
+def test_evaluate_says_when_it_scores_training_rows_or_replaces_other_scores(work):
+    work.fit({"data.val_size": 2})
+    brief = ("--json", "--max_new_tokens", 1)
+    assert json.loads(work.ltune("evaluate", "run", *brief))["trained_on"] == 0 and "flatters" not in work.stderr
+    assert json.loads(work.ltune("evaluate", "run", "--data", "train.jsonl", *brief))["trained_on"] == 8
+    assert "8 of these 10 examples were trained on" in work.stderr and "replaces the scores on 2" in work.stderr
+    (work.path / "train.jsonl").rename("moved.jsonl")
+    assert json.loads(work.ltune("evaluate", "run", "--data", "moved.jsonl", *brief))["trained_on"] is None

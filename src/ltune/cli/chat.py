@@ -16,6 +16,8 @@ from ltune.ship.run import Run
 
 log = logging.getLogger(__name__)
 
+_HELP = "/clear forgets the conversation. /exit or Ctrl-D ends it. Ctrl-C cuts an answer short."
+
 
 class _Streamer(TextStreamer):
     """Prints an answer as it comes, with its tags but without its stop token."""
@@ -39,7 +41,7 @@ def main(command: str, arguments: list[str]) -> None:
     if interactive:
         import readline  # noqa: F401 (importing it gives `input` line editing)
 
-        log.info("/clear forgets the conversation. /exit or Ctrl-D ends it. Ctrl-C cuts an answer short.")
+        log.info(_HELP)
 
     history: list[Message] = []
     while True:
@@ -51,7 +53,9 @@ def main(command: str, arguments: list[str]) -> None:
             return
         if text == "/clear" or not run.encoder.template:
             history = []
-        if text in ("", "/clear"):
+        if text == "/help":
+            log.info(_HELP)
+        if text in ("", "/clear", "/help"):
             continue
         question: Message = {"role": "user", "content": text}
         try:

@@ -25,7 +25,12 @@ def main(command: str, arguments: list[str]) -> None:
         default="dequantized",
         help="The weights to merge into. Default: the dequantized ones, which the adapter was trained against.",
     )
-    parser.add_argument("--gguf_type", choices=["f16", "q8_0"], default="f16", help="Default: f16.")
+    parser.add_argument(
+        "--gguf_type",
+        choices=["f16", "q8_0"],
+        default="f16",
+        help="Default: f16. llama-quantize makes smaller types from it.",
+    )
     parser.add_argument("--llama_cpp", type=Path, help="A llama.cpp checkout whose converter writes the GGUF file.")
     parser.add_argument(
         "--push", action="store_true", help="Push to export.repo_id. Without --format: what is already exported."
@@ -49,7 +54,9 @@ def main(command: str, arguments: list[str]) -> None:
         path, check = export(
             run, kind, options.output, options.overwrite, options.base, options.gguf_type, options.llama_cpp
         )
-        print(f"{check}\n" * bool(check) + f"Wrote {path}")
+        if check:
+            print(check)
+        print(f"Wrote {path}" + (", and a Modelfile for Ollama beside it" if kind == "gguf" else ""))
     if pushing:
         require(path.exists(), f"There is nothing at {path} to push. Add --format.")
         retry = shlex.join(["ltune", "export", options.run, "--repo_id", str(target.repo_id), "--output", str(path)])

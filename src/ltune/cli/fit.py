@@ -1,5 +1,6 @@
 """`ltune fit` and `ltune validate`."""
 
+import shlex
 import sys
 import textwrap
 from typing import Any
@@ -56,6 +57,8 @@ def _outcome(run: Run) -> str:
         if key in preview
     ]
     places = [[run.result.name.capitalize(), f"{run.result} (step {run.step})"], ["Report", str(run.folder.report)]]
+    command = "evaluate" if run.written.data.val or run.written.data.val_size else "chat"
+    places.append(["Next", shlex.join(["ltune", command, str(run.folder.path)])])
     parts = [as_text(validation_table(run)), "\n".join(answers), as_text(places)]
     return "\n" + "\n\n".join(filter(None, parts))
 

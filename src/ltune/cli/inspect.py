@@ -17,7 +17,7 @@ from ltune.config import Config
 from ltune.config.files import with_absolute_paths
 from ltune.config.length import count_steps
 from ltune.data.module import DataModule
-from ltune.data.rows import listing
+from ltune.data.rows import counted, listing
 from ltune.data.summary import Summary, spans, summarize
 from ltune.errors import require
 from ltune.model.estimate import Estimate, estimate
@@ -101,7 +101,7 @@ def _histogram(lengths: Any) -> str:
     return as_text([["Tokens", "Rows", ""], *rows])
 
 
-def _report(data: DataModule, summary: Summary, steps: int, memory: Estimate, samples: int) -> str:
+def _report(data: DataModule, summary: Summary, steps: int, memory: Estimate, samples: int, warnings: list[str]) -> str:
     sources = [
         [s.path, f"{s.read:,}", f"{s.kept:,}", f"{s.tokens:,}", listing(s.dropped) or "-"] for s in summary.sources
     ]
@@ -111,6 +111,9 @@ def _report(data: DataModule, summary: Summary, steps: int, memory: Estimate, sa
         ["Validation rows also in training", f"{summary.val_in_train:,}"],
         ["Steps in all", f"{steps:,}"],
     ]
+    if labels := [f"{label} ({count:,})" for label, count in summary.labels.items()]:
+        shown = labels if len(labels) <= 5 else [*labels[:2], "...", *labels[-2:]]
+        checks.insert(0, [counted(len(labels), "label"), ", ".join(shown)])
     options = data.config.data
     parts = [
         f"These figures are for the stream's first {options.max_train_examples:,} rows." if options.streaming else "",
@@ -120,7 +123,7 @@ def _report(data: DataModule, summary: Summary, steps: int, memory: Estimate, sa
         _histogram(data.train_set.column("tokens")),
         as_text(checks),
         str(memory),
-        "\n".join(f"Warning: {warning}" for warning in [*summary.warnings(), *memory.warnings]),
+        "\n".join(f"Warning: {warning}" for warning in warnings),
     ]
     return "\n\n".join(filter(None, parts))
 
@@ -149,6 +152,7 @@ def main(command: str, arguments: list[str]) -> None:
         trainer["strategy"] == "fsdp",
         options.gpu_memory and int(options.gpu_memory * 2**30),
     )
+    warnings = [*memory.warnings, *summary.warnings(trainer["max_steps"], trainer["max_epochs"])]
     if options.dump:
         _dump(data, Path(options.dump))
     if options.json:
@@ -156,8 +160,8 @@ def main(command: str, arguments: list[str]) -> None:
             "steps": steps,
             "peak_memory_bytes": memory.total,
             "memory": memory.parts,
-            "warnings": [*summary.warnings(), *memory.warnings],
+            "warnings": warnings,
         }
         print(json.dumps(asdict(summary) | extra, indent=2))
     else:
-        print(_report(data, summary, steps, memory, options.samples))
+        print(_report(data, summary, steps, memory, options.samples, warnings))

@@ -113,7 +113,8 @@ def short_error(error: BaseException) -> UserError:
     name = ".".join(dict.fromkeys(re.findall(r'Parser key "([\w.]+)"', message)))
     if key := next((key for key in keys() if key.name == name), None):
         values = re.findall(r"(?:Got|Given) value: (.*)", message)
-        return UserError(f"{name} must be {describe(key.type)}" + (f", not {values[0]}." if values else "."))
+        kind = re.sub(r"^(?=number|list|pair|mapping)", "a ", re.sub(r"^integer", "an integer", describe(key.type)))
+        return UserError(f"{name} must be {kind}" + (f", not {values[0]}." if values else "."))
     noise = ("Does not validate", "Subtypes", "Errors", "Given value type", "Expected a <class 'NoneType'>")
     lines = dict.fromkeys(line.strip(" -") for line in message.splitlines())
     return UserError(textwrap.shorten(" ".join(line for line in lines if not line.startswith(noise)), 400))

@@ -55,6 +55,10 @@ class Corpus:
             [store.examples[name][self.members[self.members[:, 0] == n, 1]] for n, store in enumerate(self.stores)]
         )
 
+    def prompts_also_in(self, other: "Corpus") -> int:
+        """How many examples have a prompt, or a text, that `other` has too."""
+        return int(np.isin(self.column("prompt_hash"), other.column("prompt_hash")).sum())
+
     def records(self, system_prompt: str | None) -> Iterator[tuple[str, int, Record]]:
         """Each example's source, line and record, read again from its file."""
         rows = self.column("row")

@@ -44,6 +44,10 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
 def listing(counts: dict[str, int]) -> str:
     return ", ".join(f"{reason}: {count:,}" for reason, count in counts.items())
 
@@ -74,4 +78,4 @@ class Tally:
         if self.errors:
             heading = f"The first {SHOWN_ROWS} bad rows" if len(self.errors) == SHOWN_ROWS else "Bad rows"
             lines = "".join(f"\n  {error}" for error in self.errors)
-            raise UserError(f"{heading}:{lines}\nFix them, or set data.on_error to skip to drop and count them.")
+            raise UserError(f"{heading}:{lines}\nFix them, or add --data.on_error skip to drop and count them.")

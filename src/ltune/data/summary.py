@@ -1,18 +1,22 @@
 """What would be trained on, in numbers."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import islice, pairwise
 
 import numpy as np
 
+from ltune.config.length import count_steps
 from ltune.data.corpus import Corpus
 from ltune.data.module import DataModule
-from ltune.data.rows import listing
+from ltune.data.rows import counted, listing
 from ltune.types import Sequence, shared_length
 
 MAX_LABELS = 256
 _SAMPLED_STEPS = 50
+_SAMPLED_ANSWERS = 20_000
+_FEW = 10
+"""Fewer updates than this teach little, and fewer validation examples tell little."""
 
 
 @dataclass(frozen=True)
@@ -51,13 +55,15 @@ class Summary:
     val_dropped: dict[str, int]
     val_in_train: int
     """Validation examples whose prompt, or text, is also trained on."""
+    labels: dict[str, int]
+    """If the answers are a small set of short ones: each as it is trained, with its count, the commonest first."""
 
     def lines(self) -> list[str]:
         """The five lines that `fit` prints."""
         dropped = f" ({listing(self.dropped)})" if self.dropped else ""
         packed = f", in {self.packed_rows:,} packed rows" if self.packed_rows else ""
         shapes = "; ".join(dict.fromkeys(source.shape for source in self.sources))
-        val = f"{self.val_examples:,} examples" if self.val_examples else "none"
+        val = counted(self.val_examples, "example") if self.val_examples else "none"
         return [
             f"Shape       {shapes}; template: {self.template}",
             f"Rows        {self.read:,} read = {self.kept:,} kept + {self.read - self.kept:,} dropped{dropped}",
@@ -68,7 +74,8 @@ class Summary:
             f"{self.prefix_sharing_saves:.0%} of tokens are shared prefixes",
         ]
 
-    def warnings(self) -> list[str]:
+    def warnings(self, max_steps: int, max_epochs: int | None) -> list[str]:
+        """The limits are the Trainer's."""
         found = [f"Dropped {place}" for source in self.sources for place in source.places]
         cut = self.cut_trained_tokens / (self.cut_trained_tokens + self.trained_tokens)
         if cut > 0.05 or self.truncated_answers > 0.1 * self.kept:
@@ -82,6 +89,18 @@ class Summary:
             found.append(
                 f"{self.val_in_train:,} of {self.val_examples:,} validation examples are also in the training set, "
                 "which flatters the score."
+            )
+        if variants := _variants(self.labels):
+            found.append(
+                f"These answers differ only in case or spacing, and are trained as different ones: {variants}. "
+                "Spell each label one way."
+            )
+        if 0 < self.val_examples < _FEW:
+            found.append(f"Scores on {counted(self.val_examples, 'validation example')} say little. Use more rows.")
+        if max_steps < 0 and (steps := count_steps(max_steps, max_epochs, self.steps_per_epoch)) < _FEW:
+            found.append(
+                f"The run makes only {counted(steps, 'update')}. Raise trainer.max_epochs, "
+                "or lower data.global_batch_size."
             )
         return found
 
@@ -139,17 +158,29 @@ def summarize(data: DataModule, accumulate_grad_batches: int = 1) -> Summary:
         prefix_sharing_saves=shared / total,
         val_examples=len(val) if val else 0,
         val_dropped=dict(sum(val_dropped, Counter[str]())),
-        val_in_train=int(np.isin(val.column("prompt_hash"), train.column("prompt_hash")).sum()) if val else 0,
+        val_in_train=val.prompts_also_in(train) if val else 0,
+        labels=_labels(data),
     )
 
 
-def label_set(data: DataModule) -> list[str]:
-    """The answers of the training set, if they are a small set of short labels."""
-    corpus, answers = data.train_set, set()
-    indices = np.unique(np.linspace(0, len(corpus) - 1, 20_000, dtype=np.int64))
+def _labels(data: DataModule) -> dict[str, int]:
+    """A large set is counted on an even sample."""
+    corpus, answers = data.train_set, Counter[tuple[int, ...]]()
+    indices = np.unique(np.linspace(0, len(corpus) - 1, _SAMPLED_ANSWERS, dtype=np.int64))
     for index in indices:
         sequence = corpus[index][-1]
-        answers.add(tuple(sequence.ids[sequence.trained][:-1].tolist()))
+        answers[tuple(sequence.ids[sequence.trained][:-1].tolist())] += 1
         if len(answers) > min(MAX_LABELS, len(indices) // 2) or sequence.trained.sum() > 32:
-            return []
-    return sorted({data.encoder.tokenizer.decode(ids).strip() for ids in answers})
+            return {}
+    labels = Counter[str]()
+    for ids, count in answers.items():
+        labels[data.encoder.tokenizer.decode(ids)] += count
+    return dict(labels.most_common())
+
+
+def _variants(labels: dict[str, int]) -> str:
+    """The first few groups of labels that a reader would take for one."""
+    groups = defaultdict(list)
+    for label, count in labels.items():
+        groups[" ".join(label.casefold().split())].append(f"{label!r} ({count:,})")
+    return "; ".join([", ".join(group) for group in groups.values() if len(group) > 1][:3])

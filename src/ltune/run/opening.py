@@ -8,14 +8,14 @@ from lightning import Callback, Trainer
 
 from ltune.config.files import dump_yaml
 from ltune.data.module import DataModule
-from ltune.data.summary import label_set, spans, summarize
+from ltune.data.summary import spans, summarize
 from ltune.run.atomic import link, replacing, write_text
 from ltune.run.folder import Record, RunFolder
 
 log = logging.getLogger(__name__)
 
 
-def describe_data(record: Record, data: DataModule, accumulate_grad_batches: int) -> None:
+def describe_data(record: Record, data: DataModule, trainer: Trainer, accumulate_grad_batches: int) -> None:
     """Print the summary, and keep it in the record, with what the report and the exports need."""
     options, tokenizer = data.config.data, data.encoder.tokenizer
     if options.streaming:
@@ -29,8 +29,8 @@ def describe_data(record: Record, data: DataModule, accumulate_grad_batches: int
             warnings.append("A stream's epoch may outlast the run. Set checkpoint.every to a number of steps.")
     else:
         summary = summarize(data, accumulate_grad_batches)
-        record.data, record.labels = summary.lines(), label_set(data)
-        warnings, sequence = summary.warnings(), data.train_set[0][0]
+        record.data, record.labels = summary.lines(), sorted({label.strip() for label in summary.labels})
+        warnings, sequence = summary.warnings(trainer.max_steps, trainer.max_epochs), data.train_set[0][0]
     record.sample = [(trained, tokenizer.decode(ids)) for trained, ids in spans(sequence)]
     record.probe = sequence.ids[: max(int(sequence.trained.argmax()), 1)].tolist()
     log.info("\n".join(record.data))
@@ -54,7 +54,10 @@ class Opening(Callback):
         network, folder = pl_module.network, self._folder
         trained = sum(parameter.numel() for parameter in network.trainable().values())
         devices = f"{trainer.world_size} x {network.device.type}"
-        log.info(f"Model       {trained:,} weights train, in {self._record.dtype} on {devices}; {pl_module.plan}")
+        quantization = pl_module.config.model.quantization
+        base = f" over a base in {quantization.type}" if quantization else ""
+        log.info(f"Model       {trained:,} weights train{base}; computing in {self._record.dtype} on {devices}")
+        log.info(f"Speed-ups   {pl_module.plan}")
         if self._origin:
             self._inherit(self._origin)
         write_text(folder.config, dump_yaml(self._config))

@@ -33,9 +33,12 @@ class Progress(ProgressBar):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        scores = {"loss": outputs["train/loss"], "val": trainer.callback_metrics.get("val/loss")}
-        self._bars["train"].set_postfix({k: f"{v:.3f}" for k, v in scores.items() if v is not None}, refresh=False)
+        self._show_scores(trainer)
         self._bars["train"].update()
+
+    def _show_scores(self, trainer: Trainer) -> None:
+        scores = {"loss": trainer.callback_metrics.get("train/loss"), "val": trainer.callback_metrics.get("val/loss")}
+        self._bars["train"].set_postfix({k: f"{v:.3f}" for k, v in scores.items() if v is not None}, refresh=False)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._bars["val"] = progress_bar(
@@ -47,6 +50,8 @@ class Progress(ProgressBar):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._bars.pop("val").close()
+        if "train" in self._bars:
+            self._show_scores(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._bars.pop("train").close()

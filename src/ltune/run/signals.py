@@ -30,7 +30,7 @@ class StopRequest:
         if not self._signal:
             self._signal, self._time = number, time.monotonic()
             if os.environ.get("LOCAL_RANK", "0") == "0":
-                os.write(2, b"\nFinishing this update and saving. Press Ctrl-C to stop at once.\n")
+                os.write(2, b"\nFinishing this update and saving. Ctrl-C now would stop at once, unsaved.\n")
         elif number == signal.SIGINT and (
             "LOCAL_RANK" not in os.environ or time.monotonic() - self._time > _ECHO_SECONDS
         ):

@@ -11,8 +11,9 @@ import torch
 from ltune.data.corpus import Corpus
 from ltune.data.module import DataModule
 from ltune.data.rows import listing
+from ltune.data.sources import is_hub_id
 from ltune.data.summary import MAX_LABELS
-from ltune.errors import require
+from ltune.errors import UserError, require
 from ltune.model import batches
 from ltune.model.footprint import preferred_tokens
 from ltune.model.network import Network
@@ -23,6 +24,7 @@ from ltune.ship.card import is_current, write_card
 from ltune.ship.generate import Completion, Sampling, generate
 from ltune.ship.questions import Question, questions
 from ltune.ship.report import write_report
+from ltune.ship.results import read_evaluation
 from ltune.ship.run import Run
 from ltune.ship.scoring import score_answers, wilson_interval
 
@@ -84,6 +86,19 @@ def _left_out(corpus: Corpus) -> dict[str, int]:
     return {reason: count for store in corpus.stores for reason, count in store.tally.dropped.items()}
 
 
+def _trained_on(run: Run, corpus: Corpus) -> int | None:
+    """How many of these examples the run has seen. None if its data is not at hand, as it was."""
+    options = run.config.data
+    if options.streaming or any(is_hub_id(source.path) for source in options.sources("train")):
+        return None
+    data = DataModule(run.tuned_config)
+    data.encoder = run.encoder
+    try:
+        return corpus.prompts_also_in(data.train_set) if data.fingerprint == run.record.data_fingerprint else None
+    except UserError:
+        return None
+
+
 def evaluate(
     run: Run,
     source: str | None = None,
@@ -110,6 +125,11 @@ def evaluate(
     ]
     results: dict[str, Any] = {"examples": len(corpus), "answered": len(asked), "step": run.step}
     results["data"] = [store.reader.source.path for store in corpus.stores]
+    results["trained_on"] = seen = _trained_on(run, corpus)
+    if seen:
+        log.warning(f"{seen:,} of these {len(corpus):,} examples were trained on, which flatters the tuned scores.")
+    if (earlier := read_evaluation(run)) and (earlier["data"], earlier["examples"]) != (results["data"], len(corpus)):
+        log.info(f"This replaces the scores on {earlier['examples']:,} of the rows in {', '.join(earlier['data'])}.")
     if asked:
         results["max_new_tokens"] = max_new_tokens or max(len(question.answer) for question in asked) * 3 // 2 + 8
     for name in ("base", "tuned"):

@@ -103,11 +103,9 @@ def write_merged(run: Run, output: Path, base: Base = "dequantized") -> merge.Ch
         if not (base == "original" or check.relative_error < (1e-3 if exact else 0.1)):
             raise RuntimeError(f"The merged model is not the trained one, and was not kept. {check}")
     if check.stopped_after:
-        log.info(
-            f"The merged model answered a training prompt and stopped by itself after {check.stopped_after} tokens."
-        )
+        log.info(f"The export answered a training prompt and stopped by itself after {check.stopped_after} tokens.")
     elif run.record.is_chat:
-        log.warning("The merged model did not stop on a training prompt. It may need more training.")
+        log.warning("The export did not stop on a training prompt. It may need more training.")
     return check
 
 

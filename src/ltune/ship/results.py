@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from ltune.data.rows import counted
 from ltune.run.metrics import read_metrics
 from ltune.ship.run import Run
 
@@ -66,7 +67,7 @@ def read_evaluation(run: Run) -> dict[str, Any] | None:
 
 
 def evaluation_tables(results: dict[str, Any]) -> list[Table]:
-    tables = [comparison(f"{results['examples']:,} examples", {name: results[name] for name in ("base", "tuned")})]
+    tables = [comparison(counted(results["examples"], "example"), {name: results[name] for name in ("base", "tuned")})]
     if confusions := results["tuned"].get("confusions"):
         tables.append(
             [["Expected", "Tuned model's answer", "Count"], *([str(v) for v in row.values()] for row in confusions)]
