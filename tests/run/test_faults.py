@@ -93,7 +93,8 @@ def test_two_runs_cannot_write_one_folder(work):
 
 @pytest.mark.parametrize(("name", "times", "code", "saves"), [("SIGTERM", 1, 143, True), ("SIGINT", 2, 130, False)])
 def test_the_real_process_exits_with_the_signals_code(work, name, times, code, saves):
-    process = work.start(*work.arguments(named("Signal", step=2, name=name, times=times)), env=IMPORTS_TESTS)
+    options = named("Signal", step=2, name=name, times=times) | {"trainer.max_epochs": 4}
+    process = work.start(*work.arguments(options), env=IMPORTS_TESTS)
     _, errors = process.communicate(timeout=120)
     assert process.returncode == code and (work.path / "run/checkpoints/last.ckpt").exists() == saves
     assert not re.search(r"Traceback|Warning|\.py:\d+", errors), errors

@@ -22,9 +22,14 @@ def llama_cpp(program, model, prompt, *flags):
         pytest.skip("llama.cpp is not on the PATH")
     Path("prompt.txt").write_text(prompt + "\n" * (program == "llama-completion"))  # that program strips one newline
     command = [program, "-m", model, "-f", "prompt.txt", "--no-escape", *map(str, flags)]
-    return subprocess.run(
-        command, capture_output=True, text=True, check=True, stdin=subprocess.DEVNULL, timeout=200
-    ).stdout
+    ending = "\n\n" if program == "llama-completion" else ""
+    for _ in range(20):  # on a busy machine, that program can exit before its printing thread has caught up
+        done = subprocess.run(
+            command, capture_output=True, text=True, check=True, stdin=subprocess.DEVNULL, timeout=200
+        )
+        if done.stdout.endswith(ending):
+            return done.stdout
+    pytest.fail(f"{program} never finished its output: {done.stdout!r}")
 
 
 def assert_same_as_merged(run, kind, question, tokens):
@@ -43,21 +48,8 @@ def assert_same_as_merged(run, kind, question, tokens):
         model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens)[0, ids.shape[1] :],
         skip_special_tokens=True,
     )
-    answer = llama_cpp(
-        "llama-completion",
-        path,
-        prompt,
-        "-n",
-        tokens,
-        "--temp",
-        0,
-        "-no-cnv",
-        "--no-display-prompt",
-        "-c",
-        256,
-        "-t",
-        1,
-    )
+    flags = f"-n {tokens} --temp 0 -no-cnv --no-display-prompt -c 256 -t 1".split()
+    answer = llama_cpp("llama-completion", path, prompt, *flags)
     assert answer.replace("[end of text]", "").strip() == expected.strip()
     return answer
 
