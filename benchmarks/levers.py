@@ -21,7 +21,7 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         case = Path(scratch, "case")
-        write_case(make_config("gsm8k", options.data, options.model), options.steps + 1, case, short_start=True)
+        write_case(make_config("gsm8k", options.data, options.model), options.steps + 1, case, warm_rows=0)
         for count in options.rows:
             run = run_ltune(case, *(f"--model.speed.{name}={str(n < count).lower()}" for n, name in enumerate(LEVERS)))
             speed = sum(run["tokens"][1:]) / sum(run["seconds"][1:])

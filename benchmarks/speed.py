@@ -73,9 +73,9 @@ def compare(name: str, options: argparse.Namespace, scratch: Path) -> None:
     if not setting:
         rows = min(config.data.global_batch_size, 8)
         trial = replace(config, data=replace(config.data, global_batch_size=rows))
-        write_case(trial, 2, scratch / "trial", short_start=True)
+        write_case(trial, 2, scratch / "trial", warm_rows=0)
         setting = fastest_trl_setting(config, scratch / "trial")
-    config = write_case(config, steps, scratch / "case", short_start=True)
+    config = write_case(config, steps, scratch / "case", options.warm_rows)
     work, runs = necessary_work(config, steps), []
     for _ in range(options.runs):
         theirs = run_trl(scratch / "case", setting, steps, config.data.global_batch_size)
@@ -85,6 +85,7 @@ def compare(name: str, options: argparse.Namespace, scratch: Path) -> None:
             f"the losses differ: {ours['losses']}, {theirs['losses']}"
         )
         seconds, their_seconds, tokens = sum(ours["seconds"][1:]), sum(theirs["seconds"][1:]), sum(ours["tokens"][1:])
+        print(f"  ltune {seconds:.1f} s, TRL {their_seconds:.1f} s", flush=True)
         runs.append(
             {
                 "speed, ltune / TRL": their_seconds / seconds,
@@ -111,6 +112,7 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--steps", type=int, default=3, help="Timed updates in a run.")
+    parser.add_argument("--warm_rows", type=int, help="Rows of the untimed first update that stay whole. Default: all.")
     parser.add_argument("--trl_setting", help="Such as padded-1, to skip the search for the fastest.")
     options = parser.parse_args()
     for name in options.workloads:

@@ -48,16 +48,17 @@ def make_config(name: str, folder: Path, model: str) -> Config:
     )
 
 
-def write_case(config: Config, steps: int, folder: Path, short_start: bool = False) -> Config:
+def write_case(config: Config, steps: int, folder: Path, warm_rows: int | None = None) -> Config:
     """config.yaml for ltune, and for TRL rows.json, the same rows in the same order, and ltune's initial adapter.
 
-    With `short_start`, the rows of the first update, which is not timed, are cut to their last 16 tokens.
+    The first update is not timed. To save time, its rows after the first `warm_rows` are cut to their last 16 tokens.
     """
     folder.mkdir(parents=True)
     data, rows = DataModule(config), []
     for step in islice(data.epochs(), steps):
-        for example in step.examples:
-            kept = slice(-16 if short_start and not config.data.packing and step.start.step == 0 else 0, None)
+        whole = len(step.examples) if warm_rows is None or config.data.packing or step.start.step else warm_rows
+        for number, example in enumerate(step.examples):
+            kept = slice(0 if number < whole else -16, None)
             labels = [label for sequence in example for label in sequence.labels.tolist()][kept]
             ids = [token for sequence in example for token in sequence.ids.tolist()][kept]
             lengths = {"seq_lengths": [len(sequence.ids) for sequence in example]} if config.data.packing else {}
