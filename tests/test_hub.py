@@ -2,8 +2,8 @@
 
 import uuid
 
-import httpx2
 import pytest
+from huggingface_hub.utils import httpx
 
 from tests.support.models import tiny
 from tests.support.runs import assert_same_run, column
@@ -23,9 +23,18 @@ def test_a_file_that_fails_to_download_is_not_taken_for_absent(work, hub, name, 
     assert "HTTP 503" in work.fit_error({"model.name_or_path": name})
 
 
+def test_a_mirrors_plain_404_is_an_answer(work, hub, name):
+    hub.add_folder(name, tiny(chat=False))
+    hub.is_mirror = True
+    mirrored = work.fit({"model.name_or_path": name}, name="mirrored")
+    assert_same_run(mirrored, work.fit({"model.name_or_path": str(tiny(chat=False))}))
+    assert "Wrote" in work.ltune("export", mirrored, "--format", "merged")
+    assert "HTTP 404" in work.fit_error({"model.name_or_path": f"{name}-misspelt"}, name="absent")
+
+
 def test_a_dropped_download_says_so(work, monkeypatch):
     def drop(*_, **__):
-        raise httpx2.ReadError("connection reset")
+        raise httpx.ReadError("connection reset")
 
     monkeypatch.setattr("transformers.AutoModelForCausalLM.from_pretrained", drop)
     assert "cannot be reached" in work.fit_error()

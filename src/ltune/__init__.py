@@ -5,6 +5,7 @@ so that `ltune --help` does not wait for torch.
 """
 
 import importlib
+import logging
 from typing import TYPE_CHECKING, Any
 
 from ltune.config import (
@@ -51,6 +52,9 @@ __all__ = [
     "fit",
     "read_config",
 ]
+
+# On some CPUs, importing bitsandbytes warns of a missing inference kernel that ltune never uses.
+logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gemm_4bit_forward" not in str(record.msg))
 
 _HOMES = {
     "read_config": "config.files",

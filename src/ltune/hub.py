@@ -6,15 +6,21 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
-from httpx2 import HTTPError, TransportError
 from huggingface_hub import constants, errors, try_to_load_from_cache
+from huggingface_hub.utils import httpx
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
 from ltune.config import ModelConfig
 from ltune.errors import UserError, causes, first_line, require
 
+HTTPError = httpx.HTTPError
+"""Of whichever HTTP library this version of the Hub's client uses."""
 _LOGIN = "set HF_TOKEN or run `hf auth login`"
+
+
+def _statuses(error: BaseException) -> list[int]:
+    return [cause.response.status_code for cause in causes(error) if isinstance(cause, errors.HfHubHTTPError)]
 
 
 def explain(error: BaseException) -> str:
@@ -33,12 +39,14 @@ def explain(error: BaseException) -> str:
         return "there is no such path, and it is not a Hub id. Check the spelling."
     if caused_by(errors.RepositoryNotFoundError) or "doesn't exist on the Hub" in str(error):
         return f"there is no such path or Hub repository. Check the spelling; if it is private, {_LOGIN}."
-    statuses = [cause.response.status_code for cause in chain if isinstance(cause, errors.HfHubHTTPError)]
+    statuses = _statuses(error)
     if {401, 403} & set(statuses):
         return f"the Hub refused access. Check the name, then {_LOGIN} with a token that has access."
     if busy := [status for status in statuses if status == 429 or status >= 500]:
         return f"the Hub is busy or failing (HTTP {busy[0]}). Try again later."
-    if caused_by(errors.LocalEntryNotFoundError, ConnectionError, TransportError):
+    if 404 in statuses and not caused_by(errors.RemoteEntryNotFoundError):  # a mirror does not say what is missing
+        return f"{constants.ENDPOINT} has no such repository, revision or file (HTTP 404). Check the spelling."
+    if caused_by(errors.LocalEntryNotFoundError, ConnectionError, httpx.TransportError):
         if constants.HF_HUB_OFFLINE:
             return "that needs the Hub, and HF_HUB_OFFLINE is set. Unset it; one download fills the cache."
         return f"{constants.ENDPOINT} cannot be reached. Check the connection, or use a local copy."
@@ -76,7 +84,10 @@ def find_file(name: str, filename: str, revision: str, cache_dir: str | None) ->
     try:
         found = cached_file(name, filename, revision=revision, cache_dir=cache_dir)
     except (OSError, ValueError, HTTPError) as error:
-        unanswered = any(isinstance(cause, errors.LocalEntryNotFoundError | TransportError) for cause in causes(error))
+        # A mirror's 404 lacks the Hub's error header, so the client reports it as it does a dead connection.
+        unanswered = 404 not in _statuses(error) and any(
+            isinstance(cause, errors.LocalEntryNotFoundError | httpx.TransportError) for cause in causes(error)
+        )
         # The cache also remembers which files a commit lacks.
         if (
             unanswered

@@ -166,5 +166,5 @@ def test_each_answer_follows_exactly_its_inference_prompt(encoder, turns):
 @pytest.mark.parametrize("setting", ["sanitize_control_tokens", "split_special_tokens"])
 def test_the_fingerprint_covers_how_the_tokenizer_treats_quoted_markers(encoder, monkeypatch, setting):
     before = encoder.fingerprint
-    monkeypatch.setattr(encoder.tokenizer.library, setting, True)
+    monkeypatch.setattr(encoder.tokenizer.library, setting, True, raising=False)
     assert encoder.fingerprint != before

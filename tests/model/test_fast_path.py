@@ -1,6 +1,8 @@
 """The fast path against plain padded transformers and PEFT, built here without ltune."""
 
+import inspect
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import peft
@@ -8,9 +10,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
+from ltune import compat
 from ltune.config import Config, DataConfig, LoraConfig, ModelConfig, QuantizationConfig, SpeedConfig
 from ltune.errors import UserError
-from ltune.model import attention, loss, network
+from ltune.model import loss, network
 from ltune.model.network import Network
 from ltune.model.selfcheck import choose_levers
 from ltune.types import IGNORE, Sequence, Vocabulary
@@ -239,33 +242,40 @@ def test_fused_layers_keep_no_dequantized_weight_and_no_logits():
     assert not shapes & {(96, 64), (64, 96), (64, 64)} and not any(VOCABULARY.size in shape for shape in shapes)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "mistral"])
-def test_the_variable_length_call_is_given_the_forest(monkeypatch, architecture):
+def flash_2_12(q, k, v, query_offsets, key_offsets, most_queries, most_keys, *, scale, window_size, enable_gqa=False):
     """FlashAttention's contract, spelled out on the CPU: queries align with the last keys, and a window counts back."""
+    assert query_offsets.dtype == torch.int32
+    assert (most_queries, most_keys) == (query_offsets.diff().max(), key_offsets.diff().max())
+    outputs = []
+    for parts in zip(
+        q.split(query_offsets.diff().tolist()), *(t.split(key_offsets.diff().tolist()) for t in (k, v)), strict=True
+    ):
+        back = torch.arange(len(parts[1]))[-len(parts[0]) :, None] - torch.arange(len(parts[1]))
+        mask = (back >= -window_size[1]) & ((back <= window_size[0]) | (window_size[0] < 0))
+        heads = (part.transpose(0, 1) for part in parts)
+        output = torch.nn.functional.scaled_dot_product_attention(*heads, mask, scale=scale, enable_gqa=enable_gqa)
+        outputs.append(output.transpose(0, 1))
+    return torch.cat(outputs)
 
-    def varlen(q, k, v, query_offsets, key_offsets, most_queries, most_keys, *, scale, window_size, enable_gqa):
-        assert query_offsets.dtype == torch.int32 and (most_queries, most_keys) == (
-            query_offsets.diff().max(),
-            key_offsets.diff().max(),
-        )
-        outputs = []
-        for parts in zip(
-            q.split(query_offsets.diff().tolist()), *(t.split(key_offsets.diff().tolist()) for t in (k, v)), strict=True
-        ):
-            back = torch.arange(len(parts[1]))[-len(parts[0]) :, None] - torch.arange(len(parts[1]))
-            mask = (back >= -window_size[1]) & ((back <= window_size[0]) | (window_size[0] < 0))
-            heads = (part.transpose(0, 1) for part in parts)
-            outputs.append(
-                torch.nn.functional.scaled_dot_product_attention(
-                    *heads, mask, scale=scale, enable_gqa=enable_gqa
-                ).transpose(0, 1)
-            )
-        return torch.cat(outputs)
 
-    monkeypatch.setattr(attention, "varlen_attn", varlen)
+def flash_2_11(*inputs, scale, window_size):
+    return flash_2_12(*inputs, scale=scale, window_size=window_size)
+
+
+def flash_2_10(*inputs, is_causal):
+    assert is_causal
+    return flash_2_12(*inputs, scale=None, window_size=(-1, 0))
+
+
+@pytest.mark.parametrize("flash", [flash_2_10, flash_2_11, flash_2_12])
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "granite"])  # the last two have a window and a scale
+def test_the_variable_length_call_is_given_the_forest(monkeypatch, architecture, flash):
+    monkeypatch.setattr(compat, "varlen_attn", spy := Mock(wraps=flash))
+    monkeypatch.setattr(compat, "VARLEN_OPTIONS", inspect.signature(flash).parameters)
     built = build(architecture)
     built.use(built.levers | {"varlen"})
     assert_agree(measured(built), reference(built, architecture, nf4=True))
+    assert spy.called == ((architecture, flash) != ("mistral", flash_2_10))
 
 
 def test_a_real_model_passes_the_check(smollm2):

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from lightning import Callback
 
+from ltune.compat import is_checkpointing
 from ltune.model.sharding import local
 
 
@@ -54,6 +55,6 @@ class Spy(Callback):
         self.facts["frequencies"] = [str(b.dtype) for name, b in network.named_buffers() if name.endswith(".inv_freq")]
         self.facts["levers"], self.facts["checkpointing"] = (
             sorted(network.levers),
-            network.language_model.is_activation_checkpointing,
+            is_checkpointing(network.language_model),
         )
         Path(f"{self.path}.{trainer.global_rank}").write_text(json.dumps(self.facts))

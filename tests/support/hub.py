@@ -30,6 +30,8 @@ class Hub:
 
     def reset(self):
         self.repos, self.refuses_commits = {}, False
+        self.is_mirror = False
+        """Then a refusal is a bare status, without the Hub's headers."""
         self.failing = ()
         """Paths that end in one of these get a server error."""
 
@@ -59,7 +61,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(body)
 
     def refuse(self, status, code, **headers):
-        self.reply({"error": code}, status, X_Error_Code=code, **headers)
+        if self.server.hub.is_mirror:
+            return self.reply(b"", status)
+        return self.reply({"error": code}, status, X_Error_Code=code, **headers)
 
     def answer(self):
         hub, path = self.server.hub, unquote(urlsplit(self.path).path)

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import xxhash
-from httpx2 import HTTPError
 from huggingface_hub import try_to_load_from_cache
 
 from ltune.config import Source
@@ -18,7 +17,7 @@ from ltune.data.json_files import read_json
 from ltune.data.rows import Row
 from ltune.data.text_files import CHUNK, read_text
 from ltune.errors import UserError, did_you_mean, first_line, require
-from ltune.hub import explain
+from ltune.hub import HTTPError, explain
 
 log = logging.getLogger(__name__)
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
+from ltune.compat import sanitizes_control_tokens
 from ltune.data.records import Message
 from ltune.data.rows import BadRow
 from ltune.data.tokenizer import Tokenizer
@@ -102,7 +103,7 @@ class ChatTemplate:
     def prompt(self, history: list[Message], tools: Tools) -> tuple[str, list[int]]:
         """What the model is given at inference, as text and as tokens."""
         text = self.render(history, tools, prompt=True)
-        if self._tokenizer.library.sanitize_control_tokens:  # markers that users quote stay plain text
+        if sanitizes_control_tokens(self._tokenizer.library):
             return text, self.render(history, tools, prompt=True, tokenize=True)
         return text, self._tokenizer.encode(text)
 

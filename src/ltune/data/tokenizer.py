@@ -9,6 +9,7 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from ltune.compat import sanitizes_control_tokens
 from ltune.config import Config
 from ltune.errors import UserError, did_you_mean, require
 from ltune.hub import fetching, find_file, hub_options
@@ -138,5 +139,5 @@ class Tokenizer:
         library = self.library
         self.encode("")  # this resets the backend's padding and truncation, which are part of its state
         state = library.backend_tokenizer.to_str() if library.is_fast else sorted(library.get_vocab().items())
-        settings = [library.sanitize_control_tokens, library.split_special_tokens, self.opening]  # not in `state`
+        settings = [sanitizes_control_tokens(library), library.split_special_tokens, self.opening]  # not in `state`
         return [type(library).__name__, state, library.special_tokens_map, library.chat_template, settings]

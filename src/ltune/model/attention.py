@@ -8,7 +8,7 @@ a checkpointed layer runs again. There are three kernels:
 
 - CUDA, half precision: one variable-length FlashAttention call.
 - CPU: FlashAttention in blocks, one for each segment and one for all the descendants of a shared prefix.
-- Otherwise (dropout, a window that bites on the CPU, soft-capping, float32 on CUDA): a call for each segment.
+- Otherwise (dropout, a window that the kernel lacks, soft-capping, float32 on CUDA): a call for each segment.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,9 +22,9 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from ltune.compat import causal_flash_attention, flash_has_windows
 from ltune.model.cpu_attention import BlockAttention
 from ltune.model.forest import Forest
 from ltune.model.precision import compute_dtype
@@ -108,11 +108,9 @@ def _variable_length(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: flo
     q, k, v = (tensor[0].transpose(0, 1) for tensor in (q, k, v))
     if layout.key_slots is not None:
         k, v = k.index_select(0, layout.key_slots), v.index_select(0, layout.key_slots)
-    (query_offsets, key_offsets), window = layout.offsets, (layout.window - 1 if layout.window else -1, 0)
+    query_offsets, key_offsets = layout.offsets
     lengths = query_offsets, key_offsets, max(layout.query_lengths), max(layout.key_lengths)
-    output = varlen_attn(q, k, v, *lengths, scale=scale, window_size=window, enable_gqa=q.shape[1] != k.shape[1])
-    assert isinstance(output, Tensor)
-    return output.unsqueeze(0)
+    return causal_flash_attention(q, k, v, lengths, scale, layout.window).unsqueeze(0)
 
 
 def _by_segment(
@@ -159,7 +157,7 @@ def _attend(
     dtype = compute_dtype(value)
     q, k, v = query.to(dtype), key.to(dtype), value.to(dtype)
     if layout.kernel != "eager" and not dropout and not softcap and q.shape[-1] == v.shape[-1]:
-        if layout.kernel == "varlen":
+        if layout.kernel == "varlen" and (flash_has_windows() or not layout.window):
             return _variable_length(q, k, v, layout, scaling), None
         if query.is_cpu and not layout.window:
             return BlockAttention.apply(q, k, v, layout.forest.segments, scaling), None

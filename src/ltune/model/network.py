@@ -12,6 +12,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ltune import compat
 from ltune.config import Config
 from ltune.hub import load_architecture
 from ltune.model import attention
@@ -85,10 +86,7 @@ class Network(nn.Module):
         self.levers = levers
 
     def set_checkpointing(self, enabled: bool) -> None:
-        if enabled:  # re-entrant checkpointing would hide the adapters' gradients from DDP
-            self.language_model.activation_checkpointing_enable({"use_reentrant": False})
-        elif self.language_model.is_activation_checkpointing:
-            self.language_model.activation_checkpointing_disable()
+        compat.set_checkpointing(self.language_model, enabled)
 
     @contextmanager
     def inference(self) -> Iterator[PreTrainedModel]:

@@ -8,6 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from ltune.compat import reset_sharded
 from ltune.config import Config
 from ltune.errors import require
 from ltune.model.quantized import Linear4bit
@@ -44,7 +45,7 @@ def shard(
 def recover(network: nn.Module) -> None:
     """Make a sharded model usable again after a pass that raised."""
     if isinstance(network, FSDPModule):
-        network.reset_iter_state()
+        reset_sharded(network)
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -2,12 +2,11 @@
 
 from pathlib import Path
 
-from httpx2 import HTTPError
 from huggingface_hub import HfApi, errors, get_token
 
 from ltune.config import ExportConfig
 from ltune.errors import UserError, require
-from ltune.hub import explain
+from ltune.hub import HTTPError, explain
 
 _WEIGHT_FILES = ["adapter_config.json", "adapter_model.safetensors", "config.json", "model*.safetensors*"]
 """A pushed folder replaces these. Beside a merged model, transformers would load an earlier adapter instead."""

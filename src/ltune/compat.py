@@ -1,0 +1,64 @@
+"""Every difference between the supported versions of torch and transformers. No other file asks for a version."""
+
+import inspect
+from typing import Any
+
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+from transformers import PreTrainedModel
+
+VARLEN_OPTIONS = frozenset(inspect.signature(varlen_attn).parameters)
+"""torch 2.10 has `is_causal`, 2.11 has `scale` and `window_size` instead, and 2.12 adds `enable_gqa`."""
+
+
+def flash_has_windows() -> bool:
+    return "window_size" in VARLEN_OPTIONS
+
+
+def causal_flash_attention(
+    q: Tensor, k: Tensor, v: Tensor, lengths: tuple[Tensor, Tensor, int, int], scale: float | None, window: int | None
+) -> Tensor:
+    """q [queries, heads, size], k and v [keys, key heads, size]. `lengths` are `varlen_attn`'s offsets and maxima."""
+    options: dict[str, Any] = {"scale": scale, "window_size": (window - 1 if window else -1, 0)}
+    if not flash_has_windows():
+        options = {"is_causal": True}
+        if scale not in (None, q.shape[-1] ** -0.5):
+            q = q * (scale * q.shape[-1] ** 0.5)
+    if (groups := q.shape[1] // k.shape[1]) > 1:
+        if "enable_gqa" in VARLEN_OPTIONS:
+            options["enable_gqa"] = True
+        else:
+            k, v = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)
+    output = varlen_attn(q, k, v, *lengths, **options)
+    assert isinstance(output, Tensor)
+    return output
+
+
+def reset_sharded(root: Any) -> None:
+    """Forget a pass of an FSDP model that raised. Before torch 2.13, only the end of a backward pass does that."""
+    if hasattr(root, "reset_iter_state"):
+        root.reset_iter_state()
+        return
+    state = root._get_fsdp_state()
+    state._state_ctx.iter_forward_root = None
+    state._root_post_backward_final_callback()
+
+
+# transformers renamed gradient checkpointing, and warns of the old name.
+_CHECKPOINTING = f"{'activation' if hasattr(PreTrainedModel, 'is_activation_checkpointing') else 'gradient'}_checkpointing"
+
+
+def is_checkpointing(model: PreTrainedModel) -> bool:
+    return getattr(model, f"is_{_CHECKPOINTING}")
+
+
+def set_checkpointing(model: PreTrainedModel, enabled: bool) -> None:
+    if enabled:  # re-entrant checkpointing would hide the adapters' gradients from DDP
+        getattr(model, f"{_CHECKPOINTING}_enable")({"use_reentrant": False})
+    elif is_checkpointing(model):
+        getattr(model, f"{_CHECKPOINTING}_disable")()
+
+
+def sanitizes_control_tokens(tokenizer: Any) -> bool:
+    """Whether markers that a message quotes stay plain text. transformers 5.17 has no such setting."""
+    return getattr(tokenizer, "sanitize_control_tokens", False)
