@@ -19,6 +19,7 @@ os.environ.update(
     OMP_NUM_THREADS="1",
 )
 
+import bitsandbytes  # noqa: E402
 import datasets  # noqa: E402
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
@@ -26,6 +27,8 @@ import torch  # noqa: E402
 
 from tests.support.runs import Workspace  # noqa: E402
 
+# Plain bitsandbytes is a reference here. On some CPUs it would repack its weights and evaluate in bfloat16.
+bitsandbytes.nn.modules.has_avx512bf16 = lambda: False
 datasets.config.USE_PARQUET_EXPORT = False
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("quick")

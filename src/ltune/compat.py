@@ -1,8 +1,12 @@
-"""Every difference between the supported versions of torch and transformers. No other file asks for a version."""
+"""Every difference between the supported versions of torch, transformers, PEFT and bitsandbytes."""
 
 import inspect
+from ctypes import c_longlong
+from functools import partial
 from typing import Any
 
+import bitsandbytes
+import peft
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from transformers import PreTrainedModel
@@ -45,7 +49,8 @@ def reset_sharded(root: Any) -> None:
 
 
 # transformers renamed gradient checkpointing, and warns of the old name.
-_CHECKPOINTING = f"{'activation' if hasattr(PreTrainedModel, 'is_activation_checkpointing') else 'gradient'}_checkpointing"
+_IS_RENAMED = hasattr(PreTrainedModel, "is_activation_checkpointing")
+_CHECKPOINTING = "activation_checkpointing" if _IS_RENAMED else "gradient_checkpointing"
 
 
 def is_checkpointing(model: PreTrainedModel) -> bool:
@@ -62,3 +67,22 @@ def set_checkpointing(model: PreTrainedModel, enabled: bool) -> None:
 def sanitizes_control_tokens(tokenizer: Any) -> bool:
     """Whether markers that a message quotes stay plain text. transformers 5.17 has no such setting."""
     return getattr(tokenizer, "sanitize_control_tokens", False)
+
+
+def keep_head_bias(head: Any) -> None:
+    """Before 0.22, PEFT leaves out the bias of a head that has trained token rows."""
+    tokens = getattr(head, "token_adapter", None)
+    if peft.__version__.startswith(("0.20.", "0.21.")) and tokens and tokens.base_layer.bias is not None:
+        head.register_forward_hook(lambda _, __, logits: logits + tokens.base_layer.bias.to(logits.dtype))
+
+
+def _as_one_row(kernel: Any, packed: Any, scales: Any, out: Any, block: Any, rows: Any, columns: Any) -> None:
+    if columns.value % block.value:
+        rows, columns = c_longlong(1), c_longlong(rows.value * columns.value)
+    kernel(packed, scales, out, block, rows, columns)
+
+
+# On CPUs with AVX-512, bitsandbytes 0.50 takes the wrong scales where a row is not a whole number of blocks.
+if bitsandbytes.__version__.startswith("0.50."):
+    for _name in (f"cdequantize_blockwise_cpu_{a}_{b}" for a in ("nf4", "fp4") for b in ("fp32", "bf16", "fp16")):
+        setattr(bitsandbytes.cextension.lib, _name, partial(_as_one_row, getattr(bitsandbytes.cextension.lib, _name)))

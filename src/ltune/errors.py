@@ -1,7 +1,12 @@
 """The two ways in which ltune ends early on purpose, and how it reads other libraries' errors."""
 
 import difflib
+import re
+import signal
 from collections.abc import Iterable
+
+_OUT_OF_MEMORY = re.compile(r"out.?of.?memory|can't allocate memory|not enough memory|_ALLOC(ATION)?_FAILED", re.I)
+"""Only torch's own GPU allocator has a class for it. The driver, cuBLAS, cuDNN, ROCm, MPS and the CPU's have words."""
 
 
 class UserError(Exception):
@@ -9,10 +14,10 @@ class UserError(Exception):
 
 
 class Stopped(SystemExit):
-    """A signal ended the run. The exit code is the shell's: 128 plus the signal's number."""
+    """A signal ended the run. The exit code is the shell's for Ctrl-C, or else for SIGTERM."""
 
     def __init__(self, signal_number: int) -> None:
-        super().__init__(128 + signal_number)
+        super().__init__(128 + (signal.SIGINT if signal_number == signal.SIGINT else signal.SIGTERM))
 
 
 def require(condition: object, message: str) -> None:
@@ -42,4 +47,4 @@ def causes(error: BaseException) -> list[BaseException]:
 def is_out_of_memory(error: BaseException) -> bool:
     """On the host or on a GPU. torch's exception goes by its name, so that asking needs no torch."""
     named = type(error).__name__ == "OutOfMemoryError"
-    return named or isinstance(error, MemoryError) or "can't allocate memory" in str(error)
+    return named or isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))

@@ -16,12 +16,13 @@ from ltune.config import Config
 from ltune.config.files import with_absolute_paths
 from ltune.data.module import DataModule
 from ltune.errors import UserError, first_line, require
-from ltune.model.adapter import expert_warning
+from ltune.model.load import resolve_load_as
 from ltune.model.module import Module
 from ltune.model.network import Network
 from ltune.model.objectives import loss_terms
 from ltune.model.optim import build_schedule
 from ltune.model.precision import choose_dtype
+from ltune.model.quantizer import quantization_warnings
 from ltune.model.weights import gather_weights
 from ltune.run import resume
 from ltune.run.checkpoint_io import read_checkpoint
@@ -67,7 +68,8 @@ class Job:
         self.checkpoint = resume.find_checkpoint(ckpt_path, self.folder) if ckpt_path else None
         self._saved = read_checkpoint(self.checkpoint) if self.checkpoint else {}
         if self._saved:
-            config = _with_date(config, self._saved["ltune"]["run"]["settings"]["tokenizer.template_date"])
+            settings = self._saved["ltune"]["run"]["settings"]
+            config = resume.as_it_began(_with_date(config, settings["tokenizer.template_date"]), settings)
         self.config, self.data = config, DataModule(config)
         self.module = Module(config, **{key: self._options[key] for key in MODULE_OPTIONS})
         self.trainer = (
@@ -103,7 +105,7 @@ class Job:
             )
             self._check_before_loading()
             self._check_validation_interval()
-            config = _with_date(self.config, self.data.encoder.date)
+            config = self._settled()
             run = self._checkpoints.run = self._identify(config)
             if leads:
                 self._open(run, asdict(config) | {"trainer": written_options or plain_options(self._options)})
@@ -115,11 +117,18 @@ class Job:
                 raise UserError(f"trainer: {first_line(error)}") from None
             return self._export()
 
+    def _settled(self) -> Config:
+        """The config with the choices made that must hold for the whole run."""
+        config, model = self.config, resolve_load_as(self.config.model, self.data.vocabulary)
+        if quantization := model.quantization:
+            model = replace(model, quantization=replace(quantization, experts=quantization.packs_experts))
+        return _with_date(replace(config, model=model), self.data.encoder.date)
+
     def _check_before_loading(self) -> None:
         self.data.prepare_data()
         build_schedule(self.config.optimizer, 1_000_000)
         skeleton = Network.load(self.config, self.data.vocabulary, torch.device("meta"), torch.float32)
-        if warning := expert_warning(skeleton, self.config.model):
+        for warning in quantization_warnings(skeleton.language_model, self.config.model):
             log.warning(warning)
 
     def _check_validation_interval(self) -> None:

@@ -8,14 +8,15 @@ import numpy as np
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, FalconForCausalLM
 
 from ltune import compat
 from ltune.config import Config, DataConfig, LoraConfig, ModelConfig, QuantizationConfig, SpeedConfig
 from ltune.errors import UserError
 from ltune.model import loss, network
 from ltune.model.network import Network
-from ltune.model.selfcheck import choose_levers
+from ltune.model.selfcheck import choose_levers, has_flash_attention
 from ltune.types import IGNORE, Sequence, Vocabulary
 from tests.support.models import tiny, tokenizer
 from tests.support.runs import relative_error
@@ -37,6 +38,12 @@ FAST = [
     "cohere",
     "granite",
 ]
+
+
+def expected_levers(architecture):
+    """Older versions of transformers cannot replace Falcon's attention."""
+    is_fixed = architecture == "falcon" and not FalconForCausalLM._can_set_attn_implementation()
+    return LEVERS - {"flatten", "share_prefixes"} if is_fixed else LEVERS
 
 
 def sequences():
@@ -70,6 +77,9 @@ def reference(built, architecture, nf4, dora=False):
     model = AutoModelForCausalLM.from_pretrained(
         tiny(architecture), quantization_config=quantization, attn_implementation="eager"
     )
+    for name, stack in model.named_parameters():
+        if nf4 and ".experts." in name:
+            stack.data = dequantize_4bit(*quantize_4bit(stack.data, quant_type="nf4"))
     if isinstance(built.model, peft.PeftModel):
         model = peft.get_peft_model(
             model, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", use_dora=dora)
@@ -97,7 +107,7 @@ def assert_agree(ours, theirs, tolerance=1e-4):
 @pytest.mark.parametrize("architecture", FAST)
 def test_loss_and_gradients_equal_the_plain_libraries(architecture, nf4):
     built = build(architecture, quantization=QuantizationConfig() if nf4 else None)
-    assert built.levers == LEVERS
+    assert built.levers == expected_levers(architecture)
     expected = reference(built, architecture, nf4)
     for checkpointing in (False, True):
         built.set_checkpointing(checkpointing)
@@ -290,7 +300,8 @@ def test_a_real_model_passes_the_check(smollm2):
 @pytest.mark.parametrize("architecture", FAST)
 def test_on_cuda_the_fast_path_passes_and_equals_the_plain_one(architecture, dtype):
     built = build(architecture, torch.device("cuda", 0), dtype)
-    assert built.levers >= LEVERS and ("varlen" in built.levers) == (dtype == torch.bfloat16)
+    assert built.levers - {"varlen"} == expected_levers(architecture)
+    assert ("varlen" in built.levers) == ("flatten" in built.levers and has_flash_attention(built.device, dtype))
     fast = measured(built)
     built.use(frozenset())
     assert_agree(fast, measured(built), 1e-4 if dtype == torch.float32 else 0.1)

@@ -60,8 +60,8 @@ def test_the_estimate_needs_only_a_config(work):
     assert not roomy["warnings"] and "may not fit" in tight["warnings"][0]
 
 
-def test_a_mixtures_experts_are_counted_and_announced(work):
-    assert (
-        "147,456 weights of this model's experts"
-        in work.inspect({"model.name_or_path": str(tiny("mixtral"))})["warnings"][0]
-    )
+@pytest.mark.parametrize("unpacked", [{"model.quantization.experts": False}, {"model.quantization": "int8"}])
+def test_experts_that_stay_unquantized_are_announced(work, unpacked):
+    mixture = {"model.name_or_path": str(tiny("mixtral"))}
+    assert "147,456 weights of this model's experts" in work.inspect(mixture | unpacked)["warnings"][0]
+    assert "experts" not in "".join(work.inspect(mixture)["warnings"])

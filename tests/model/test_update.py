@@ -17,11 +17,7 @@ from ltune.model.network import Network
 from ltune.model.precision import choose_dtype
 from tests.support.callbacks import named
 from tests.support.models import tiny
-from tests.support.runs import FULL, SGD, column, relative_error, sums, weights
-
-PLAIN = {
-    f"model.speed.{lever}": False for lever in ("flatten", "share_prefixes", "fused_loss", "fused_lora", "compile")
-}
+from tests.support.runs import FULL, PLAIN, SGD, column, relative_error, sums, weights
 
 
 def spied(work, options, *flags):
@@ -114,7 +110,7 @@ def test_validation_scores_are_means_over_tokens(work, size):
         ("phi", {"model.lora": {"bias": "all"}}, "lm_head.bias"),
         ("qwen2", {"model.lora": {"bias": "lora_only"}}, "q_proj.base_layer.bias"),
         ("gpt2", {"model.quantization": None}, "c_attn.lora_B"),
-        ("mixtral", {}, "lora_B"),
+        ("mixtral", {"model.quantization.experts": False}, "experts.lora_B"),
     ],
 )
 def test_plain_peft_loads_the_adapter_and_gets_the_logged_loss(work, architecture, options, trained):

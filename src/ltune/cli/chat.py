@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from contextlib import suppress
 from typing import Any
 
 from transformers import TextStreamer
@@ -39,8 +40,8 @@ def main(command: str, arguments: list[str]) -> None:
     network = run.load(tuned=not options.base)
     interactive = sys.stdin.isatty()
     if interactive:
-        import readline  # noqa: F401 (importing it gives `input` line editing)
-
+        with suppress(ImportError):  # Windows has none, and edits lines by itself
+            import readline  # noqa: F401 (importing it gives `input` line editing)
         log.info(_HELP)
 
     history: list[Message] = []

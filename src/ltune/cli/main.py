@@ -67,7 +67,7 @@ def main() -> None:
     ranks.join_or_lead()
     if isinstance(sys.stdout, io.TextIOWrapper):  # the terminal may lack characters that the data has
         sys.stdout.reconfigure(errors="backslashreplace")
-    for number in (signal.SIGINT, signal.SIGTERM):  # while training, these finish the update and save first
+    for number in ranks.stop_signals():  # while training, these finish the update and save first
         signal.signal(number, _stop)
     try:
         run(sys.argv[1:])

@@ -18,9 +18,19 @@ class QuantizationConfig:
     double_quant: bool = False
     """Quantize the 4-bit scales too, which saves 0.4 bits a weight."""
     compute_dtype: Dtype = "auto"
-    """The dtype of the quantized layers' products. auto: model.dtype."""
+    """The dtype of the quantized linear layers' products. auto: model.dtype."""
+    experts: Switch = "auto"
+    """Quantize a mixture's experts too. auto: in nf4 and fp4, unless the run began without."""
+
+    @property
+    def packs_experts(self) -> bool:
+        return bool(self.experts) and self.type != "int8"
 
     def __post_init__(self) -> None:
+        require(
+            not (self.experts is True and self.type == "int8"),
+            "model.quantization.experts is for nf4 and fp4. Set it to auto, or choose one of them.",
+        )
         require(
             not (self.double_quant and self.type == "int8"),
             "model.quantization.double_quant is for nf4 and fp4. Turn it off, or choose one of them.",
@@ -104,6 +114,8 @@ class ModelConfig:
     """The revision of its remote code, if that differs."""
     config_name_or_path: str | None = None
     """Take the architecture's config from this Hub id, folder or file."""
+    load_as: Literal["auto", "published", "causal_lm"] = "auto"
+    """For a model with a vision tower. published: whole. causal_lm: as AutoModelForCausalLM loads it."""
     from_scratch: bool = False
     """Start from random weights. Needs lora and quantization null."""
     trust_remote_code: bool = False

@@ -7,7 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedConfig
 
 from ltune.compat import sanitizes_control_tokens
 from ltune.config import Config
@@ -58,6 +58,9 @@ class Tokenizer:
     def __init__(self, config: Config) -> None:
         options = config.tokenizer
         key, name, arguments = _locate(config)
+        revision, cache_dir = arguments.get("revision", "main"), config.model.cache_dir
+        if key == "model.adapter.name_or_path" and not find_file(name, "config.json", revision, cache_dir):
+            arguments["config"] = PreTrainedConfig()  # or transformers may ask the Hub for one, also when offline
         with fetching(key, name):
             library = AutoTokenizer.from_pretrained(
                 name, use_fast=options.use_fast, padding_side=options.padding_side, **arguments
@@ -73,8 +76,7 @@ class Tokenizer:
 
         own = library.chat_template
         if not own and not options.chat_template:
-            revision = arguments.get("revision", "main")
-            missed = find_file(name, "chat_template.jinja", revision, config.model.cache_dir)
+            missed = find_file(name, "chat_template.jinja", revision, cache_dir)
             require(not missed, f"{key}: the chat template of {name} did not load. Run the command again.")
         choice = options.chat_template or (None if own else "plain")
         if choice:

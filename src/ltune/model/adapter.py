@@ -13,26 +13,17 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
 
+from ltune.compat import keep_head_bias
 from ltune.config import LoraConfig, ModelConfig
 from ltune.errors import UserError, first_line, is_out_of_memory, require
 from ltune.hub import fetching, find_file
+from ltune.model.experts import expert_stacks, showing_shapes, unpack_in_each_call
+from ltune.model.towers import tower_names, tower_parameters, within
 from ltune.types import Vocabulary
 
 log = logging.getLogger(__name__)
 
 _PEFT_NAMES = {"r": "r", "alpha": "lora_alpha", "bias": "bias", "use_rslora": "use_rslora", "use_dora": "use_dora"}
-
-
-def expert_weights(model: nn.Module) -> list[nn.Parameter]:
-    """A mixture's experts: stacks of matrices, which bitsandbytes does not quantize."""
-    return [p for name, p in model.named_parameters() if p.ndim == 3 and "expert" in name and "lora_" not in name]
-
-
-def expert_warning(model: nn.Module, options: ModelConfig) -> str | None:
-    count = sum(weight.numel() for weight in expert_weights(model))
-    if not (count and options.quantization):
-        return None
-    return f"The {count:,} weights of this model's experts cannot be quantized, and take their full size in memory."
 
 
 def _untrained_ids(model: PreTrainedModel, vocabulary: Vocabulary, known: int) -> list[int]:
@@ -46,16 +37,21 @@ def _untrained_ids(model: PreTrainedModel, vocabulary: Vocabulary, known: int) -
     return sorted(ids)
 
 
-def _check_names(model: PreTrainedModel, lora: LoraConfig, targets: list[str] | str | None) -> None:
+def _off_limits(model: PreTrainedModel, options: ModelConfig) -> list[str]:
+    """Towers, and routers that pass for linear layers but return their choices too."""
+    routers = [n for n, m in model.named_modules() if isinstance(m, nn.Linear) and "Router" in type(m).__name__]
+    return tower_names(model, options) + routers
+
+
+def _check_names(modules: dict[str, nn.Module], lora: LoraConfig, targets: list[str] | str | None) -> None:
     """PEFT is content when one name of a list matches. Here every name must."""
-    modules = dict(model.named_modules())
     linear = sorted({n.rpartition(".")[2] for n, m in modules.items() if isinstance(m, nn.Linear | Conv1D)})
     if isinstance(targets, str) and targets != "all-linear":
         unmatched = [] if any(re.fullmatch(targets, name) for name in modules) else [targets]
     else:
         names = targets if isinstance(targets, list) else []
         # PEFT maps these older names to a mixture's stacked experts.
-        aliases = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3") if expert_weights(model) else ()
+        aliases = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3") if expert_stacks(modules[""]) else ()
         unmatched = [t for t in names if t not in aliases and not any(f".{n}".endswith(f".{t}") for n in modules)]
     require(
         not unmatched,
@@ -76,7 +72,8 @@ def _new_adapter(model: PreTrainedModel, options: ModelConfig, token_ids: list[i
     targets = lora.target_modules
     if isinstance(targets, str) and re.fullmatch(r"\w+(,\s*\w+)*", targets):
         targets = re.split(r",\s*", targets)
-    names = {module: name for name, module in model.named_modules()}
+    off_limits = within(barred) if (barred := _off_limits(model, options)) else None
+    names = {m: name for name, m in model.named_modules() if not (off_limits and re.fullmatch(off_limits, name))}
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     tied = embeddings.weight is head.weight
 
@@ -91,13 +88,16 @@ def _new_adapter(model: PreTrainedModel, options: ModelConfig, token_ids: list[i
             or not any(isinstance(inner, nn.Linear | Conv1D) for inner in layer.modules()),
             f"model.lora.modules_to_save: {name} is quantized and cannot be trained whole. Put it in target_modules.",
         )
+    # PEFT's exclusions do not reach the modules that it saves whole.
+    to_save = [names[layer] for layer in names if saved_whole(layer)] if off_limits else list(lora.modules_to_save)
     try:
-        _check_names(model, lora, targets)
+        _check_names({name: module for module, name in names.items()}, lora, targets)
         config = peft.LoraConfig(
             task_type="CAUSAL_LM",
             target_modules=targets,
             lora_dropout=lora.dropout,
-            modules_to_save=list(lora.modules_to_save) or None,
+            exclude_modules=off_limits,
+            modules_to_save=to_save or None,
             ensure_weight_tying=tied and bool(whole),
             trainable_token_indices=dict.fromkeys((names[layer] for layer in rows), token_ids)
             if token_ids and rows
@@ -124,6 +124,11 @@ def _adapter_folder(options: ModelConfig) -> str:
     weights = (find_file(name, f"adapter_model.{kind}", revision, options.cache_dir) for kind in ("safetensors", "bin"))
     require(config and any(weights), f"model.adapter: {name} holds no adapter weights. Give a folder that PEFT saved.")
     return str(Path(config).parent)
+
+
+def adapter_keys(options: ModelConfig) -> list[str]:
+    with fetching("model.adapter.name_or_path", options.adapter.name_or_path if options.adapter else ""):
+        return list(peft.load_peft_weights(_adapter_folder(options), "cpu"))
 
 
 def _adapter_config(options: ModelConfig) -> Any:
@@ -185,15 +190,21 @@ def make_trainable(
     model: PreTrainedModel, options: ModelConfig, vocabulary: Vocabulary, known_tokens: int
 ) -> nn.Module:
     """Add the adapter, if any. Whatever trains is float32. `known_tokens` is the base's own vocabulary size."""
-    if options.lora is None:
-        return model.requires_grad_(True)
-    if options.adapter and not options.adapter.merge:
-        model = _continued_adapter(model, options, list(range(known_tokens, vocabulary.size)))
-    else:
-        if options.adapter:
-            _adapter_config(options)
-        model = _new_adapter(model, options, _untrained_ids(model, vocabulary, known_tokens))
+    towers = tower_parameters(model, options)
+    with showing_shapes(model):
+        if options.lora is None:
+            model.requires_grad_(True)
+        elif options.adapter and not options.adapter.merge:
+            model = _continued_adapter(model, options, list(range(known_tokens, vocabulary.size)))
+        else:
+            if options.adapter:
+                _adapter_config(options)
+            model = _new_adapter(model, options, _untrained_ids(model, vocabulary, known_tokens))
+    unpack_in_each_call(model)
+    keep_head_bias(model.get_output_embeddings())
     for parameter in model.parameters():
-        if parameter.requires_grad:
+        if parameter in towers:
+            parameter.requires_grad_(False)
+        elif parameter.requires_grad:
             parameter.data = parameter.data.float()
     return model

@@ -11,11 +11,12 @@ import torch
 from ltune.config import Config
 from ltune.hub import load_architecture
 from ltune.model import batches, memory
-from ltune.model.adapter import expert_warning
 from ltune.model.footprint import fit_memory, footprint
 from ltune.model.forest import plant
 from ltune.model.network import Network
 from ltune.model.precision import choose_dtype
+from ltune.model.prequantized import kept_as_stored
+from ltune.model.quantizer import quantization_warnings
 from ltune.types import Step, Vocabulary
 
 _SAMPLED_STEPS = 50
@@ -69,7 +70,7 @@ def estimate(
     skeleton = Network.load(config, vocabulary, torch.device("meta"), dtype)
     levers = frozenset(name for name, switch in asdict(config.model.speed).items() if switch)
     flatten, share = "flatten" in levers, {"flatten", "share_prefixes"} <= levers
-    needs = footprint(skeleton, config, levers, device, ranks, sharded)
+    needs = footprint(skeleton, config, levers, device, ranks, sharded, skeleton.trains_token_rows)
     budget, checkpointing = fit_memory(config, needs, available - runtime - needs.weights, longest, device)
     sample = list(islice(steps, _SAMPLED_STEPS + 1))
     tokens = longest if len(sample) > _SAMPLED_STEPS else 0
@@ -91,12 +92,12 @@ def estimate(
         )
     if device.type == "cpu" and not config.model.from_scratch:
         # While the model loads, its file is mapped and counts as resident, though the system can drop it.
-        stored = load_architecture(config.model).dtype or torch.float32
-        if stored != dtype or config.model.quantization:
+        architecture = load_architecture(config.model)
+        stored = architecture.dtype or torch.float32
+        if (stored != dtype or config.model.quantization) and not kept_as_stored(config.model, architecture):
             count = sum(p.numel() for p in skeleton.parameters() if not (config.model.lora and p.requires_grad))
             parts["loading"] = max(stored.itemsize * count - parts["optimizer"] - parts["activations"], 0)
-    if warning := expert_warning(skeleton, config.model):
-        warnings.append(warning)
+    warnings += quantization_warnings(skeleton.language_model, config.model)
     setting = f"{device.type}, {str(dtype).removeprefix('torch.')}, up to {tokens:,} tokens a pass"
     setting += ", gradient checkpointing" if checkpointing else ""
     return Estimate(parts, available, setting, warnings)

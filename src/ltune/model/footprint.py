@@ -1,5 +1,6 @@
 """How much memory a run will take, from the model's shapes, and the micro-batch that fits."""
 
+from collections import Counter
 from typing import NamedTuple
 
 import torch
@@ -9,10 +10,13 @@ from transformers.pytorch_utils import Conv1D
 
 from ltune.config import Config
 from ltune.model.batches import Budget
+from ltune.model.experts import expert_stacks
 from ltune.model.fused_lora import is_gated_mlp
 from ltune.model.loss import chunk_logits
 from ltune.model.network import Levers, Network
 from ltune.model.optim import STATE_BYTES
+from ltune.model.prequantized import effective_quantization
+from ltune.model.quantizer import quantized_weights
 
 _HEAP_SLACK = 1.9
 """Resident bytes for each byte of activations on a CPU. glibc cannot reuse many of the holes between aligned blocks."""
@@ -32,7 +36,7 @@ class Footprint(NamedTuple):
     optimizer: int
     """Gradients and optimizer state."""
     workspace: int
-    """What a pass needs whatever its size: a chunk of logits, or a dequantized weight."""
+    """What a pass needs whatever its size: a chunk of logits, and weights at their full size."""
     per_token: int
     per_token_checkpointed: int
     shared_cost: float = 0.0
@@ -42,25 +46,43 @@ class Footprint(NamedTuple):
         return self.workspace + tokens * (self.per_token_checkpointed if checkpointing else self.per_token)
 
 
-def footprint(
-    skeleton: Network, config: Config, levers: Levers, device: torch.device, ranks: int, sharded: bool
-) -> Footprint:
-    shards, buckets = (ranks, 0) if sharded else (1, 4 * (ranks > 1))  # DDP keeps a second copy of the gradients
-    model, options = skeleton.language_model, config.model
-    text, head = model.config.get_text_config(), model.get_output_embeddings()
-    size = skeleton.dtype.itemsize
-    frozen_size = 4 if options.dtype == "float32" else size
-    linear = [
-        module.weight
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and "lora_" not in name and module not in set(head.modules())
-    ]
-    trained = sum(p.numel() for p in skeleton.trainable().values())
-    frozen = sum(p.numel() for p in model.parameters()) - trained
-    weights = 4 * trained + frozen_size * frozen
-    if quantization := options.quantization:
+def weight_bytes(skeleton: Network, config: Config) -> int:
+    """The whole model, as it is loaded."""
+    model, frozen_size = skeleton.language_model, 4 if config.model.dtype == "float32" else skeleton.dtype.itemsize
+    total = sum(p.numel() * (4 if p.requires_grad else frozen_size) for p in model.parameters())
+    if quantization := effective_quantization(config.model):
         bits = 8 if quantization.type == "int8" else 4.127 if quantization.double_quant else 4.5
-        weights -= int(sum(weight.numel() for weight in linear) * (frozen_size - bits / 8))
+        total -= int(sum(p.numel() for p in quantized_weights(model, config.model)) * (frozen_size - bits / 8))
+    return total
+
+
+def _dense_copies(skeleton: Network, config: Config) -> int:
+    """The weights that a pass holds at full size for a moment: one linear layer's, or one layer's experts'."""
+    linear = (m.weight.numel() for m in skeleton.decoder.modules() if isinstance(m, nn.Linear | Conv1D))
+    quantization, layers = effective_quantization(config.model), Counter[str]()
+    for name, stack in expert_stacks(skeleton).items():
+        # With an adapter there are also the stack's sum with it, and that sum's gradient.
+        copies = bool(quantization and quantization.packs_experts) + 2 * (".base_layer." in name)
+        layers[name.rpartition(".")[0]] += copies * stack.numel()
+    return max([0, *linear, *layers.values()])
+
+
+def footprint(
+    skeleton: Network,
+    config: Config,
+    levers: Levers,
+    device: torch.device,
+    ranks: int,
+    sharded: bool,
+    trains_token_rows: bool,
+) -> Footprint:
+    """`trains_token_rows` is the caller's to say, since only real weights show which markers are untrained."""
+    shards, buckets = (ranks, 0) if sharded else (1, 4 * (ranks > 1))  # DDP keeps a second copy of the gradients
+    model, size = skeleton.language_model, skeleton.dtype.itemsize
+    text, head = model.config.get_text_config(), model.get_output_embeddings()
+    trained = sum(p.numel() for p in skeleton.trainable().values())
+    # PEFT writes trained rows into a copy of the whole head, and that copy gets a whole gradient.
+    head_copies = 2 * head.weight.numel() * trains_token_rows
 
     layer = _layer_bytes(skeleton, config, levers)
     logits = 0 if "fused_loss" in levers else 3 * 4 * head.weight.shape[0]
@@ -68,9 +90,9 @@ def footprint(
     chunks = 4 * 4 * chunk_logits(device) if "fused_loss" in levers else 0
     slack = _HEAP_SLACK if device.type == "cpu" else 1
     return Footprint(
-        weights=weights // shards,
+        weights=weight_bytes(skeleton, config) // shards,
         optimizer=trained * (4 + buckets + STATE_BYTES[config.optimizer.name]) // shards,
-        workspace=casts + chunks + size * max((weight.numel() for weight in linear), default=0),
+        workspace=casts + chunks + size * (_dense_copies(skeleton, config) + head_copies),
         per_token=int(slack * (text.num_hidden_layers + 1) * layer) + logits,
         per_token_checkpointed=int(slack * (text.num_hidden_layers * size * text.hidden_size + 3 * layer)) + logits,
         shared_cost=0.0 if device.type == "cpu" else 2 * size * text.hidden_size / layer,

@@ -1,6 +1,5 @@
 """How much memory is free, and how much this process has held."""
 
-import resource
 import sys
 from pathlib import Path
 
@@ -18,6 +17,8 @@ def free_memory(device: torch.device, cgroup: Path = Path("/sys/fs/cgroup")) -> 
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
     free = psutil.virtual_memory().available
     for names in _CGROUPS:
         try:
@@ -29,10 +30,22 @@ def free_memory(device: torch.device, cgroup: Path = Path("/sys/fs/cgroup")) -> 
     return free
 
 
+def release_cache(device: torch.device) -> None:
+    """cuBLAS and the driver cannot use the memory that torch has freed but holds on to."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
 def peak_memory(device: torch.device) -> int:
     """The most that this process has held: allocated on a GPU, resident on the CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
+    if device.type == "mps":  # it keeps no peak, but its allocator keeps what it has had
+        return torch.mps.driver_allocated_memory()
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
     if sys.platform == "linux":  # getrusage would include the peak of the process that started this one
         return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+    import resource
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

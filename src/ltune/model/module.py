@@ -18,14 +18,15 @@ from ltune.config import Config
 from ltune.config.length import count_steps
 from ltune.errors import UserError, is_out_of_memory, require
 from ltune.model import batches, memory
-from ltune.model.footprint import fit_memory, footprint
+from ltune.model.footprint import fit_memory, footprint, weight_bytes
 from ltune.model.network import Network
-from ltune.model.optim import build_optimizer, build_schedule
+from ltune.model.optim import build_optimizer, build_schedule, restore_paged
 from ltune.model.plan import Plan, circumstances
 from ltune.model.precision import choose_dtype, without_lightning_casts
+from ltune.model.probes import probe_sequences
 from ltune.model.scores import Scores
-from ltune.model.selfcheck import choose_levers, probe_sequences
-from ltune.model.sharding import check_shardable, local, shard, whole
+from ltune.model.selfcheck import choose_levers
+from ltune.model.sharding import check_shardable, load_sharded, local, whole
 from ltune.model.weights import FORMAT_VERSION, gather_weights, restore_weights
 from ltune.types import Sequence, Step, count_tokens
 
@@ -63,6 +64,7 @@ class Module(LightningModule):
         self.gradient_clip_val, self.gradient_clip_algorithm = gradient_clip_val, gradient_clip_algorithm
         self._schedule: Callable[[int], float]
         self._grad_norm = math.nan
+        self._paged_state: dict[str, Any] | None = None
 
     # Setting up
 
@@ -83,18 +85,15 @@ class Module(LightningModule):
         if sharded:
             check_shardable(config, dtype)
         skeleton = Network.load(config, data.vocabulary, torch.device("meta"), dtype)
-        self.network = Network.load(config, data.vocabulary, torch.device("cpu") if sharded else device, dtype)
         if isinstance(strategy, ModelParallelStrategy):
-            shard(
-                self.network,
-                skeleton.language_model._no_split_modules,
-                strategy.device_mesh["data_parallel"],
-                device,
-                None if config.model.lora else dtype,
-            )
+            self.network = load_sharded(config, data.vocabulary, dtype, weight_bytes(skeleton, config), strategy)
+        else:
+            self.network = Network.load(config, data.vocabulary, device, dtype)
         work = self._tokens_for_each_rank(data) * skeleton.language_model.num_parameters()
         levers = choose_levers(self.network, config.model, work, strategy.reduce_boolean_decision)
-        needs = footprint(skeleton, config, levers, device, self.trainer.world_size, sharded)
+        needs = footprint(
+            skeleton, config, levers, device, self.trainer.world_size, sharded, self.network.trains_token_rows
+        )
         free = memory.free_memory(device) // (1 if device.type == "cuda" else self.trainer.num_devices)
         free = int(strategy.reduce(torch.tensor(free, device=device), reduce_op="min"))
         self._adopt(Plan(levers, *fit_memory(config, needs, free, data.longest, device)))
@@ -137,6 +136,9 @@ class Module(LightningModule):
         return count_steps(trainer.max_steps, trainer.max_epochs, None if length == math.inf else int(length))
 
     def on_train_start(self) -> None:
+        if self._paged_state:
+            restore_paged(self.trainer.optimizers[0], self._paged_state)
+            self._paged_state = None
         self._schedule = build_schedule(self.config.optimizer, self.total_steps)
         self._set_learning_rate()
         if isinstance(self.trainer.strategy, DDPStrategy):
@@ -154,6 +156,7 @@ class Module(LightningModule):
         with without_lightning_casts(self.device):
             while not self._try_accumulate(step):
                 self.network.zero_grad()
+                memory.release_cache(self.device)
             if isinstance(self.trainer.strategy, DDPStrategy):
                 self._exchange_gradients()
             scores = {name: float(value) for name, value in self.scores.compute().items()}
@@ -312,3 +315,5 @@ class Module(LightningModule):
             # The optimizer's state is restored, but its settings are the config's, which may have changed.
             for state in checkpoint.get("optimizer_states", ()):
                 state["param_groups"] = self._optimizer().state_dict()["param_groups"]
+                if self.config.optimizer.name.startswith("paged"):  # Lightning would move all of it to the GPU
+                    self._paged_state, state["state"] = dict(state), {}

@@ -21,10 +21,11 @@ from ltune.model.attention import Declined
 from ltune.model.compiling import compiled, set_compiled_norms
 from ltune.model.forest import plant
 from ltune.model.fused_lora import gated, has_fusable_layers, set_fused_lora
-from ltune.model.load import load_base, load_skeleton
+from ltune.model.load import load_base, load_skeleton, resolve_load_as
 from ltune.model.loss import Fused, Head, Plain, Predictions
 from ltune.model.objectives import OBJECTIVES, Objective, Output
 from ltune.model.precision import autocast
+from ltune.model.towers import decoder_name
 from ltune.model.transfer import to_device
 from ltune.types import Sequence, Vocabulary
 
@@ -41,19 +42,33 @@ class Network(nn.Module):
         self.objective: Objective = OBJECTIVES[config.objective]
         self.levers: Levers = frozenset()
         self._eager = config.model.attention == "eager"
-        self._plain_attention = self.language_model.config._attn_implementation
+        self._decoder_name = decoder_name(self.language_model)
+        self._plain_attention = self._attending.config._attn_implementation
         self._takes_positions = "position_ids" in inspect.signature(self.language_model.forward).parameters
 
     @classmethod
-    def load(cls, config: Config, vocabulary: Vocabulary, device: torch.device, dtype: torch.dtype) -> "Network":
-        """With `device` meta, only the shapes. Random weights follow from the seed, so every rank draws the same."""
-        options = config.model
+    def load(
+        cls,
+        config: Config,
+        vocabulary: Vocabulary,
+        device: torch.device,
+        dtype: torch.dtype,
+        workbench: torch.device | None = None,
+    ) -> "Network":
+        """With `device` meta, only the shapes. Random weights follow from the seed, so every rank draws the same.
+
+        `workbench` is where weights are quantized, if not on `device`.
+        """
+        options = resolve_load_as(config.model, vocabulary)
         known = vocabulary.size if options.from_scratch else load_architecture(options).get_text_config().vocab_size
         stored = torch.float32 if options.lora is None or options.dtype == "float32" else dtype
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             torch.manual_seed(config.seed_everything)
             shapes_only = device.type == "meta"
-            base = load_skeleton(options, vocabulary) if shapes_only else load_base(options, vocabulary, device, stored)
+            if shapes_only:
+                base = load_skeleton(options, vocabulary)
+            else:
+                base = load_base(options, vocabulary, device, stored, workbench or device)
             with device if shapes_only else nullcontext():
                 model = make_trainable(base, options, vocabulary, known)
         return cls(model, config, vocabulary, dtype).train()
@@ -64,23 +79,38 @@ class Network(nn.Module):
         return self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
 
     @property
+    def decoder(self) -> PreTrainedModel:
+        """From tokens to hidden states, without the head or any tower."""
+        return self.language_model.get_submodule(self._decoder_name)
+
+    @property
+    def _attending(self) -> PreTrainedModel:
+        """Whose attention a speed-up replaces. A tower's stays as it is."""
+        model = self.language_model
+        return self.decoder if "text_config" in model.config.sub_configs else model
+
+    @property
     def device(self) -> torch.device:
-        return next(self.parameters()).device
+        return next(self.decoder.parameters()).device
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
 
+    @property
+    def trains_token_rows(self) -> bool:
+        return any("trainable_tokens" in name for name in self.trainable())
+
     def use(self, levers: Levers) -> None:
         """Switch speed-ups on and off. It raises `Declined` for one that cannot apply to this model."""
-        model = self.language_model
-        if "flatten" in levers and not (model.is_backend_compatible() or model._can_set_attn_implementation()):
+        model, attending = self.language_model, self._attending
+        if "flatten" in levers and not (attending.is_backend_compatible() or attending._can_set_attn_implementation()):
             raise Declined("its attention cannot be replaced")
         if "fused_loss" in levers and isinstance(model.get_output_embeddings(), LoraLayer):
             raise Declined("its output layer has an adapter")
         if "fused_lora" in levers and not has_fusable_layers(model):
             raise Declined("it has no plain LoRA layers")
         if ("flatten" in levers) != ("flatten" in self.levers):
-            model.set_attn_implementation(attention.NAME if "flatten" in levers else self._plain_attention)
+            attending.set_attn_implementation(attention.NAME if "flatten" in levers else self._plain_attention)
         set_fused_lora(model, "fused_lora" in levers, compiled(gated) if "compile" in levers else gated)
         set_compiled_norms(model, "compile" in levers)
         self.levers = levers
@@ -134,5 +164,5 @@ class Network(nn.Module):
     def _predict(self, inputs: dict[str, Tensor]) -> Predictions:
         model = self.language_model
         if "fused_loss" in self.levers:
-            return Fused(model.base_model(**inputs, use_cache=False)[0].flatten(0, 1), Head.of(model))
+            return Fused(self.decoder(**inputs, use_cache=False)[0].flatten(0, 1), Head.of(model))
         return Plain(model(**inputs, use_cache=False).logits.flatten(0, 1))

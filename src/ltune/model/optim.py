@@ -53,6 +53,17 @@ def build_optimizer(options: OptimizerConfig, parameters: dict[str, nn.Parameter
     return makers[options.name](list(groups.values()), lr=options.lr)
 
 
+def restore_paged(optimizer: Any, saved: dict[str, Any]) -> None:
+    """bitsandbytes loads state as ordinary memory. This puts the moments where a new optimizer would have them."""
+    optimizer.load_state_dict(saved, move_to_device=False)
+    for parameter, state in optimizer.state.items():
+        for name, value in state.items():
+            if name in ("state1", "state2"):
+                state[name] = optimizer.get_state_buffer(parameter, value.dtype).copy_(value)
+            elif isinstance(value, torch.Tensor):
+                state[name] = value.to(parameter.device)
+
+
 def build_schedule(options: OptimizerConfig, steps: int) -> Callable[[int], float]:
     """The share of the peak rate for the update that follows `n` others.
 

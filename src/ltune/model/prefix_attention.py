@@ -48,13 +48,13 @@ AttentionMaskInterface.register(_NAME, AttentionMaskInterface()["eager"])
 
 
 @contextmanager
-def after_prefix(model: PreTrainedModel, prefix: list[int]) -> Iterator[None]:
+def after_prefix(decoder: PreTrainedModel, prefix: list[int]) -> Iterator[None]:
     """Inside, every input to the model follows `prefix`. Its position ids must say so."""
-    implementation, token = model.config._attn_implementation, _prefixes.set({})
-    model.set_attn_implementation(_NAME)
+    implementation, token = decoder.config._attn_implementation, _prefixes.set({})
+    decoder.set_attn_implementation(_NAME)
     try:
-        model.base_model(torch.tensor([prefix], device=model.device), use_cache=False)
+        decoder(torch.tensor([prefix], device=decoder.device), use_cache=False)
         yield
     finally:
-        model.set_attn_implementation(implementation)
+        decoder.set_attn_implementation(implementation)
         _prefixes.reset(token)

@@ -9,7 +9,6 @@ from typing import Any
 import bitsandbytes as bnb
 import torch
 from torch import Tensor, nn
-from transformers import BitsAndBytesConfig
 
 from ltune.config import QuantizationConfig
 from ltune.model.precision import compute_dtype
@@ -59,26 +58,16 @@ def product_dtype(options: QuantizationConfig | None, dtype: torch.dtype) -> tor
     return dtype if options is None or options.compute_dtype == "auto" else getattr(torch, options.compute_dtype)
 
 
-def library_config(options: QuantizationConfig, dtype: torch.dtype) -> BitsAndBytesConfig:
-    if options.type == "int8":
-        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0)
-    return BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type=options.type,
-        bnb_4bit_use_double_quant=options.double_quant,
-        bnb_4bit_compute_dtype=dtype,
-    )
-
-
-def adopt_layers(model: nn.Module, dtype: torch.dtype) -> None:
+def adopt_layers(model: nn.Module, dtype: torch.dtype, product: torch.dtype) -> None:
     """Give the layers that transformers quantized the forward passes above."""
     for layer in model.modules():
         if isinstance(layer, bnb.nn.Linear4bit):
             layer.__class__ = Linear4bit
             layer.quant_state, layer.support_avx512bf16_for_cpu = layer.weight.quant_state, False
+            layer.quant_state.dtype = dtype  # a checkpoint that came quantized has its publisher's
         elif isinstance(layer, bnb.nn.Linear8bitLt):
             layer.__class__ = Linear8bit
             layer.weight.CB = None  # a second name for the data, which would keep it on the GPU when the model leaves
         else:
             continue
-        layer.compute_dtype = dtype
+        layer.compute_dtype = product

@@ -1,8 +1,11 @@
 """Loss, perplexity and token accuracy, as means over tokens rather than over batches."""
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics import Metric
+
+from ltune.model.transfer import to_device
 
 
 class Scores(Metric):
@@ -20,7 +23,7 @@ class Scores(Metric):
         if sums:
             self.totals[0] += torch.stack([sums[name].detach() for name in self.weights])
         if counts:
-            self.totals[1] += self.totals.new_tensor([counts[name] for name in self.weights])
+            self.totals[1] += to_device(np.array([counts[name] for name in self.weights]), self.totals.device)
 
     def compute(self) -> dict[str, Tensor]:
         """`loss`, `perplexity` and each term, on the host."""

@@ -1,85 +1,40 @@
 """The start-up check: speed-ups prove themselves on this model and this hardware before they are used.
 
-A few short sequences go through the plain path and the fast one, and the loss and the gradients must agree. When all
-levers pass together, that costs two small forward and backward passes.
+A few short sequences go through the plain path and the fast one. The loss and the gradients must agree, and no row may
+feel its neighbours. When all levers pass together, that costs four small passes, of which two go backward too.
 """
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import math
+from collections.abc import Callable
 from dataclasses import asdict
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from ltune.config import ModelConfig
-from ltune.errors import first_line, require
+from ltune.errors import UserError, first_line, is_out_of_memory, require
 from ltune.model.attention import Declined
 from ltune.model.compiling import repays_compiling
-from ltune.model.forest import MIN_SHARED
 from ltune.model.fused_lora import has_fusable_layers
 from ltune.model.network import Levers, Network
-from ltune.model.objectives import NextToken
+from ltune.model.probes import Measurement, measure, probe_sequences, probing, rows_are_isolated
 from ltune.model.quantized import product_dtype
-from ltune.model.sharding import local, recover
-from ltune.types import Sequence
+from ltune.model.sharding import recover
 
 log = logging.getLogger(__name__)
 
 TOLERANCE = 1e-4
 """The relative error allowed in float32."""
 _NOISE_MULTIPLE = 4
-_SAMPLE = 2**16
-"""Gradient entries that are compared for each weight, so that the check needs no second copy of them all."""
-_NEEDS = {"share_prefixes": "flatten", "varlen": "flatten"}
+_HALF_PRECISION_PROBES = 3
+"""Rounding has a long tail, and one probe in a dozen can land in it. A real error shows in every probe."""
+NEEDS = {"share_prefixes": "flatten", "varlen": "flatten"}
+_LAYOUT = frozenset({"flatten", *NEEDS})
 
 
-def probe_sequences(vocabulary_size: int) -> list[Sequence]:
-    """Two sequences with a common start and one on its own: every kind of edge that a forest has."""
-    random = np.random.default_rng(0)
-    start, first, second, alone = (
-        random.integers(vocabulary_size, size=n, dtype=np.int32) for n in (MIN_SHARED + 1, 7, 4, 11)
-    )
-    rows = np.concatenate([start, first]), np.concatenate([start, second]), alone
-    return [Sequence(ids, np.arange(len(ids)) > 2) for ids in rows]
-
-
-@contextmanager
-def _probing(network: Network) -> Iterator[None]:
-    """No dropout, and a random LoRA B: at its initial zero, it would hide every error in the adapters."""
-    matrices = [local(p) for name, p in network.trainable().items() if "lora_B" in name or "lora_embedding_A" in name]
-    originals, objective = [matrix.clone() for matrix in matrices], network.objective
-    generator = torch.Generator().manual_seed(0)
-    for matrix in matrices:
-        matrix += 0.01 * torch.randn(matrix.shape, generator=generator).to(matrix.device)
-    network.objective = NextToken()
-    network.eval()
-    try:
-        with torch.enable_grad():
-            yield
-    finally:
-        for matrix, original in zip(matrices, originals, strict=True):
-            matrix.copy_(original)
-        network.objective = objective
-        network.train().zero_grad()
-
-
-def _measure(network: Network, levers: Levers, batches: list[list[Sequence]]) -> tuple[Tensor, Tensor]:
-    network.use(levers)
-    network.zero_grad()
-    total = torch.zeros(())
-    for batch in batches:
-        loss = network(batch)["next_token"]
-        loss.backward()
-        total += loss.detach().cpu()
-    grads = [local(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in network.trainable().values()]
-    return total, torch.cat([grad[:: len(grad) // _SAMPLE + 1] for grad in grads])
-
-
-def _error(result: tuple[Tensor, Tensor], reference: tuple[Tensor, Tensor]) -> float:
-    errors = [float((ours - theirs).norm() / theirs.norm()) for ours, theirs in zip(result, reference, strict=True)]
-    return float(np.max(errors))  # a NaN stays a NaN, and fails every comparison
+def has_flash_attention(device: torch.device, dtype: torch.dtype) -> bool:
+    """It starts with Ampere. ROCm numbers all of its GPUs higher, and leaves it to the check."""
+    return device.type == "cuda" and dtype != torch.float32 and torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def _wanted(network: Network, options: ModelConfig, work: float) -> list[str]:
@@ -90,67 +45,110 @@ def _wanted(network: Network, options: ModelConfig, work: float) -> list[str]:
         switches["share_prefixes"] = False
     if switches["compile"] == "auto":
         switches["compile"] = repays_compiling(network.device, work)
-    wanted = [name for name, switch in switches.items() if switch]
-    half_on_cuda = network.device.type == "cuda" and network.dtype != torch.float32
-    if (
-        half_on_cuda
-        and "flatten" in wanted
-        and options.attention != "eager"
-        and torch.cuda.get_device_capability(network.device)[0] >= 8
-    ):
-        wanted.insert(1, "varlen")
-    return wanted
+    # Last, so that a kernel that misplaces a shared prefix is left off, and not the sharing.
+    switches["varlen"] = (
+        switches["flatten"] and options.attention != "eager" and has_flash_attention(network.device, network.dtype)
+    )
+    return [name for name, switch in switches.items() if switch]
+
+
+class Judge:
+    """Compares levers with the plain path, on a network that is `probing`.
+
+    `all_agree` tells whether a verdict holds on every rank. Under FSDP they must all make the same passes.
+    """
+
+    def __init__(
+        self, network: Network, options: ModelConfig, all_agree: Callable[[bool], bool] = bool, seed: int = 0
+    ) -> None:
+        self._network, self._all_agree, self._seed = network, all_agree, seed
+        dtypes = network.dtype, product_dtype(options.quantization, network.dtype)
+        self._epsilon = max(torch.finfo(dtype).eps for dtype in dtypes)
+        self._references: dict[int, tuple[Measurement, float]] = {}
+        self._isolated: dict[Levers, bool] = {frozenset(): True}
+        try:
+            self._reference(seed)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise UserError(
+                f"model.name_or_path: {options.name_or_path} cannot be trained on {network.device.type}. Even without "
+                f"speed-ups, a short row fails with {type(error).__name__}: {first_line(error)}\n"
+                "Try model.quantization: null or other model.lora.target_modules. `ltune doctor` checks the machine."
+            ) from error
+
+    def _reference(self, seed: int) -> tuple[Measurement, float]:
+        """The plain path's result, and how far from it another may be."""
+        if seed not in self._references:
+            network, tolerance = self._network, TOLERANCE
+            sequences = probe_sequences(network.vocabulary.size, seed)
+            reference = measure(network, frozenset(), [sequences])
+            if self._epsilon > TOLERANCE:
+                # Kernels that give a row the same bits in any batch show no noise, yet another rounds differently.
+                noise = measure(network, frozenset(), [[sequence] for sequence in sequences]).error(reference)
+                tolerance = _NOISE_MULTIPLE * max(noise, 2 * self._epsilon)
+            self._references[seed] = reference, tolerance
+        return self._references[seed]
+
+    def _difference(self, levers: Levers) -> str | None:
+        network, least = self._network, math.inf
+        for seed in range(self._seed, self._seed + (_HALF_PRECISION_PROBES if self._epsilon > TOLERANCE else 1)):
+            reference, tolerance = self._reference(seed)
+            error = measure(network, levers, [probe_sequences(network.vocabulary.size, seed)]).error(reference)
+            if self._all_agree(error < tolerance):
+                return None
+            least = min(error, least)
+        return f"its results differ from the plain path's by {least:.1e}"
+
+    def _leak(self, layout: Levers) -> str | None:
+        if layout not in self._isolated:
+            self._isolated[layout] = self._all_agree(rows_are_isolated(self._network, layout, self._seed))
+        return None if self._isolated[layout] else "its rows would leak into each other"
+
+    def objection(self, levers: Levers) -> str | None:
+        try:
+            return self._difference(levers) or self._leak(levers & _LAYOUT)
+        except Exception as error:  # unknown models fail in unknown ways, and each one means no
+            recover(self._network)
+            self._all_agree(False)  # the other ranks are waiting for this rank's verdict
+            if isinstance(error, Declined):
+                return str(error)
+            return f"it fails with {type(error).__name__}: {first_line(error)}"
+
+
+def examine_levers(
+    network: Network, options: ModelConfig, work: float = 0, all_agree: Callable[[bool], bool] = bool
+) -> dict[str, str | None]:
+    """Each lever that `model.speed` asks for, with the reason to leave it off, if any. The others are then in use.
+
+    `work` is the run's tokens times the model's weights.
+    """
+    objections: dict[str, str | None] = dict.fromkeys(_wanted(network, options, work))
+    passed = frozenset(objections)
+    if not passed:
+        return objections
+    with probing(network):
+        judge = Judge(network, options, all_agree)
+        if judge.objection(passed):
+            passed = frozenset()
+            for lever in objections:
+                objections[lever] = objections.get(NEEDS.get(lever, "")) or judge.objection(passed | {lever})
+                passed |= set() if objections[lever] else {lever}
+    network.use(passed)
+    return objections
 
 
 def choose_levers(
     network: Network, options: ModelConfig, work: float = 0, all_agree: Callable[[bool], bool] = bool
 ) -> Levers:
-    """The levers that `model.speed` asks for and that pass.
-
-    `work` is the run's tokens times the model's weights. `all_agree` tells whether a verdict holds on every rank.
-    """
-    wanted = _wanted(network, options, work)
-    if not wanted:
-        return frozenset()
-    sequences = probe_sequences(network.vocabulary.size)
-    with _probing(network):
-        reference = _measure(network, frozenset(), [sequences])
-        tolerance = TOLERANCE
-        epsilon = max(torch.finfo(d).eps for d in (network.dtype, product_dtype(options.quantization, network.dtype)))
-        if epsilon > TOLERANCE:
-            # Kernels that give a row the same bits in any batch show no noise, yet another kernel rounds differently.
-            noise = _error(_measure(network, frozenset(), [[sequence] for sequence in sequences]), reference)
-            tolerance = _NOISE_MULTIPLE * max(noise, 2 * epsilon)
-
-        def objection(levers: Levers) -> str | None:
-            try:
-                error = _error(_measure(network, levers, [sequences]), reference)
-                reason = None if error < tolerance else f"its results differ from the plain path's by {error:.1e}"
-            except Exception as error:  # unknown models fail in unknown ways, and each one means no
-                recover(network)
-                reason = (
-                    str(error)
-                    if isinstance(error, Declined)
-                    else f"it fails with {type(error).__name__}: {first_line(error)}"
-                )
-            return None if all_agree(reason is None) else reason or "it fails on another rank"
-
-        passed = frozenset(wanted)
-        if objection(passed):
-            passed = frozenset()
-            reasons: dict[str | None, str] = {}
-            for lever in wanted:
-                needed = _NEEDS.get(lever)
-                if reason := reasons.get(needed) or objection(passed | {lever}):
-                    reasons[lever] = reason
-                    require(
-                        getattr(options.speed, lever, "auto") == "auto",
-                        f"model.speed.{lever} is true, but it cannot be used with this model: {reason}. "
-                        "Set it to auto.",
-                    )
-                    if needed not in reasons:
-                        log.warning(f"Training without {lever} on this model: {reason}.")
-                else:
-                    passed |= {lever}
-    network.use(passed)
-    return passed
+    """The levers that pass. One that does not is a warning, or an error if the config insists on it."""
+    objections = examine_levers(network, options, work, all_agree)
+    for lever, reason in objections.items():
+        if reason:
+            require(
+                getattr(options.speed, lever, "auto") == "auto",
+                f"model.speed.{lever} is true, but it cannot be used with this model: {reason}. Set it to auto.",
+            )
+            if not objections.get(NEEDS.get(lever, "")):
+                log.warning(f"Training without {lever} on this model: {reason}.")
+    return network.levers

@@ -3,7 +3,7 @@
 import logging
 import math
 import shlex
-from typing import Any
+from typing import Any, NoReturn
 
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
@@ -11,11 +11,12 @@ from lightning.pytorch.callbacks import Checkpoint
 from ltune.config import Config
 from ltune.data.module import DataModule
 from ltune.errors import Stopped, require
+from ltune.run import slurm
 from ltune.run.atomic import link
 from ltune.run.folder import RunFolder
 from ltune.run.loop_state import count_logger_steps_in_updates, place_between_updates
 from ltune.run.metrics import Stopwatch
-from ltune.run.signals import StopRequest
+from ltune.run.signals import StopRequest, requeue_signal
 
 log = logging.getLogger(__name__)
 
@@ -44,10 +45,10 @@ class Checkpoints(Checkpoint):
             self.best_step, self.best_loss = saved["best_step"], saved["best_loss"]
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._stop.listen()
+        self._stop.listen(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._stop.listen()
+        self._stop.listen(trainer)
         best = self.best_step
         if best is not None and not trainer.strategy.broadcast(self._folder.checkpoint(best).exists()):
             log.warning(f"The checkpoint of step {best}, the best so far, is gone. The search starts again.")
@@ -66,7 +67,7 @@ class Checkpoints(Checkpoint):
     def on_validation_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if number := self._stop.agreed(trainer):
             if trainer.sanity_checking:
-                raise Stopped(number)
+                self._end(trainer, number)
             # The validation is finished so that the run stays exact, but it may outlast the time that is left.
             if self._saved != trainer.global_step:
                 self._save(trainer)
@@ -94,7 +95,14 @@ class Checkpoints(Checkpoint):
         if number:
             command = f"ltune fit --config {shlex.quote(str(self._folder.config))} --ckpt_path last"
             log.info(f"Stopped after step {step}. Resume with:\n  {command}")
-            raise Stopped(number)
+            self._end(trainer, number)
+
+    def _end(self, trainer: Trainer, number: int) -> NoReturn:
+        if number == requeue_signal(trainer):
+            if trainer.is_global_zero:
+                slurm.requeue()
+            trainer.strategy.barrier()  # srun may end all tasks when the first one exits
+        raise Stopped(number)
 
     def _save(self, trainer: Trainer) -> None:
         step, folder = trainer.global_step, self._folder

@@ -9,6 +9,7 @@ from lightning import Callback, Trainer
 from ltune.config.files import dump_yaml
 from ltune.data.module import DataModule
 from ltune.data.summary import spans, summarize
+from ltune.model.prequantized import effective_quantization
 from ltune.run.atomic import link, replacing, write_text
 from ltune.run.folder import Record, RunFolder
 
@@ -54,7 +55,7 @@ class Opening(Callback):
         network, folder = pl_module.network, self._folder
         trained = sum(parameter.numel() for parameter in network.trainable().values())
         devices = f"{trainer.world_size} x {network.device.type}"
-        quantization = pl_module.config.model.quantization
+        quantization = effective_quantization(pl_module.config.model)
         base = f" over a base in {quantization.type}" if quantization else ""
         log.info(f"Model       {trained:,} weights train{base}; computing in {self._record.dtype} on {devices}")
         log.info(f"Speed-ups   {pl_module.plan}")

@@ -4,11 +4,18 @@ torchrun and SLURM watch over the ranks that they start, so none of this applies
 """
 
 import os
+import signal
 import threading
 import time
 
 _LEADER = "LTUNE_LEADER_PID"
 _GRACE_SECONDS = 5
+
+
+def stop_signals() -> list[int]:
+    """Those that end a run in good order. Windows has only the first two, and `nohup` keeps SIGHUP away."""
+    others = (getattr(signal, name) for name in ("SIGHUP", "SIGUSR1") if hasattr(signal, name))
+    return [signal.SIGINT, signal.SIGTERM, *(number for number in others if signal.getsignal(number) != signal.SIG_IGN)]
 
 
 def is_follower() -> bool:

@@ -1,7 +1,8 @@
 """Which checkpoint a run resumes from, and whether the config still describes the run that wrote it."""
 
 import logging
-from dataclasses import asdict
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,13 @@ _MODEL_KEYS = (
     "model.from_scratch",
     "model.quantization.type",
     "model.quantization.double_quant",
+    "model.quantization.experts",
+    "model.load_as",
     "model.adapter.merge",
     "objective",
 )
+BEFORE_THESE_KEYS: dict[str, Any] = {"model.load_as": "causal_lm", "model.quantization.experts": False}
+"""How a run was built whose config and checkpoints do not have them."""
 _ORDER_KEYS = (
     "data.global_batch_size",
     "trainer.accumulate_grad_batches",
@@ -42,6 +47,17 @@ def find_checkpoint(ckpt_path: str, folder: RunFolder) -> Path | None:
     if steps := folder.saved_steps():  # killed between writing the first checkpoint and linking it
         return folder.checkpoint(steps[-1])
     return None
+
+
+def as_it_began(config: Config, settings: Mapping[str, Any]) -> Config:
+    """Where the config leaves it open, the model is built as in the run of these settings."""
+    model, began = config.model, BEFORE_THESE_KEYS | dict(settings)
+    if model.load_as == "auto":
+        model = replace(model, load_as=began["model.load_as"])
+    if (quantization := model.quantization) and quantization.experts == "auto":
+        experts = quantization.packs_experts and began["model.quantization.experts"]
+        model = replace(model, quantization=replace(quantization, experts=experts))
+    return replace(config, model=model)
 
 
 def identify_base(config: Config) -> str:
@@ -81,8 +97,9 @@ def _changes(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
 def check_resume(saved: dict[str, Any], current: dict[str, Any], path: Path, training: bool) -> None:
     """Refuse what would make it another run, by name. Report the other changes, which are applied."""
     before, now = saved["identity"], current["identity"]
-    settings = _changes(saved["settings"], current["settings"])
-    refused = _changes(before["model"], now["model"])
+    implied = {key: value for key, value in BEFORE_THESE_KEYS.items() if key in current["settings"]}
+    settings = _changes(implied | saved["settings"], current["settings"])
+    refused = _changes(implied | before["model"], now["model"])
     if base := refused.get("model.name_or_path"):
         named = [settings[key] for key in ("model.name_or_path", "model.revision") if key in settings]
         refused["model.name_or_path"] = (

@@ -1,36 +1,49 @@
-"""SIGTERM and Ctrl-C. The handler only takes note; ranks act on it together, between updates."""
+"""The signals that stop a run. The handler only takes note; ranks act on it together, between updates."""
 
 import os
 import signal
 import threading
 import time
+from contextlib import suppress
 from types import FrameType
 
 import torch
 from lightning import Trainer
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+
+from ltune.run.ranks import is_first, stop_signals
 
 _ECHO_SECONDS = 0.2
 """Launchers pass a terminal's Ctrl-C on to ranks that have had it already. That is not a second one."""
+
+
+def requeue_signal(trainer: Trainer) -> int | None:
+    """The signal by which SLURM warns that the job's time is nearly up."""
+    cluster = getattr(trainer.strategy, "cluster_environment", None)
+    if isinstance(cluster, SLURMEnvironment):  # the user's own may name another, or want no requeueing
+        return cluster.requeue_signal if cluster.auto_requeue else None
+    return signal.SIGUSR1 if "SLURM_JOB_ID" in os.environ else None
 
 
 class StopRequest:
     def __init__(self) -> None:
         self._signal, self._time = 0, 0.0
 
-    def listen(self) -> None:
-        """Replace Lightning's handlers: one calls a collective, which hangs.
+    def listen(self, trainer: Trainer) -> None:
+        """Replace Lightning's handlers. They call collectives, which hangs, and SLURM's saves in mid-update.
 
         Lightning restores the originals after `fit`.
         """
         if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, self._handle)
-            signal.signal(signal.SIGINT, self._handle)
+            for number in filter(None, (*stop_signals(), requeue_signal(trainer))):
+                signal.signal(number, self._handle)
 
     def _handle(self, number: int, _: FrameType | None) -> None:
         if not self._signal:
             self._signal, self._time = number, time.monotonic()
-            if os.environ.get("LOCAL_RANK", "0") == "0":
-                os.write(2, b"\nFinishing this update and saving. Ctrl-C now would stop at once, unsaved.\n")
+            if is_first():
+                with suppress(OSError):  # after a hang-up there is no terminal
+                    os.write(2, b"\nFinishing this update and saving. Ctrl-C now would stop at once, unsaved.\n")
         elif number == signal.SIGINT and (
             "LOCAL_RANK" not in os.environ or time.monotonic() - self._time > _ECHO_SECONDS
         ):

@@ -1,16 +1,18 @@
 """Lightning's Trainer from the `trainer` section, with ltune's defaults."""
 
 import importlib.util
+import logging
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning import Callback, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.accelerators import CPUAccelerator, CUDAAccelerator
+from lightning.pytorch.accelerators import CPUAccelerator, CUDAAccelerator, MPSAccelerator
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint, ProgressBar
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.plugins import CheckpointIO, MixedPrecision, Precision
+from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from ltune.config import Config
@@ -20,9 +22,12 @@ from ltune.model.load import check_attention
 from ltune.model.objectives import loss_terms
 from ltune.model.precision import PRECISION_OF, choose_dtype
 from ltune.model.sharding import check_shardable
+from ltune.run import slurm
 from ltune.run.checkpoint_io import AtomicCheckpointIO
 from ltune.run.fsdp import Fsdp
 from ltune.run.progress import Progress
+
+log = logging.getLogger(__name__)
 
 MODULE_OPTIONS: dict[str, Any] = {
     "accumulate_grad_batches": 1,
@@ -44,7 +49,19 @@ def _listed(value: Any) -> list[Any]:
 def device_kind(accelerator: Any) -> torch.device:
     """The kind of device that `trainer.accelerator` will come to."""
     wants_gpu = accelerator in ("auto", "gpu", "cuda") or "CUDA" in type(accelerator).__name__
-    return torch.device("cuda" if wants_gpu and torch.cuda.is_available() else "cpu")
+    if wants_gpu and torch.cuda.is_available():
+        return torch.device("cuda")
+    wants_mps = accelerator in ("gpu", "mps") or isinstance(accelerator, MPSAccelerator)
+    return torch.device("mps" if wants_mps and MPSAccelerator.is_available() else "cpu")
+
+
+def _check_mps(config: Config, strategy: Any) -> None:
+    require(strategy == "auto", "trainer.strategy: MPS is one device. Set it to auto.")
+    require(
+        "bit" not in config.optimizer.name,
+        f"optimizer.name: bitsandbytes cannot run {config.optimizer.name} on MPS. Use adamw.",
+    )
+    log.warning("ltune has never run on MPS. `ltune doctor --config` with this config checks that it trains correctly.")
 
 
 def _strategy(choice: Any) -> Any:
@@ -94,10 +111,12 @@ def build_trainer(config: Config, options: dict[str, Any], callbacks: list[Callb
         count_steps(-1, options.setdefault("max_epochs", 1), None if config.data.streaming else 1)
 
     device = device_kind(options.setdefault("accelerator", "auto"))
-    if options["accelerator"] == "auto":  # Lightning might choose MPS, for which bitsandbytes has few kernels
+    if options["accelerator"] == "auto":  # Lightning might choose MPS, which is there for those who ask for it
         options["accelerator"] = device.type
     dtype = choose_dtype(config.model.dtype, options.pop("precision", None), device)
     check_attention(config.model, device, dtype)
+    if device.type == "mps":
+        _check_mps(config, options.get("strategy", "auto"))
     options["strategy"] = _strategy(options.get("strategy", "auto"))
     if isinstance(options["strategy"], Fsdp):
         check_shardable(config, dtype)
@@ -109,6 +128,9 @@ def build_trainer(config: Config, options: dict[str, Any], callbacks: list[Callb
     )
     if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
         plugins.append(AtomicCheckpointIO())
+    if not any(isinstance(plugin, ClusterEnvironment) for plugin in plugins):
+        cluster, options["devices"] = slurm.placement(options.get("devices", "auto"), options.get("num_nodes", 1))
+        plugins += [cluster] if cluster else []
     if dtype == torch.float16:  # by name, Lightning would swap it for bfloat16 on a CPU
         plugins.append(MixedPrecision("16-mixed", device.type))
     else:
@@ -137,8 +159,8 @@ def build_trainer(config: Config, options: dict[str, Any], callbacks: list[Callb
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise UserError(f"trainer: {first_line(error)}") from None
     require(
-        isinstance(trainer.accelerator, CPUAccelerator | CUDAAccelerator),
-        "trainer.accelerator: ltune trains on CUDA GPUs and on CPUs. Set it to auto.",
+        isinstance(trainer.accelerator, CPUAccelerator | CUDAAccelerator | MPSAccelerator),
+        "trainer.accelerator: ltune trains on CUDA, ROCm, MPS and CPUs. Set it to auto.",
     )
     require(
         not (trainer.strategy.launcher and trainer.strategy.launcher.is_interactive_compatible),

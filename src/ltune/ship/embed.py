@@ -20,7 +20,7 @@ def embed(run: Run, texts: list[str], kind: Branch = "passage", batch_size: int 
     tokenizer, network = run.encoder.tokenizer, run.load()
     encoder = PassageEncoder(tokenizer, run.config.data)
     embeddings = []
-    with network.inference() as model:
+    with network.inference():
         for at in range(0, len(texts), batch_size):
             rows = [
                 torch.tensor(encoder.sequence(tokenizer.encode(text), kind).ids).long()
@@ -28,7 +28,7 @@ def embed(run: Run, texts: list[str], kind: Branch = "passage", batch_size: int 
             ]
             # No token sees the padding that follows it, so no mask is needed.
             ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(network.device)
-            hidden = model.base_model(ids, attention_mask=torch.ones_like(ids), use_cache=False)[0].float()
+            hidden = network.decoder(ids, attention_mask=torch.ones_like(ids), use_cache=False)[0].float()
             embeddings += [
                 states[len(row) - EMBEDDING_TOKENS : len(row)].mean(0) for states, row in zip(hidden, rows, strict=True)
             ]

@@ -14,10 +14,10 @@ from typing import Any, Literal
 import torch
 from peft import PeftModel
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import AutoModelForImageTextToText, GenerationConfig
 
 from ltune.errors import require
-from ltune.hub import load_architecture
+from ltune.hub import find_file, load_architecture
 from ltune.model.heap import returning_large_blocks
 from ltune.model.network import Network
 from ltune.model.weights import gather_weights
@@ -36,6 +36,8 @@ log = logging.getLogger(__name__)
 Base = Literal["dequantized", "original"]
 _MAX_NEW_TOKENS = 512
 """transformers' default of 20 would cut most answers short."""
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+"""Servers need these to load a model that has a tower."""
 
 
 def _generation_config(base: GenerationConfig, run: Run) -> GenerationConfig:
@@ -46,6 +48,11 @@ def _generation_config(base: GenerationConfig, run: Run) -> GenerationConfig:
 
 
 def _complete(folder: Path, run: Run, whole_model: bool) -> None:
+    if whole_model and run.auto_class is AutoModelForImageTextToText:
+        base = run.config.model
+        for name in _PROCESSOR_FILES:
+            if found := find_file(base.name_or_path, name, base.revision, base.cache_dir):
+                shutil.copyfile(found, folder / name)
     shutil.copytree(run.folder.tokenizer, folder, dirs_exist_ok=True)
     write_card(run, folder, whole_model)
 
@@ -63,7 +70,8 @@ def write_weights(run: Run, network: Network, weights: Mapping[str, Tensor], out
             model.save_pretrained(str(partial), state_dict=state, save_embedding_layers=False)
             _name_base(partial / "adapter_config.json", run)
         else:
-            model.save_pretrained(partial, state_dict=state)
+            towers = {name: p.cpu() for name, p in model.named_parameters() if not p.requires_grad}  # never sharded
+            model.save_pretrained(partial, state_dict=state | towers)
         generation.save_pretrained(partial)
         _complete(partial, run, whole_model=not isinstance(model, PeftModel))
 

@@ -105,7 +105,7 @@ def generate(
     with (
         network.inference() as model,
         _settings(model, sampling, vocabulary),
-        after_prefix(model, prompts[0][:shared]) if shared else nullcontext(),
+        after_prefix(network.decoder, prompts[0][:shared]) if shared else nullcontext(),
     ):
         for at in range(0, len(order), size):
             rows = [prompts[index][shared:] for index in order[at : at + size]]

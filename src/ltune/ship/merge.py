@@ -11,9 +11,10 @@ import torch
 from peft import PeftModel
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from ltune.model.experts import unpack_for_good
 from ltune.model.fused_lora import ADAPTER
 from ltune.model.load import load_skeleton
 from ltune.model.memory import free_memory
@@ -73,12 +74,13 @@ def merge(network: Network, run: Run, dtype: torch.dtype) -> PreTrainedModel:
             stand_in.weight = nn.Parameter(weight.T.contiguous() if isinstance(dense, Conv1D) else weight)
             stand_in.bias = base.bias
             model.set_submodule(name, stand_in)
+    unpack_for_good(model)
     if isinstance(network.model, PeftModel):
         embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
         if isinstance(embeddings, LoraLayer) or isinstance(head, LoraLayer):  # each gets its own change
             head = getattr(head, "base_layer", head)
             head.weight = nn.Parameter(head.weight.clone())
-            model.config.tie_word_embeddings = False
+            model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
         model = network.model.merge_and_unload()
     state = {
         name: tensor.to("cpu", dtype) if tensor.is_floating_point() else tensor.cpu()
@@ -97,7 +99,7 @@ def merge(network: Network, run: Run, dtype: torch.dtype) -> PreTrainedModel:
 @torch.no_grad()
 def check_export(folder: Path, reference: Tensor, run: Run) -> Check:
     """Load the folder as anyone would, and compare."""
-    model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=run.config.model.trust_remote_code)
+    model = run.auto_class.from_pretrained(folder, trust_remote_code=run.config.model.trust_remote_code)
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")
     if torch.cuda.is_available() and 1.2 * model.get_memory_footprint() < free_memory(torch.device("cuda")):

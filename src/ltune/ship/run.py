@@ -1,10 +1,10 @@
 """A run folder, opened: finished or interrupted, wherever it has been moved."""
 
 import logging
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import peft
 import torch
@@ -12,14 +12,17 @@ import torch
 from ltune.config import Config, ModelConfig
 from ltune.config.files import read_config
 from ltune.data.encode import Encoder
-from ltune.errors import require
+from ltune.errors import is_out_of_memory, require
+from ltune.hub import load_architecture
 from ltune.model.network import Network
 from ltune.model.precision import fast_dtype
+from ltune.model.prequantized import stored_quantization
 from ltune.model.selfcheck import choose_levers
+from ltune.model.towers import auto_class
 from ltune.model.weights import restore_weights
 from ltune.run.checkpoint_io import read_checkpoint
 from ltune.run.folder import RunFolder
-from ltune.run.resume import find_checkpoint, identify_base
+from ltune.run.resume import as_it_began, find_checkpoint, identify_base
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +33,7 @@ class Run:
     def __init__(self, path: str | Path) -> None:
         self.folder = RunFolder(Path(path).expanduser().resolve())
         self.record = self.folder.read_record()
-        self.written = read_config(self.folder.config)
+        self.written = as_it_began(read_config(self.folder.config), {})
         """The config as it stands in the folder."""
 
     @property
@@ -87,6 +90,11 @@ class Run:
     def encoder(self) -> Encoder:
         return Encoder(self.tuned_config)
 
+    @cached_property
+    def auto_class(self) -> Any:
+        """The class of transformers that loads this model."""
+        return auto_class(self.config.model, load_architecture(self.tuned_config.model))
+
     def load(self, tuned: bool = True, dtype: torch.dtype | None = None, quantized: bool = True) -> Network:
         """The tuned model or the one that training started from, in evaluation mode, on a GPU if it fits there."""
         config = self.tuned_config if tuned else self.config
@@ -94,6 +102,10 @@ class Run:
             self.commit or config is not self.config or identify_base(config) == self.record.base,
             f"{config.model.name_or_path} is gone, or is no longer the model that this run was trained on. "
             f"Point model.name_or_path in {self.folder.config} at that model.",
+        )
+        require(
+            quantized or not stored_quantization(load_architecture(config.model)),
+            f"--base original: {config.model.name_or_path} came quantized, and has no other weights. Remove it.",
         )
         model = replace(config.model, dtype="auto", quantization=config.model.quantization if quantized else None)
         network = self._load_base(replace(config, model=model), dtype)
@@ -115,8 +127,11 @@ class Run:
             return Network.load(replace(config, model=model), self.record.vocabulary, device, chosen)
 
         if torch.cuda.is_available():
-            with suppress(torch.OutOfMemoryError):
+            try:
                 return load_on(torch.device("cuda"), config.model)
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
             log.warning("The model does not fit on the GPU, so it is loaded on the CPU.")
         needs_cuda = config.model.attention == "flash_attention_2"
         return load_on(torch.device("cpu"), replace(config.model, attention="auto") if needs_cuda else config.model)

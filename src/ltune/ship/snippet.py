@@ -3,6 +3,8 @@
 from pathlib import Path
 
 from ltune.data.sources import is_hub_id
+from ltune.hub import load_architecture
+from ltune.model.prequantized import stored_quantization
 from ltune.ship.run import Run
 
 
@@ -17,20 +19,20 @@ def _load_adapter(run: Run) -> list[str]:
     base = f'"{model.name_or_path}"' if run.commit else "PeftConfig.from_pretrained(folder).base_model_name_or_path"
     grow = [f"if model.get_input_embeddings().num_embeddings < {size}:", f"    model.resize_token_embeddings({size})"]
     grow *= bool(run.record.vocabulary.new_ids or run.written.tokenizer.name_or_path)
-    lines = []
+    lines, auto = [], run.auto_class.__name__
     if model.adapter and model.adapter.merge:
         if not run.commit:
             base = f'"{public_name(model.name_or_path)}"'
         lines += [
             "# This adapter was trained on top of another one, which is folded into the base first.",
-            f'model = AutoModelForCausalLM.from_pretrained({", ".join([base, *options])}, dtype="{run.record.dtype}")',
+            f'model = {auto}.from_pretrained({", ".join([base, *options])}, dtype="{run.record.dtype}")',
             *grow,
             f'first = "{public_name(model.adapter.name_or_path)}"',
             'PeftModel.from_pretrained(model, first).merge_and_unload().save_pretrained("folded")',
         ]
         base, options = '"folded"', options[bool(run.commit) :]
     options.append(f'dtype="{run.record.dtype}"')
-    if quantization := model.quantization:
+    if (quantization := model.quantization) and not stored_quantization(load_architecture(run.config.model)):
         arguments = "load_in_8bit=True"
         if quantization.type != "int8":
             arguments = (
@@ -40,13 +42,14 @@ def _load_adapter(run: Run) -> list[str]:
             arguments += ", bnb_4bit_use_double_quant=True" * quantization.double_quant
         lines += ["quantization = BitsAndBytesConfig(", f"    {arguments}", ")"]
         options.append("quantization_config=quantization")
-    lines += ["model = AutoModelForCausalLM.from_pretrained(", *(f"    {option}," for option in (base, *options)), ")"]
+    lines += [f"model = {auto}.from_pretrained(", *(f"    {option}," for option in (base, *options)), ")"]
     return [*lines, *grow, "model = PeftModel.from_pretrained(model, folder)"]
 
 
 def usage_snippet(run: Run, whole_model: bool) -> str:
     config, remote = run.written, ", trust_remote_code=True" * run.written.model.trust_remote_code
-    load = [f"model = AutoModelForCausalLM.from_pretrained(folder{remote})"] if whole_model else _load_adapter(run)
+    auto = run.auto_class.__name__
+    load = [f"model = {auto}.from_pretrained(folder{remote})"] if whole_model else _load_adapter(run)
     if run.record.is_chat and config.tokenizer.chat_template != "none":
         messages = [{"role": "system", "content": config.data.system_prompt}] * bool(config.data.system_prompt)
         variables = "".join(f", {name}={value!r}" for name, value in config.tokenizer.chat_template_kwargs.items())
@@ -72,7 +75,7 @@ def usage_snippet(run: Run, whole_model: bool) -> str:
     )
     libraries = {
         "peft": ("PeftConfig", "PeftModel"),
-        "transformers": ("AutoModelForCausalLM", "AutoTokenizer", "BitsAndBytesConfig"),
+        "transformers": (auto, "AutoTokenizer", "BitsAndBytesConfig"),
     }
     used = {library: [name for name in names if name in body] for library, names in libraries.items()}
     return (
