@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import time
 from itertools import pairwise
 from pathlib import Path
@@ -35,17 +36,10 @@ class Recorder(transformers.TrainerCallback):
             self.losses.append(logs["loss"])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("case", type=Path)
-    parser.add_argument("setting", help="padded-N or padding_free-N, for micro-batches of N rows")
-    parser.add_argument("dtype")
-    parser.add_argument("steps", type=int)
-    parser.add_argument("batch_size", type=int)
-    options = parser.parse_args()
+def train(options: argparse.Namespace, setting: str) -> dict[str, object]:
     config = yaml.safe_load((options.case / "config.yaml").read_text())
     name, optimizer, dtype = config["model"]["name_or_path"], config["optimizer"], getattr(torch, options.dtype)
-    layout, _, size = options.setting.partition("-")
+    layout, _, size = setting.partition("-")
 
     quantization = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
@@ -85,13 +79,31 @@ def main() -> None:
             parameter.data = initial.pop(key)
     trainer.train()
     times = recorder.times
-    result = {
+    return {
         "losses": recorder.losses,
         "seconds": [after - before for before, after in pairwise(times)],
         "startup": times[0] - psutil.Process().create_time(),
         "peak": peak_memory(),
     }
-    print("\n" + json.dumps(result))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("case", type=Path)
+    parser.add_argument("settings", help="padded-N or padding_free-N, for micro-batches of N rows; several with commas")
+    parser.add_argument("dtype")
+    parser.add_argument("steps", type=int)
+    parser.add_argument("batch_size", type=int)
+    options = parser.parse_args()
+    # Given several GPUs, TRL would use them all, and change the batch.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    results = {}
+    for setting in options.settings.split(","):
+        try:
+            results[setting] = train(options, setting)
+        except (RuntimeError, ValueError) as error:
+            results[setting] = {"error": str(error).strip().partition("\n")[0]}
+    print("\n" + json.dumps(results))
 
 
 if __name__ == "__main__":

@@ -28,6 +28,8 @@ NAMES = ("gsm8k", "banking77", "c4")
 def data_config(name: str, folder: Path) -> DataConfig:
     if name == "gsm8k":
         return DataConfig(str(folder / "gsm8k_train.jsonl"), global_batch_size=8)
+    if name == "quickstart":
+        return DataConfig(str(Path(__file__).parents[1] / "configs/data/quickstart_train.jsonl"), global_batch_size=8)
     if name == "c4":
         return DataConfig(str(folder / "text_c4.jsonl"), global_batch_size=2, packing=True, cutoff_len=1024)
     labels = ", ".join(json.loads((folder / "banking77_categories.json").read_text()))
@@ -68,15 +70,24 @@ def write_case(config: Config, steps: int, folder: Path, warm_rows: int | None =
     if not config.data.packing:
         source = DataConfig(str(folder / "rows.json"), global_batch_size=config.data.global_batch_size, shuffle=False)
         config = replace(config, data=source)
-    (folder / "config.yaml").write_text(dump_yaml(asdict(config) | {"trainer": {"max_steps": steps, "logger": False}}))
+    trainer = {"max_steps": steps, "devices": 1, "logger": False}
+    (folder / "config.yaml").write_text(dump_yaml(asdict(config) | {"trainer": trainer}))
     Network.load(config, data.vocabulary, DEVICE, torch.float32).model.save_pretrained(folder / "adapter")
     return config
 
 
-def run_trl(case: Path, setting: str, steps: int, batch_size: int) -> dict[str, Any]:
+def try_trl(case: Path, settings: list[str], steps: int, batch_size: int) -> dict[str, dict[str, Any]]:
+    """In one process, so only the first setting's start-up and peak are its own."""
     dtype = str(fast_dtype(DEVICE)).removeprefix("torch.")
     script = Path(__file__).with_name("trl_side.py")
-    return json.loads(python(script, case, setting, dtype, steps, batch_size).splitlines()[-1])
+    return json.loads(python(script, case, ",".join(settings), dtype, steps, batch_size).splitlines()[-1])
+
+
+def run_trl(case: Path, setting: str, steps: int, batch_size: int) -> dict[str, Any]:
+    result = try_trl(case, [setting], steps, batch_size)[setting]
+    if "error" in result:
+        raise RuntimeError(f"TRL failed: {result['error']}")
+    return result
 
 
 def run_ltune(case: Path, *overrides: str) -> dict[str, Any]:

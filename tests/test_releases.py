@@ -79,8 +79,8 @@ def test_a_run_exports_as_gguf(work, stored):
     assert 'SYSTEM """Add."""' in (work.path / "run/gguf/Modelfile").read_text()
 
 
-def test_every_dependency_range_starts_at_the_version_that_is_tested():
-    lines = [line for line in (ROOT / "constraints.txt").read_text().splitlines() if not line.startswith("#")]
+def test_every_dependency_range_starts_at_a_version_that_is_tested():
+    lines = [line for line in (ROOT / "constraints-oldest.txt").read_text().splitlines() if not line.startswith("#")]
     tested = {canonicalize_name(name): version for name, version in (line.split("==") for line in lines)}
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]

@@ -58,6 +58,8 @@ def fetching(key: str, name: str) -> Iterator[None]:
     """Turn a library's failure to find or read `name` into a short error about the config key."""
     try:
         yield
+    except ImportError as error:  # such as timm, for a vision tower
+        raise UserError(f"{key}: cannot load {name}: {' '.join(str(error).split())}") from error
     except (OSError, ValueError, HTTPError) as error:
         if "trust_remote_code" in str(error):
             raise UserError(
@@ -123,6 +125,12 @@ def load_architecture(model: ModelConfig) -> PreTrainedConfig:
             f"{key}: {name} has no config.json. Give a folder that save_pretrained wrote.",
         )
         raise
+
+
+def max_positions(architecture: PreTrainedConfig) -> int | None:
+    """None for a model that has no limit."""
+    limit = getattr(architecture.get_text_config(), "max_position_embeddings", None)
+    return limit if limit and limit > 0 else None
 
 
 def known_stop_ids(model: ModelConfig, architecture: PreTrainedConfig) -> set[int]:

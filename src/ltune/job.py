@@ -16,6 +16,7 @@ from ltune.config import Config
 from ltune.config.files import with_absolute_paths
 from ltune.data.module import DataModule
 from ltune.errors import UserError, first_line, require
+from ltune.model.adapter import check_readable
 from ltune.model.load import resolve_load_as
 from ltune.model.module import Module
 from ltune.model.network import Network
@@ -128,6 +129,7 @@ class Job:
         self.data.prepare_data()
         build_schedule(self.config.optimizer, 1_000_000)
         skeleton = Network.load(self.config, self.data.vocabulary, torch.device("meta"), torch.float32)
+        check_readable(skeleton.model)
         for warning in quantization_warnings(skeleton.language_model, self.config.model):
             log.warning(warning)
 

@@ -22,7 +22,7 @@ _SIZES = {
     4: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers "
     "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads num_experts "
     "num_local_experts n_routed_experts moe_num_experts linear_num_value_heads linear_num_key_heads linear_num_heads "
-    "index_n_heads num_query_groups swa_num_attention_heads",
+    "num_query_groups swa_num_attention_heads",
     2: "num_key_value_heads num_experts_per_tok num_experts_per_token top_k_experts moe_topk moe_k depth o_groups "
     "swa_num_key_value_heads num_global_key_value_heads",
     1: "n_group topk_group n_groups mamba_n_groups mamba_ngroups first_k_dense_replace",
@@ -30,6 +30,7 @@ _SIZES = {
     "linear_head_dim index_head_dim mamba_d_head mamba_head_dim mamba_d_state state_size ssm_state_size swa_head_dim "
     "hidden_size_per_layer_input",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_n_heads mamba_num_heads mamba_chunk_size chunk_size",
+    32: "index_n_heads",  # with few, sparse attention has ties to break
     # Rows in tests are longer than these, and the start-up check's are not.
     24: "sliding_window attention_chunk_size window_size attention_window_size sliding_window_size index_topk",
     0: "num_kv_shared_layers num_nextn_predict_layers",
@@ -38,6 +39,10 @@ _SMALL = {name: size for size, names in _SIZES.items() for name in names.split()
 _OFTEN_UNSET = ("num_experts_per_tok", "n_routed_experts")
 _SPECIAL = {
     **{name: {"head_dim": 16} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "gemma4": {"vision_config": {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "head_dim": 16}},
     "dots1": {"n_shared_experts": 1},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},

@@ -13,6 +13,7 @@ from ltune.errors import Stopped, UserError, did_you_mean, is_out_of_memory, req
 from ltune.run import ranks
 
 COMMANDS = {
+    "doctor": "Check that this machine trains correctly, and measure how fast",
     "init": "Write a config from a preset, or by answering a few questions",
     "convert": "Turn another trainer's recipe into an ltune config",
     "inspect": "Show what would be trained on and what it would cost, without loading weights",

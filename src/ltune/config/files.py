@@ -4,6 +4,7 @@ import dataclasses
 import os
 import re
 import textwrap
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -82,10 +83,16 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
     return values or {}
 
 
-def parse_config(values: dict[str, Any]) -> Config:
-    """The `Config` that nested values describe. The keys that belong to Lightning are left aside."""
+@cache
+def _parser() -> ArgumentParser:
     parser = ArgumentParser(exit_on_error=False)
     parser.add_class_arguments(Config)
+    return parser
+
+
+def parse_config(values: dict[str, Any]) -> Config:
+    """The `Config` that nested values describe. The keys that belong to Lightning are left aside."""
+    parser = _parser()
     try:
         parsed = parser.parse_object({k: v for k, v in values.items() if k not in ("trainer", "ckpt_path")})
         return Config(**vars(parser.instantiate(parsed)))

@@ -15,7 +15,7 @@ from ltune.data.records import Conversation, Message, Passage, Record, Text, Tok
 from ltune.data.rows import BadRow, Row, Unusable
 from ltune.data.template import ChatTemplate, Tools
 from ltune.data.tokenizer import Tokenizer
-from ltune.hub import known_stop_ids, load_architecture
+from ltune.hub import known_stop_ids, load_architecture, max_positions
 from ltune.types import Example, Sequence, Vocabulary, shared_length
 
 
@@ -45,7 +45,7 @@ class Encoder:
     def __init__(self, config: Config) -> None:
         self.config = config
         architecture = load_architecture(config.model)
-        self.max_positions: int | None = getattr(architecture.get_text_config(), "max_position_embeddings", None)
+        self.max_positions = max_positions(architecture)
         self.tokenizer = Tokenizer(config)
         library = self.tokenizer.library
         self._model_stops = known_stop_ids(config.model, architecture) or {library.eos_token_id}

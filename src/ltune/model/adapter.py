@@ -38,9 +38,9 @@ def _untrained_ids(model: PreTrainedModel, vocabulary: Vocabulary, known: int) -
 
 
 def _off_limits(model: PreTrainedModel, options: ModelConfig) -> list[str]:
-    """Towers, and routers that pass for linear layers but return their choices too."""
-    routers = [n for n, m in model.named_modules() if isinstance(m, nn.Linear) and "Router" in type(m).__name__]
-    return tower_names(model, options) + routers
+    """Towers, and what only inherits from a linear layer: routers, and layers that multiply in groups."""
+    linear = {name: type(layer).__name__ for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
+    return tower_names(model, options) + [name for name, kind in linear.items() if re.search("Router|Grouped", kind)]
 
 
 def _check_names(modules: dict[str, nn.Module], lora: LoraConfig, targets: list[str] | str | None) -> None:
@@ -111,6 +111,12 @@ def _new_adapter(model: PreTrainedModel, options: ModelConfig, token_ids: list[i
             raise UserError(
                 "PEFT cannot put LoRA with dropout or DoRA on a mixture's experts. Turn off model.lora.dropout and "
                 "model.lora.use_dora, or name only the attention layers in model.lora.target_modules."
+            ) from None
+        if "Mamba-based" in str(error):
+            linear = {name.rpartition(".")[2] for layer, name in names.items() if isinstance(layer, nn.Linear)}
+            raise UserError(
+                "PEFT cannot put LoRA on a Mamba layer's out_proj. Name the others:\n  model.lora.target_modules: "
+                f"[{', '.join(sorted(linear - {'out_proj', names[head].rpartition('.')[2]}))}]"
             ) from None
         raise UserError(f"model.lora: {first_line(error)}") from None
 
@@ -184,6 +190,23 @@ def _continued_adapter(model: PreTrainedModel, options: ModelConfig, token_ids: 
     if model.device.type == "meta":
         return peft.get_peft_model(model, config)
     return load_adapter(model, options, config)
+
+
+def misfits(model: peft.PeftModel, weights: dict[str, torch.Tensor]) -> list[str]:
+    """Load an adapter's saved weights. Returns the keys that found no place, and the places that found no key."""
+    loaded = peft.set_peft_model_state_dict(model, weights)
+    return [*loaded.unexpected_keys, *(key for key in loaded.missing_keys if "lora_" in key)]
+
+
+def check_readable(skeleton: nn.Module) -> None:
+    """PEFT renames keys as it loads them, and for a few architectures it gets its own wrong."""
+    if isinstance(skeleton, peft.PeftModel):
+        lost = misfits(skeleton, peft.get_peft_model_state_dict(skeleton, save_embedding_layers=False))
+        require(
+            not lost,
+            f"model.lora.target_modules: PEFT could not load this adapter again, because of {lost[:1]}. "
+            "Name other layers, such as [q_proj, k_proj, v_proj, o_proj].",
+        )
 
 
 def make_trainable(

@@ -31,6 +31,7 @@ from ltune.model.precision import compute_dtype
 from ltune.model.transfer import to_device
 
 NAME = "ltune_forest"
+_POSITIONS = ("position_ids", "cache_position")
 Kernel = Literal["eager", "sdpa", "varlen"]
 
 
@@ -91,7 +92,7 @@ def attending(forest: Forest, device: torch.device, kernel: Kernel) -> Iterator[
 
 def _layout(mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> Layout:
     layout = _current.get()
-    if local_size is None:
+    if not local_size:
         return layout
     # Chunked attention has a local size too, but there the first token of a chunk cannot see the one before it.
     try:
@@ -154,6 +155,9 @@ def _attend(
         raise Declined("it makes its own attention mask")
     if options.get("s_aux") is not None or options.get("position_bias") is not None:
         raise Declined("its attention has sinks or a position bias")
+    # Such an input may matter only in long rows, as the choices of sparse attention do, where no probe would show it.
+    if unknown := [name for name, value in options.items() if isinstance(value, Tensor) and name not in _POSITIONS]:
+        raise Declined(f"its attention also takes {' and '.join(unknown)}")
     dtype = compute_dtype(value)
     q, k, v = query.to(dtype), key.to(dtype), value.to(dtype)
     if layout.kernel != "eager" and not dropout and not softcap and q.shape[-1] == v.shape[-1]:

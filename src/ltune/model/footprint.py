@@ -17,6 +17,7 @@ from ltune.model.network import Levers, Network
 from ltune.model.optim import STATE_BYTES
 from ltune.model.prequantized import effective_quantization
 from ltune.model.quantizer import quantized_weights
+from ltune.model.shape import Shape
 
 _HEAP_SLACK = 1.9
 """Resident bytes for each byte of activations on a CPU. glibc cannot reuse many of the holes between aligned blocks."""
@@ -79,7 +80,7 @@ def footprint(
     """`trains_token_rows` is the caller's to say, since only real weights show which markers are untrained."""
     shards, buckets = (ranks, 0) if sharded else (1, 4 * (ranks > 1))  # DDP keeps a second copy of the gradients
     model, size = skeleton.language_model, skeleton.dtype.itemsize
-    text, head = model.config.get_text_config(), model.get_output_embeddings()
+    shape, head = Shape.of(model.config), model.get_output_embeddings()
     trained = sum(p.numel() for p in skeleton.trainable().values())
     # PEFT writes trained rows into a copy of the whole head, and that copy gets a whole gradient.
     head_copies = 2 * head.weight.numel() * trains_token_rows
@@ -93,23 +94,20 @@ def footprint(
         weights=weight_bytes(skeleton, config) // shards,
         optimizer=trained * (4 + buckets + STATE_BYTES[config.optimizer.name]) // shards,
         workspace=casts + chunks + size * (_dense_copies(skeleton, config) + head_copies),
-        per_token=int(slack * (text.num_hidden_layers + 1) * layer) + logits,
-        per_token_checkpointed=int(slack * (text.num_hidden_layers * size * text.hidden_size + 3 * layer)) + logits,
-        shared_cost=0.0 if device.type == "cpu" else 2 * size * text.hidden_size / layer,
+        per_token=int(slack * (shape.layers + 1) * layer) + logits,
+        per_token_checkpointed=int(slack * (shape.layers * size * shape.hidden + 3 * layer)) + logits,
+        shared_cost=0.0 if device.type == "cpu" else 2 * size * shape.hidden / layer,
     )
 
 
 def _layer_bytes(skeleton: Network, config: Config, levers: Levers) -> int:
     """What one decoder layer keeps of a token for the backward pass."""
-    text, size, lora = skeleton.language_model.config.get_text_config(), skeleton.dtype.itemsize, config.model.lora
-    hidden, heads = text.hidden_size, getattr(text, "num_attention_heads", 1)
-    head_size = getattr(text, "head_dim", None) or hidden // heads
-    inner = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None) or 4 * hidden
-    inner *= getattr(text, "num_experts_per_tok", None) or 1
+    size, lora = skeleton.dtype.itemsize, config.model.lora
+    _, hidden, query_width, key_width, inner = Shape.of(skeleton.language_model.config)
     recomputes = "fused_lora" in levers and lora and any(map(is_gated_mlp, skeleton.modules()))
 
     norms = 2 * hidden * (4 + size * (1 if lora else 2))  # the input in float32, and the output
-    attention = size * 2 * head_size * (heads + (getattr(text, "num_key_value_heads", None) or heads))
+    attention = size * 2 * (query_width + key_width)
     masks = (6 * hidden + inner) * (1 if "fused_lora" in levers else 2 * size) if lora and lora.dropout else 0
     in_steps = any(isinstance(module, NewGELUActivation) for module in skeleton.modules())  # each keeps its input
     return norms + attention + size * inner * (2 if recomputes else 6 if in_steps else 4) + masks

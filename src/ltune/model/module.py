@@ -175,14 +175,10 @@ class Module(LightningModule):
 
     def _micro_batches(self, step: Step) -> list[tuple[list[Sequence], bool]]:
         """This rank's, each with whether it counts. FSDP needs equally many passes on every rank."""
-        levers, shares = self.plan.levers, batches.deal(step.examples, self.trainer.world_size)
-
-        def split(rank: int) -> list[list[Sequence]]:
-            return batches.split(shares[rank], self.plan.budget, "flatten" in levers, "share_prefixes" in levers)
-
-        mine = [(batch, True) for batch in split(self.global_rank)]
+        budget, shares = self.plan.budget, batches.deal(step.examples, self.trainer.world_size)
+        mine = [(batch, True) for batch in self.network.split(shares[self.global_rank], budget)]
         if isinstance(self.network, FSDPModule):
-            passes = max(len(split(rank)) for rank in range(len(shares)))
+            passes = max(len(self.network.split(share, budget)) for share in shares)
             mine += [(probe_sequences(self.network.vocabulary.size)[:1], False)] * (passes - len(mine))
         return mine
 

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from ltune import compat
 from ltune.config import Config
 from ltune.hub import load_architecture
-from ltune.model import attention
+from ltune.model import attention, batches
 from ltune.model.adapter import make_trainable
 from ltune.model.attention import Declined
 from ltune.model.compiling import compiled, set_compiled_norms
@@ -27,10 +27,12 @@ from ltune.model.objectives import OBJECTIVES, Objective, Output
 from ltune.model.precision import autocast
 from ltune.model.towers import decoder_name
 from ltune.model.transfer import to_device
-from ltune.types import Sequence, Vocabulary
+from ltune.types import Example, Sequence, Vocabulary
 
 Levers = frozenset[str]
 """The speed-ups in use: keys of `model.speed`, and `varlen` for the CUDA attention kernel."""
+SINGLE_ROWS = "single_rows"
+"""Among the levers, the opposite of one: the model cannot even be trusted with a padded batch."""
 
 
 class Network(nn.Module):
@@ -130,6 +132,11 @@ class Network(nn.Module):
         finally:
             self.use(levers)
             self.train(training)
+
+    def split(self, examples: list[Example], budget: batches.Budget) -> list[list[Sequence]]:
+        """The micro-batches in which each sequence gets what it would get alone."""
+        budget = budget._replace(tokens=1) if SINGLE_ROWS in self.levers else budget
+        return batches.split(examples, budget, "flatten" in self.levers, "share_prefixes" in self.levers)
 
     def forward(self, sequences: list[Sequence]) -> dict[str, Tensor]:
         """The objective's sums over one micro-batch."""

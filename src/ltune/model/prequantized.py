@@ -71,6 +71,6 @@ def effective_quantization(options: ModelConfig) -> QuantizationConfig | None:
     stored = options.quantization and kept_as_stored(options, load_architecture(options))
     if not (stored and options.quantization):
         return options.quantization
-    kind = "int8" if stored.get("load_in_8bit") else stored.get("bnb_4bit_quant_type", "fp4")
+    kind: Any = "int8" if stored.get("load_in_8bit") else stored.get("bnb_4bit_quant_type", "fp4")
     double_quant = kind != "int8" and stored.get("bnb_4bit_use_double_quant", False)
     return replace(options.quantization, type=kind, double_quant=double_quant, experts=False)

@@ -85,6 +85,21 @@ def _without_experts(network: Network) -> Iterator[None]:
 
 
 @torch.no_grad()
+def foresight(network: Network) -> float:
+    """By what share the loss of a row's start moves when its end gets other tokens."""
+    size = network.vocabulary.size
+    ids = probe_sequences(size)[0].ids
+    is_early = np.arange(len(ids)) < _SHARED
+    trained = is_early & (np.arange(len(ids)) > 0)
+    network.use(frozenset())
+    before, after = (
+        network([Sequence(np.where(is_early, ids, (ids + shift) % size), trained)])["next_token"]
+        for shift in (0, size // 2)
+    )
+    return float((after / before - 1).abs())
+
+
+@torch.no_grad()
 def rows_are_isolated(network: Network, levers: Levers, seed: int = 0) -> bool:
     """Whether a row's loss stays the same to the last bit when the rows on both sides of it get other tokens.
 

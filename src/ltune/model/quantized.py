@@ -14,6 +14,14 @@ from ltune.config import QuantizationConfig
 from ltune.model.precision import compute_dtype
 
 
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    if not x.is_floating_point():
+        raise TypeError(
+            "the model casts a layer's input to the dtype of its weight, which is an integer once quantized"
+        )
+    return x.to(dtype)
+
+
 class Linear4bit(bnb.nn.Linear4bit):
     def dequantize(self, packed: Tensor) -> Tensor:
         """[out, in]. `packed` is this layer's weight, which under FSDP exists only during its passes."""
@@ -22,7 +30,7 @@ class Linear4bit(bnb.nn.Linear4bit):
     def forward(self, x: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias.to(self.compute_dtype)
         with torch.autocast(x.device.type, enabled=False):
-            y = bnb.matmul_4bit(x.to(self.compute_dtype), self.weight, self.quant_state, bias=bias)
+            y = bnb.matmul_4bit(_cast(x, self.compute_dtype), self.weight, self.quant_state, bias=bias)
         return y.to(compute_dtype(x))
 
 
@@ -33,7 +41,7 @@ class Linear8bit(bnb.nn.Linear8bitLt):
         return bnb.functional.int8_vectorwise_dequant(packed.data, self.weight.SCB)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = _DequantizedProduct.apply(x.to(self.compute_dtype), self).to(compute_dtype(x))
+        y = _DequantizedProduct.apply(_cast(x, self.compute_dtype), self).to(compute_dtype(x))
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
 
@@ -56,6 +64,13 @@ QUANTIZED = (Linear4bit, Linear8bit)
 
 def product_dtype(options: QuantizationConfig | None, dtype: torch.dtype) -> torch.dtype:
     return dtype if options is None or options.compute_dtype == "auto" else getattr(torch, options.compute_dtype)
+
+
+def cast_the_rest(model: nn.Module, dtype: torch.dtype) -> None:
+    """transformers leaves the other weights of a quantized checkpoint in their publisher's half precision."""
+    for parameter in model.parameters():
+        if parameter.dtype in (torch.bfloat16, torch.float16) and not isinstance(parameter, bnb.nn.Params4bit):
+            parameter.data = parameter.data.to(dtype)
 
 
 def adopt_layers(model: nn.Module, dtype: torch.dtype, product: torch.dtype) -> None:

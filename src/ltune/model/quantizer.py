@@ -24,11 +24,13 @@ _METHOD = "ltune_4bit"
 
 def _skipped(skeleton: PreTrainedModel, options: ModelConfig) -> list[str]:
     stored = kept_as_stored(options, load_architecture(options)) or {}
-    towers = [re.escape(name) for name in tower_names(skeleton, options)]
-    return stored.get("llm_int8_skip_modules") or [*get_keys_to_not_convert(skeleton), *towers]
+    # Gemma 3n clamps its AltUp weights in place.
+    whole = tower_names(skeleton, options) + [n for n, m in skeleton.named_modules() if "AltUp" in type(m).__name__]
+    skipped = stored.get("llm_int8_skip_modules") or [*get_keys_to_not_convert(skeleton), *map(re.escape, whole)]
+    return [*skipped, *skeleton._keep_in_fp32_modules, *skeleton._keep_in_fp32_modules_strict]
 
 
-def quantized_weights(skeleton: PreTrainedModel, options: ModelConfig) -> list[nn.Parameter]:
+def quantized_weights(skeleton: PreTrainedModel, options: ModelConfig) -> list[Tensor]:
     """Those of the skeleton's weights that will be quantized in the real model."""
     if not (quantization := effective_quantization(options)):
         return []
@@ -103,7 +105,8 @@ class _Quantize(ConversionOps):
         self._quantizer, self._linear = quantizer, linear
 
     def convert(self, input_dict: dict[str, Any], model: PreTrainedModel, **kwargs: Any) -> dict[str, Tensor]:
-        settings, results = self._quantizer.quantization_config, {}
+        settings = self._quantizer.quantization_config
+        results: dict[str, Tensor] = {}
         for name, value in input_dict.items():
             weight = value[0] if isinstance(value, list) else value
             home, weight = weight.device, weight.to(settings.workbench)

@@ -16,8 +16,8 @@ from ltune.errors import UserError, first_line, is_out_of_memory, require
 from ltune.model.attention import Declined
 from ltune.model.compiling import repays_compiling
 from ltune.model.fused_lora import has_fusable_layers
-from ltune.model.network import Levers, Network
-from ltune.model.probes import Measurement, measure, probe_sequences, probing, rows_are_isolated
+from ltune.model.network import SINGLE_ROWS, Levers, Network
+from ltune.model.probes import Measurement, foresight, measure, probe_sequences, probing, rows_are_isolated
 from ltune.model.quantized import product_dtype
 from ltune.model.sharding import recover
 
@@ -65,7 +65,7 @@ class Judge:
         dtypes = network.dtype, product_dtype(options.quantization, network.dtype)
         self._epsilon = max(torch.finfo(dtype).eps for dtype in dtypes)
         self._references: dict[int, tuple[Measurement, float]] = {}
-        self._isolated: dict[Levers, bool] = {frozenset(): True}
+        self._isolated: dict[Levers, bool] = {}
         try:
             self._reference(seed)
         except Exception as error:
@@ -105,9 +105,20 @@ class Judge:
             self._isolated[layout] = self._all_agree(rows_are_isolated(self._network, layout, self._seed))
         return None if self._isolated[layout] else "its rows would leak into each other"
 
+    def is_causal(self) -> bool:
+        return self._all_agree(not foresight(self._network) > self._reference(self._seed)[1])
+
+    def trusts_padding(self) -> bool:
+        """Whether the plain path gives a row in a padded batch what it gives that row alone."""
+        network, (reference, tolerance) = self._network, self._reference(self._seed)
+        rows = [[sequence] for sequence in probe_sequences(network.vocabulary.size, self._seed)]
+        # In half precision, this very error is what the tolerance is made from.
+        agrees = self._epsilon > TOLERANCE or measure(network, frozenset(), rows).error(reference) < tolerance
+        return self._all_agree(agrees) and not self._leak(frozenset())
+
     def objection(self, levers: Levers) -> str | None:
         try:
-            return self._difference(levers) or self._leak(levers & _LAYOUT)
+            return self._difference(levers) or (self._leak(levers & _LAYOUT) if "flatten" in levers else None)
         except Exception as error:  # unknown models fail in unknown ways, and each one means no
             recover(self._network)
             self._all_agree(False)  # the other ranks are waiting for this rank's verdict
@@ -125,15 +136,20 @@ def examine_levers(
     """
     objections: dict[str, str | None] = dict.fromkeys(_wanted(network, options, work))
     passed = frozenset(objections)
-    if not passed:
-        return objections
     with probing(network):
         judge = Judge(network, options, all_agree)
-        if judge.objection(passed):
+        if passed and judge.objection(passed):
             passed = frozenset()
             for lever in objections:
                 objections[lever] = objections.get(NEEDS.get(lever, "")) or judge.objection(passed | {lever})
                 passed |= set() if objections[lever] else {lever}
+        if "flatten" not in passed:  # a model that agrees with a forest has shown both of these
+            require(
+                judge.is_causal(),
+                f"model.name_or_path: {options.name_or_path} sees the tokens that it is to predict, so it would learn "
+                "nothing. Use a causal language model.",
+            )
+            passed |= set() if judge.trusts_padding() else {SINGLE_ROWS}
     network.use(passed)
     return objections
 
@@ -151,4 +167,6 @@ def choose_levers(
             )
             if not objections.get(NEEDS.get(lever, "")):
                 log.warning(f"Training without {lever} on this model: {reason}.")
+    if SINGLE_ROWS in network.levers:
+        log.warning("This model's results depend on the other rows of a batch, so each row runs alone.")
     return network.levers

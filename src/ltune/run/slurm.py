@@ -21,7 +21,7 @@ from ltune.errors import require
 log = logging.getLogger(__name__)
 
 
-def _device_count(devices: Any) -> int | None:
+def device_count(devices: Any) -> int | None:
     """None if `trainer.devices` leaves it open."""
     if isinstance(devices, str) and "," in devices:
         devices = [index for index in devices.split(",") if index.strip()]
@@ -40,13 +40,13 @@ def placement(devices: Any, nodes: int) -> tuple[ClusterEnvironment | None, Any]
         require(
             nodes == 1,
             f"trainer.num_nodes is {nodes}, but SLURM started one process. Start one for each device:\n"
-            f"  srun --nodes={nodes} --ntasks-per-node={_device_count(devices) or 'GPUS'} ltune ...",
+            f"  srun --nodes={nodes} --ntasks-per-node={device_count(devices) or 'GPUS'} ltune ...",
         )
         if job_nodes > 1:
             log.warning(f"The job has {job_nodes} nodes, and this runs on one. Start it with srun to use them all.")
         return LightningEnvironment(), devices
 
-    per_node, asked = tasks // job_nodes, _device_count(devices)
+    per_node, asked = tasks // job_nodes, device_count(devices)
     require(
         tasks % job_nodes == 0 and "," not in variables.get("SLURM_STEP_TASKS_PER_NODE", ""),
         f"SLURM spread {tasks} tasks unevenly over {job_nodes} nodes. Use --ntasks-per-node instead of --ntasks.",

@@ -52,12 +52,11 @@ def _data(run: Run, source: str | None, max_examples: int | None) -> DataModule:
 
 
 def _loss_scores(network: Network, run: Run, data: DataModule, name: str) -> dict[str, Any]:
-    levers = network.levers
     budget = batches.Budget(8192, preferred_tokens(network.device), run.config.data.micro_batch_size)
     scores, steps, tokens = Scores(network.objective.weights).to(network.device), data.val_steps(256), 0
     with torch.no_grad():
         for step in progress_bar(f"Loss of the {name} model", len(steps), "batch", iterable=steps, leave=False):
-            for batch in batches.split(list(step.examples), budget, "flatten" in levers, "share_prefixes" in levers):
+            for batch in network.split(list(step.examples), budget):
                 counts = network.objective.counts(batch)
                 scores.update(network(batch), counts)
                 tokens += counts["token_accuracy"]

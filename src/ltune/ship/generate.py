@@ -9,10 +9,12 @@ import numpy as np
 import torch
 from transformers import DynamicCache, DynamicLayer, GenerationConfig, PreTrainedModel
 
-from ltune.errors import require
+from ltune.errors import UserError, first_line, is_out_of_memory, require
+from ltune.hub import max_positions
 from ltune.model.memory import free_memory
-from ltune.model.network import Network
+from ltune.model.network import SINGLE_ROWS, Network
 from ltune.model.prefix_attention import after_prefix
+from ltune.model.shape import Shape
 from ltune.types import Vocabulary, shared_length
 
 _MIN_SHARED = 16
@@ -80,11 +82,22 @@ def _shared_length(network: Network, prompts: list[list[int]]) -> int:
 
 
 def _rows_that_fit(network: Network, tokens: int) -> int:
-    text = network.language_model.config.get_text_config()
-    heads = getattr(text, "num_attention_heads", 1)
-    width = text.hidden_size * (getattr(text, "num_key_value_heads", None) or heads) // heads
-    per_token = network.dtype.itemsize * (2 * text.num_hidden_layers * width + 16 * text.hidden_size)
+    shape = Shape.of(network.language_model.config)
+    per_token = network.dtype.itemsize * (2 * shape.layers * shape.key_width + 16 * shape.hidden)
     return max(free_memory(network.device) // (3 * per_token * tokens), 1)
+
+
+def continue_rows(model: PreTrainedModel, ids: torch.Tensor, mask: torch.Tensor, **options: Any) -> list[list[int]]:
+    """transformers can train a few models that it cannot generate with."""
+    try:
+        return model.generate(ids, attention_mask=mask, **options)[:, ids.shape[1] :].tolist()
+    except (RuntimeError, ValueError, TypeError, AttributeError, IndexError) as error:
+        if is_out_of_memory(error):
+            raise
+        raise UserError(
+            f"transformers cannot generate with this model ({type(error).__name__}: {first_line(error)}). "
+            "A newer version may."
+        ) from error
 
 
 def generate(
@@ -92,7 +105,7 @@ def generate(
 ) -> Iterator[tuple[int, Completion]]:
     """Each prompt's index and its completion, shortest prompts first."""
     vocabulary, device = network.vocabulary, network.device
-    limit = getattr(network.language_model.config.get_text_config(), "max_position_embeddings", None) or 2**31
+    limit = max_positions(network.language_model.config) or 2**31
     longest = max(map(len, prompts))
     require(longest < limit, f"A prompt has {longest} tokens, and the model has {limit} positions. Shorten it.")
     if sampling.seed is not None:
@@ -100,7 +113,8 @@ def generate(
     # A repetition penalty has to see the whole prompt, and would count padding as text.
     penalizes = sampling.repetition_penalty != 1
     shared = 0 if penalizes else _shared_length(network, prompts)
-    size = 1 if penalizes else min(batch_size, _rows_that_fit(network, longest + sampling.max_new_tokens))
+    alone = penalizes or SINGLE_ROWS in network.levers
+    size = 1 if alone else min(batch_size, _rows_that_fit(network, longest + sampling.max_new_tokens))
     order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
     with (
         network.inference() as model,
@@ -115,8 +129,7 @@ def generate(
             options = {"streamer": streamer, "max_new_tokens": min(sampling.max_new_tokens, limit - shared - width)}
             if shared:
                 options["position_ids"] = shared + (mask.cumsum(1) - 1).clamp(min=0)
-            output = model.generate(ids, attention_mask=mask, **options)
-            for index, tokens in zip(order[at : at + size], output[:, width:].tolist(), strict=True):
+            for index, tokens in zip(order[at : at + size], continue_rows(model, ids, mask, **options), strict=True):
                 end = next((n for n, token in enumerate(tokens) if token in vocabulary.stop_ids), None)
                 yield index, Completion(tokens[:end], end is not None)
 

@@ -4,6 +4,7 @@ The adapter was trained against the quantized weights, so those, dequantized, ar
 Layers are converted one at a time, so memory peaks near one copy of the merged model.
 """
 
+import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,13 +15,17 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from ltune.errors import UserError
 from ltune.model.experts import unpack_for_good
 from ltune.model.fused_lora import ADAPTER
 from ltune.model.load import load_skeleton
 from ltune.model.memory import free_memory
 from ltune.model.network import Network
 from ltune.model.quantized import QUANTIZED
+from ltune.ship.generate import continue_rows
 from ltune.ship.run import Run
+
+log = logging.getLogger(__name__)
 
 _STOP_TOKENS = 256
 
@@ -110,6 +115,9 @@ def check_export(folder: Path, reference: Tensor, run: Run) -> Check:
         prompt = torch.tensor([run.record.probe], device=model.device)
         room = min(_STOP_TOKENS, (run.encoder.max_positions or 2**31) - prompt.shape[1])
         model.generation_config.max_new_tokens = room
-        answer = model.generate(prompt, attention_mask=torch.ones_like(prompt))[0, prompt.shape[1] :].tolist()
-        stopped_after = len(answer) if answer[-1] in run.record.vocabulary.stop_ids else None
+        try:
+            (answer,) = continue_rows(model, prompt, torch.ones_like(prompt))
+            stopped_after = len(answer) if answer[-1] in run.record.vocabulary.stop_ids else None
+        except UserError as error:
+            log.warning(error)
     return Check(float(difference.abs().max()), float(difference.norm() / reference.norm()), stopped_after)

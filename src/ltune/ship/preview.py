@@ -1,5 +1,6 @@
 """Before and after: the validation scores, and one held-out prompt answered."""
 
+import logging
 from functools import cached_property
 from typing import Any
 
@@ -7,10 +8,13 @@ from lightning import Callback, Trainer
 from torch.distributed.fsdp import FSDPModule
 
 from ltune.data.module import DataModule
+from ltune.errors import UserError
 from ltune.run.folder import RunFolder
 from ltune.run.metrics import validation_scores
 from ltune.ship.generate import Sampling, complete
 from ltune.ship.questions import Question, questions
+
+log = logging.getLogger(__name__)
 
 _MAX_TOKENS = 64
 
@@ -42,9 +46,12 @@ class Preview(Callback):
         if not trainer.is_global_zero or isinstance(module.network, FSDPModule) or not self._question:
             return
         question, decode = self._question, self._data.encoder.tokenizer.decode
-        completion = complete(
-            module.network, question.prompt, Sampling(min(2 * len(question.answer) + 16, _MAX_TOKENS))
-        )
+        sampling = Sampling(min(2 * len(question.answer) + 16, _MAX_TOKENS))
+        try:
+            completion = complete(module.network, question.prompt, sampling)
+        except UserError as error:  # a sample answer is not worth a run
+            log.warning(f"There is no sample answer: {error}")
+            return
         record = self._folder.read_record()
         record.preview |= {
             "prompt": question.text,

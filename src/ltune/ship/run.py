@@ -14,6 +14,7 @@ from ltune.config.files import read_config
 from ltune.data.encode import Encoder
 from ltune.errors import is_out_of_memory, require
 from ltune.hub import load_architecture
+from ltune.model.adapter import misfits
 from ltune.model.network import Network
 from ltune.model.precision import fast_dtype
 from ltune.model.prequantized import stored_quantization
@@ -112,8 +113,7 @@ class Run:
         if tuned and self.checkpoint:
             restore_weights(network, read_checkpoint(self.checkpoint)["state_dict"])
         elif tuned and model.lora:
-            loaded = peft.set_peft_model_state_dict(network.model, peft.load_peft_weights(str(self.result), "cpu"))
-            lacking = [*loaded.unexpected_keys, *(key for key in loaded.missing_keys if "lora_" in key)]
+            lacking = misfits(network.model, peft.load_peft_weights(str(self.result), "cpu"))
             require(
                 not lacking,
                 f"{self.result} does not fit {self.folder.config}, as in {lacking[:1]}. "

@@ -1,0 +1,1 @@
+"""Whether this machine trains correctly, and how fast. It needs no network and no data."""

@@ -1,0 +1,58 @@
+"""Models and rows that are made on the spot."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from ltune.errors import require
+from ltune.run.atomic import replacing
+from ltune.types import IGNORE
+
+Rows = list[dict[str, list[int]]]
+_WORDS = 1024
+
+
+def write_model(folder: Path, shape: dict[str, Any]) -> None:
+    """A file for each weight, so that no more than one is ever in memory. They are bfloat16, as published ones are."""
+    config = AutoConfig.for_model(**shape, max_position_embeddings=8192, eos_token_id=0, dtype="bfloat16")
+    with torch.device("meta"):
+        sizes = {name: p.shape for name, p in AutoModelForCausalLM.from_config(config).named_parameters()}
+    needed = 2 * sum(size.numel() for size in sizes.values())
+    require(
+        needed < shutil.disk_usage(folder.parent).free,
+        f"The random weights need {needed / 2**30:.1f} GiB in {folder.parent}. Point TMPDIR at a larger disk.",
+    )
+    # Drawing billions of numbers would take minutes, so each weight repeats these from a place of its own.
+    pool = torch.randn(2**22 + 1, generator=torch.Generator().manual_seed(0)) * 0.5 * config.hidden_size**-0.5
+    pool, files = pool.bfloat16(), {name: f"model-{number}.safetensors" for number, name in enumerate(sizes)}
+    words = Tokenizer(models.WordLevel({f"w{token}": token for token in range(_WORDS)}, "w1"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    with replacing(folder) as partial:
+        config.save_pretrained(partial)
+        PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0").save_pretrained(partial)
+        for number, (name, size) in enumerate(sizes.items()):
+            weight = pool.roll(99_991 * number).repeat(size.numel() // len(pool) + 1)[: size.numel()].view(size)
+            save_file({name: weight + 1 if "norm" in name else weight}, partial / files[name], {"format": "pt"})
+        (partial / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+
+
+def random_rows(count: int, longest: int, shared: int = 0, words: int = _WORDS) -> Rows:
+    """From a quarter of `longest` up, with a common start of `shared` tokens. The first third of each is masked."""
+    random, rows = np.random.default_rng(0), []
+    start = random.integers(2, words, shared).tolist()
+    for length in random.integers(max(longest // 4, shared + 2), longest + 1, count):
+        ids = start + random.integers(2, words, length - shared).tolist()
+        rows.append({"input_ids": ids, "labels": [IGNORE] * (length // 3) + ids[length // 3 :]})
+    return rows
+
+
+def write_rows(path: Path, rows: Rows) -> str:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)

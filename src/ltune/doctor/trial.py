@@ -1,0 +1,130 @@
+"""Three updates of the real `fit` on a small random model, and how far they are from the reference's."""
+
+import math
+import subprocess
+import sys
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import peft
+import torch
+from transformers import AutoModelForCausalLM
+
+from ltune.config import SpeedConfig
+from ltune.config.files import dump_yaml, parse_config
+from ltune.config.schema import nest
+from ltune.doctor.findings import Wrong, within
+from ltune.doctor.random_inputs import random_rows, write_model, write_rows
+from ltune.doctor.reference import load_plain, relative_error, train_plainly
+from ltune.doctor.shapes import SMALL
+from ltune.job import fit
+from ltune.run.folder import RunFolder
+from ltune.run.metrics import read_metrics
+
+STEPS, _BATCH = 3, 4
+ROWS = random_rows(STEPS * _BATCH, longest=60, shared=20)
+LEVERS = tuple(asdict(SpeedConfig()))
+LIMITS = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+"""The relative error that each dtype's rounding may cause."""
+_PLAINEST = {
+    "model.dtype": "float32",
+    "model.quantization": None,
+    **{f"model.speed.{lever}": False for lever in LEVERS},
+    "data.global_batch_size": _BATCH,
+    "data.micro_batch_size": _BATCH - 1,
+    "data.shuffle": False,
+    "optimizer.name": "sgd",  # Adam would hide a wrongly scaled gradient
+    "optimizer.lr": 0.1,
+    "optimizer.schedule": "constant",
+    "optimizer.warmup_steps": 0,
+    "checkpoint.every": 1,
+    "checkpoint.keep": STEPS,
+    "trainer.gradient_clip_val": 0,
+    "trainer.gradient_clip_algorithm": "norm",
+    "trainer.devices": 1,
+    "trainer.logger": False,
+    "trainer.enable_progress_bar": False,
+}
+
+
+class Site(NamedTuple):
+    """Where the checks run."""
+
+    scratch: Path
+    device: torch.device
+    devices: int
+    dtype: str
+    """The one that a run here would compute in."""
+
+
+def _write_adapter(base: Path, folder: Path, rank: int) -> None:
+    """Its B is not zero, so that the first update already depends on all of it."""
+    torch.manual_seed(0)
+    settings = peft.LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=rank, target_modules="all-linear")
+    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base, dtype="float32"), settings)
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(weight, std=0.1 * rank**-0.5)
+    model.save_pretrained(folder)
+
+
+class Trial:
+    """`changes` are dotted config keys. Without any, it is the plainest run that ltune can make."""
+
+    def __init__(self, site: Site, changes: dict[str, Any], shape: dict[str, Any] = SMALL, rank: int = 32) -> None:
+        base, folder = site.scratch / shape["model_type"], Path(tempfile.mkdtemp(dir=site.scratch))
+        self._device, self._start = site.device, base.with_name(f"{base.name}-rank-{rank}")
+        if not base.exists():
+            write_model(base, shape)
+        if not self._start.exists():
+            _write_adapter(base, self._start, rank)
+        self.run = RunFolder(folder / "run")
+        places = {
+            "model.name_or_path": str(base),
+            "model.adapter.name_or_path": str(self._start),
+            "data.train": write_rows(folder / "rows.jsonl", ROWS),
+            "data.cache_dir": str(site.scratch / "cache"),
+            "output_dir": str(self.run.path),
+            "trainer.accelerator": site.device.type,
+        }
+        self._values = nest(_PLAINEST | places | changes)
+        self.config = parse_config(self._values)
+
+    def fit(self, ckpt_path: Path | None = None, **trainer: Any) -> "Trial":
+        fit(self.config, ckpt_path, **self._values["trainer"] | trainer)
+        return self
+
+    def fit_by_command(self) -> "Trial":
+        """Lightning starts further ranks by running the command again, so there must be one."""
+        path = self.run.path.with_name("config.yaml")
+        path.write_text(dump_yaml(self._values), encoding="utf-8")
+        command = [sys.executable, "-m", "ltune", "fit", "--config", str(path)]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+        if done.returncode:
+            last = done.stderr.strip().rpartition("\n")[2]
+            raise Wrong(f"it exits with {done.returncode}: {last}\n{done.stderr[-4000:]}")
+        return self
+
+    def skipped(self) -> list[int]:
+        """The steps that overflowed float16."""
+        return [int(row["step"]) for row in read_metrics(self.run.metrics) if not math.isfinite(row["grad_norm"])]
+
+    def result(self) -> peft.PeftModel:
+        """The trained adapter, as the plain libraries compute it."""
+        return load_plain(self.config.model, str(self.run.adapter), self._device)
+
+    def compare(self, limit: float = 0) -> str:
+        """`limit` is for what errs more than its dtype does."""
+        config, trainer, skipped = self.config, self._values["trainer"], self.skipped()
+        if len(skipped) == STEPS:
+            raise Wrong("every update overflowed")
+        model = load_plain(config.model, str(self._start), self._device)
+        updates = [ROWS[step * _BATCH :][:_BATCH] for step in range(STEPS) if step + 1 not in skipped]
+        train_plainly(
+            model, updates, config.optimizer, trainer["gradient_clip_val"], trainer["gradient_clip_algorithm"]
+        )
+        start, ours = (peft.load_peft_weights(str(folder), "cpu") for folder in (self._start, self.run.adapter))
+        moves = ([end[name] - start[name] for name in start] for end in (ours, peft.get_peft_model_state_dict(model)))
+        return within(max(limit, LIMITS[config.model.dtype]), relative_error(*moves), "the update")
