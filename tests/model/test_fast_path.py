@@ -10,16 +10,19 @@ import pytest
 import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, FalconForCausalLM
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from ltune import compat
 from ltune.config import Config, DataConfig, LoraConfig, ModelConfig, QuantizationConfig, SpeedConfig
 from ltune.errors import UserError
 from ltune.model import loss, network
 from ltune.model.network import Network
+from ltune.model.probes import probing, rows_are_isolated
 from ltune.model.selfcheck import choose_levers, has_flash_attention
 from ltune.types import IGNORE, Sequence, Vocabulary
+from tests.support.families import shrunk
 from tests.support.models import tiny, tokenizer
-from tests.support.runs import relative_error
+from tests.support.runs import SGD, relative_error, weights
 
 CPU = torch.device("cpu")
 VOCABULARY = Vocabulary(len(tokenizer()), pad_id=4, stop_ids=(4,))
@@ -202,6 +205,28 @@ def test_the_check_catches_a_planted_leak(monkeypatch, caplog):
     monkeypatch.setattr(network, "plant", leaky)
     assert "flatten" not in build().levers and "differ from the plain path's" in caplog.text
     assert "flatten" not in build(dtype=torch.bfloat16).levers
+
+
+@pytest.mark.parametrize("model_type", ["lfm2", "qwen3_5_text", "llama"])
+def test_in_bfloat16_a_small_leak_is_found_and_a_right_path_passes_on_every_probe(model_type):
+    config = Config(ModelConfig(str(shrunk(model_type))), DataConfig("unused"))
+    built = Network.load(config, VOCABULARY, CPU, torch.bfloat16)
+    with probing(built):
+        assert {rows_are_isolated(built, frozenset(LEVERS), seed) for seed in range(4)} == {model_type == "llama"}
+    assert ("flatten" in choose_levers(built, config.model)) == (model_type == "llama")
+
+
+def test_a_model_that_sees_ahead_is_refused(work):
+    assert "sees the tokens that it is to predict" in work.fit_error({"model.name_or_path": str(tiny(is_causal=False))})
+
+
+def test_a_model_that_mixes_the_rows_of_a_padded_batch_runs_them_alone(work, monkeypatch):
+    norm = LlamaRMSNorm.forward
+    monkeypatch.setattr(LlamaRMSNorm, "forward", lambda layer, x: norm(layer, x + 0.1 * x.mean(0)))
+    batched = work.fit(SGD | {"model.speed.flatten": False})
+    assert "each row runs alone" in work.stderr
+    alone = work.fit(SGD | {"model.speed.flatten": False, "data.micro_batch_size": 1}, name="alone")
+    assert relative_error(weights(batched), weights(alone)) < 1e-6
 
 
 def test_the_check_sees_errors_in_adapters_that_start_at_zero_and_leaves_no_trace(monkeypatch):

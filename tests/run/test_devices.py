@@ -1,6 +1,7 @@
 """Two real ranks on gloo against one process."""
 
 import json
+import math
 import os
 import socket
 import subprocess
@@ -13,8 +14,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from ltune.model.sharding import loading_turns
 from tests.model.test_llama2vec import ROWS
 from tests.support.callbacks import named
+from tests.support.families import shrunk
 from tests.support.models import tiny
 from tests.support.runs import FULL, SGD, Workspace, assert_same_run, column, relative_error, sums, weights
 
@@ -38,6 +41,8 @@ CASES = {
         "data.val": "passages.jsonl",
         "model.name_or_path": str(tiny("gemma")),
     },
+    # Its attention declines in mid-pass, it has a tower, and its experts are packed.
+    "llama4": SGD | {"model.name_or_path": str(shrunk("llama4"))},
     "adam": ADAM,
     "bfloat16": SGD | FULL | {"model.dtype": "bfloat16"},
 }
@@ -113,7 +118,8 @@ def test_two_ranks_give_one_process_update(ranks, case, strategy):
     assert relative_error(*moved) < 1e-4
     exported = (load_file(next(run.glob("*/*model.safetensors"))) for run in (two, one))
     assert relative_error(*exported) < 1e-5
-    assert "flatten" in json.loads((ranks.path / f"{case}-{strategy}.spy.1").read_text())["levers"]
+    levers = json.loads((ranks.path / f"{case}-{strategy}.spy.1").read_text())["levers"]
+    assert ("flatten" in levers) == (case != "llama4")
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -121,6 +127,15 @@ def test_in_bfloat16_ranks_agree_up_to_rounding(ranks, strategy):
     one, two = ranks.path / "bfloat16", ranks.path / f"bfloat16-{strategy}"
     assert column(two, "grad_norm") == pytest.approx(column(one, "grad_norm"), rel=0.03)
     assert {tensor.dtype for tensor in weights(two).values()} == {torch.float32}
+
+
+def test_ranks_whose_copies_would_not_fit_together_load_in_turns():
+    llama_70b = 70.6e9 * 4.5 / 8 + 2 * 2.1e9
+    turns = loading_turns(int(llama_70b), ranks_on_node=8, free_host_bytes=250 * 2**30)
+    assert math.ceil(8 / turns) * llama_70b < 0.7 * 250 * 2**30
+    assert turns == 2
+    assert loading_turns(2**30, 8, 250 * 2**30) == 1
+    assert loading_turns(2**40, 8, 250 * 2**30) == 8
 
 
 @pytest.mark.parametrize("case", ["lora", "full"])
@@ -149,9 +164,9 @@ def test_a_run_moves_between_one_rank_and_two(ranks, monkeypatch, strategy):
         assert column(moved, "train/loss") == pytest.approx(column(ranks.path / "adam", "train/loss")[2:], rel=1e-4)
 
 
-def started(work):
+def started(work, options=None):
     """A run on two ranks that Lightning launched, once it is training."""
-    options = {"trainer.devices": 2, "trainer.strategy": "ddp", "trainer.max_steps": 10**6}
+    options = {"trainer.devices": 2, "trainer.strategy": "ddp", "trainer.max_steps": 10**6} | (options or {})
     leader = work.start(*work.arguments(options), env=ENVIRONMENT)
     while len(column(work.path / "run", "step")) < 2:
         assert leader.poll() is None, leader.communicate()
@@ -159,8 +174,9 @@ def started(work):
     return leader, psutil.Process(leader.pid).children()[0]
 
 
-def test_sigterm_to_the_command_saves_and_exits_143(work):
-    leader, _ = started(work)
+def test_sharded_ranks_load_in_turns_and_sigterm_saves_and_exits_143(work):
+    leader, _ = started(work, {"trainer.strategy": "fsdp"} | named("LittleHostMemory", path="loads"))
+    assert (work.path / "loads").read_text().splitlines() == ["load 0", "shard 0", "load 1", "shard 1"]
     leader.terminate()
     _, errors = leader.communicate(timeout=60)
     assert leader.returncode == 143 and "Traceback" not in errors

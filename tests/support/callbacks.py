@@ -9,6 +9,7 @@ import torch
 from lightning import Callback
 
 from ltune.compat import is_checkpointing
+from ltune.model import network, sharding
 from ltune.model.sharding import local
 
 
@@ -35,6 +36,22 @@ class Poison(Callback):
     def on_after_backward(self, trainer, module):
         if trainer.global_step + 1 == self.step:
             next(iter(module.network.trainable().values())).grad[0] = torch.inf
+
+
+class LittleHostMemory(Callback):
+    """Leaves room for one copy of the model, and writes down when each rank holds one."""
+
+    def __init__(self, path: str):
+        def noting(event, function):
+            def noted(*args, **kwargs):
+                with Path(path).open("a") as file:
+                    print(event, os.environ["LOCAL_RANK"], file=file)
+                return function(*args, **kwargs)
+
+            return noted
+
+        sharding.free_memory = lambda _: 0
+        network.load_base, sharding._shard = noting("load", network.load_base), noting("shard", sharding._shard)
 
 
 class Spy(Callback):
