@@ -19,6 +19,7 @@ from ltune.config import Config, DataConfig, ModelConfig
 from ltune.data.module import DataModule
 from ltune.data.summary import summarize
 from ltune.model.memory import peak_memory
+from ltune.run.parent import NO_PROMPTS
 
 
 def write_rows(path: Path, count: int) -> None:
@@ -33,7 +34,7 @@ def time_ltune(path: Path) -> float:
     started = time.perf_counter()
     data = DataModule(Config(ModelConfig(MODEL), DataConfig(str(path), cache_dir=str(path.parent / "cache"))))
     data.prepare_data()
-    summarize(data)
+    summarize(data, 1, NO_PROMPTS)
     return time.perf_counter() - started
 
 

@@ -6,7 +6,7 @@ model:
 data:
   train: configs/data/quickstart_train.jsonl
   val: configs/data/quickstart_val.jsonl
-  system_prompt: Route the customer's message.
+  system_prompt: "Name the team for the customer's message: account, billing, shipping or technical."
   global_batch_size: 8
 optimizer:
   lr: 1e-3

@@ -1,5 +1,6 @@
 """Every test talks to a loopback stand-in for the Hub and uses a cache of its own, so the environment comes first."""
 
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -25,10 +26,11 @@ import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 import torch  # noqa: E402
 
-from tests.support.runs import Workspace  # noqa: E402
+from tests.support.runs import Workspace, build_parsers_once  # noqa: E402
 
 # Plain bitsandbytes is a reference here. On some CPUs it would repack its weights and evaluate in bfloat16.
 bitsandbytes.nn.modules.has_avx512bf16 = lambda: False
+build_parsers_once()
 datasets.config.USE_PARQUET_EXPORT = False
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("quick")
@@ -37,6 +39,11 @@ hypothesis.settings.load_profile("quick")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+def pytest_runtest_teardown():
+    gc.collect()
+    gc.freeze()  # what is left would make each later collection take most of a second
 
 
 @pytest.fixture

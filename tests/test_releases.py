@@ -39,18 +39,20 @@ def test_this_release_is_kept_and_is_small():
     assert 0 < sum(sizes) < 10**6
 
 
-def test_a_checkpoint_resumes_to_the_same_end(work, stored):
+@pytest.mark.parametrize("config", ["config.yaml", "run/config.yaml"])
+def test_a_checkpoint_resumes_to_the_same_end(work, stored, config):
     run = work.path / "run"
     (run / "checkpoints/step-000006.ckpt").unlink()
     shutil.copyfile(run / "checkpoints/step-000004.ckpt", run / "checkpoints/last.ckpt")
-    work.ltune("fit", "--config", "run/config.yaml", "--ckpt_path", "last")
+    work.ltune("fit", "--config", config, "--output_dir", "run", "--ckpt_path", "last")
     assert "Resuming after step 4" in work.stderr
     assert_repeats(run, stored)
 
 
-@pytest.mark.parametrize("config", ["config.yaml", "run/config.yaml"])
+@pytest.mark.parametrize("config", ["config.yaml --optimizer.warmup_from_zero true", "run/config.yaml"])
 def test_a_config_trains_the_same_run(work, stored, config):
-    work.ltune("fit", "--config", config, "--output_dir", "again")
+    """By default, the first release wasted its first update on a rate of 0."""
+    work.ltune("fit", "--config", *config.split(), "--output_dir", "again")
     assert_repeats(work.path / "again", stored)
 
 
@@ -71,6 +73,14 @@ def test_a_run_exports_what_plain_peft_makes_of_its_adapter(work, stored, finish
     ids = torch.arange(5, 25)[None]
     ours = AutoModelForCausalLM.from_pretrained("run/merged")
     torch.testing.assert_close(ours(ids).logits, theirs(ids).logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("edit", ["", "\nMy own notes.\n"])
+def test_a_card_gains_new_scores_unless_it_was_edited(work, stored, edit):
+    card = work.path / "run/adapter/README.md"
+    card.write_text(before := card.read_text() + edit)
+    work.ltune("evaluate", "run", "--max_examples", 1)
+    assert (card.read_text() == before) == bool(edit)
 
 
 def test_a_run_exports_as_gguf(work, stored):

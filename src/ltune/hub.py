@@ -8,6 +8,7 @@ from typing import Any
 import xxhash
 from huggingface_hub import constants, errors, try_to_load_from_cache
 from huggingface_hub.utils import httpx
+from safetensors import SafetensorError
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
@@ -60,6 +61,8 @@ def fetching(key: str, name: str) -> Iterator[None]:
         yield
     except ImportError as error:  # such as timm, for a vision tower
         raise UserError(f"{key}: cannot load {name}: {' '.join(str(error).split())}") from error
+    except SafetensorError as error:
+        raise UserError(f"{key}: a .safetensors file in {name} is cut short or damaged. Copy it again.") from error
     except (OSError, ValueError, HTTPError) as error:
         if "trust_remote_code" in str(error):
             raise UserError(
@@ -127,9 +130,16 @@ def load_architecture(model: ModelConfig) -> PreTrainedConfig:
         raise
 
 
+def rope_type(architecture: PreTrainedConfig) -> str:
+    return (getattr(architecture.get_text_config(), "rope_parameters", None) or {}).get("rope_type", "default")
+
+
 def max_positions(architecture: PreTrainedConfig) -> int | None:
     """None for a model that has no limit."""
-    limit = getattr(architecture.get_text_config(), "max_position_embeddings", None)
+    text = architecture.get_text_config()
+    limit = getattr(text, "max_position_embeddings", None)
+    if limit and rope_type(architecture) == "dynamic":  # it stretches only beyond that length
+        limit = int(limit * text.rope_parameters.get("factor", 1))
     return limit if limit and limit > 0 else None
 
 

@@ -1,19 +1,23 @@
 """A whole run: every check that needs no weights, then Lightning's `fit`, then the files that the run leaves."""
 
 import logging
+import math
 import uuid
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from datetime import datetime
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from lightning import Callback, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
-from ltune.config import Config
+from ltune.config import Config, ExportConfig
+from ltune.config.earlier import as_it_began
 from ltune.config.files import with_absolute_paths
+from ltune.config.length import count_steps
 from ltune.data.module import DataModule
 from ltune.errors import UserError, first_line, require
 from ltune.model.adapter import check_readable
@@ -21,7 +25,7 @@ from ltune.model.load import resolve_load_as
 from ltune.model.module import Module
 from ltune.model.network import Network
 from ltune.model.objectives import loss_terms
-from ltune.model.optim import build_schedule
+from ltune.model.optim import build_schedule, nothing_to_learn
 from ltune.model.precision import choose_dtype
 from ltune.model.quantizer import quantization_warnings
 from ltune.model.weights import gather_weights
@@ -29,11 +33,14 @@ from ltune.run import resume
 from ltune.run.checkpoint_io import read_checkpoint
 from ltune.run.checkpoints import Checkpoints
 from ltune.run.folder import Record, RunFolder
-from ltune.run.metrics import MetricsLog, Stopwatch
+from ltune.run.metrics import MetricsLog, Stopwatch, read_metrics
 from ltune.run.opening import Opening, describe_data
+from ltune.run.ownership import inputs_of, spare_inputs
+from ltune.run.parent import from_copy
 from ltune.run.trainer import MODULE_OPTIONS, build_trainer, plain_options
 from ltune.ship.card import read_notes
-from ltune.ship.export import deliver, finish
+from ltune.ship.export import deliver, finish, rehearse
+from ltune.ship.lineage import inherited_prompts
 from ltune.ship.preview import Preview
 from ltune.ship.push import check_access
 from ltune.ship.run import Run
@@ -62,15 +69,24 @@ class Job:
         if trainer_options.get("enable_checkpointing") is False:
             config = replace(config, checkpoint=replace(config.checkpoint, every="never"))
         assert config.output_dir
+        self.checkpoint = resume.find_checkpoint(ckpt_path, RunFolder(config.output_dir)) if ckpt_path else None
+        self._scratch = (
+            TemporaryDirectory(prefix="ltune-") if training and trainer_options.get("fast_dev_run") else None
+        )
+        if self._scratch:  # it goes through every stage, and must leave nothing that passes for a result
+            config = replace(config, output_dir=self._scratch.name, export=ExportConfig())
+        assert config.output_dir
         self.folder, self._ckpt_path = RunFolder(config.output_dir), ckpt_path
         self._options = MODULE_OPTIONS | trainer_options
         self._options["gradient_clip_algorithm"] = self._options["gradient_clip_algorithm"] or "norm"
 
-        self.checkpoint = resume.find_checkpoint(ckpt_path, self.folder) if ckpt_path else None
         self._saved = read_checkpoint(self.checkpoint) if self.checkpoint else {}
         if self._saved:
             settings = self._saved["ltune"]["run"]["settings"]
-            config = resume.as_it_began(_with_date(config, settings["tokenizer.template_date"]), settings)
+            config = as_it_began(_with_date(config, settings["tokenizer.template_date"]), settings)
+        self._named_adapter = adapter = config.model.adapter
+        if self.checkpoint and adapter and adapter.name_or_path == settings.get("model.adapter.name_or_path"):
+            config = from_copy(config, RunFolder(self.checkpoint.resolve().parent.parent))
         self.config, self.data = config, DataModule(config)
         self.module = Module(config, **{key: self._options[key] for key in MODULE_OPTIONS})
         self.trainer = (
@@ -90,40 +106,81 @@ class Job:
         require(self.checkpoint or not self._ckpt_path, f"There is no checkpoint in {self.folder.path} to validate.")
         self._check_before_loading()
         if self.checkpoint:
-            current = resume.describe(self.config, {}, None)
+            current = resume.describe(self._settled(), {}, None, self._adapter_identity())
             resume.check_resume(self._saved["ltune"]["run"], current, self.checkpoint, training=False)
         (scores,) = self.trainer.validate(self.module, datamodule=self.data, ckpt_path=self.checkpoint, verbose=False)
         return dict(scores)
 
     def fit(self, written_options: dict[str, Any] | None = None) -> Run | None:
         """Returns the finished run, on rank 0. `written_options` is the `trainer` section for config.yaml."""
+        with self._scratch or nullcontext():
+            run = self._fit(written_options)
+        if not self._scratch:
+            return run
+        log.info("The trial run went through. With trainer.fast_dev_run, nothing is kept.")
+        return None
+
+    def _fit(self, written_options: dict[str, Any] | None) -> Run | None:
         leads = self.trainer.is_global_zero
         with self.folder.locked() if leads else nullcontext():
-            require(
-                not leads or self._ckpt_path or not self.folder.holds_a_run(),
-                f"{self.folder.path} already holds a run. Add --ckpt_path last to resume it, "
-                "or choose another --output_dir.",
-            )
+            if leads:
+                self._check_folder()
             self._check_before_loading()
+            self._check_learning()
             self._check_validation_interval()
             config = self._settled()
             run = self._checkpoints.run = self._identify(config)
             if leads:
-                self._open(run, asdict(config) | {"trainer": written_options or plain_options(self._options)})
-                check_access(config.export)
+                self._open(run, config, written_options or plain_options(self._options))
+                check_access(config)
             self._saved = {}  # or the file would stay mapped, and on the disk after it is pruned
             try:
                 self.trainer.fit(self.module, datamodule=self.data, ckpt_path=self.checkpoint)
             except MisconfigurationException as error:
                 raise UserError(f"trainer: {first_line(error)}") from None
-            return self._export()
+            return self._export(config)
+
+    def _check_folder(self) -> None:
+        folder, elsewhere = self.folder, "Choose another --output_dir."
+        if not folder.record.exists():
+            for path in {*folder.parts} - {folder.config, folder.checkpoints, folder.last}:
+                require(not path.exists(), f"{path} is not a run's, and a run would replace it. {elsewhere}")
+        require(
+            self._ckpt_path or not folder.holds_a_run(),
+            f"{folder.path} already holds a run. Add --ckpt_path last to resume it, or choose another --output_dir.",
+        )
+        require(
+            self.checkpoint or not (folder.adapter.exists() or folder.model.exists()),
+            f"{folder.path} holds a finished run, and no checkpoint to resume from. {elsewhere} "
+            "To go on from its weights, name them in model.adapter or model.name_or_path.",
+        )
+        inputs = {path: key for path, key in inputs_of(self.config).items() if path != folder.parent}
+        for path in {*folder.parts} - {folder.tokenizer}:
+            spare_inputs(path, inputs, elsewhere)
+        read_metrics(folder.metrics)
+
+    def _check_learning(self) -> None:
+        trainer, data = self.trainer, self.data
+        length = None if self.config.data.streaming else len(data.epochs(self.module.accumulate_grad_batches))
+        steps = count_steps(trainer.max_steps, trainer.max_epochs, length, trainer.limit_train_batches)
+        if not self.checkpoint and (reason := nothing_to_learn(self.config.optimizer, steps)):
+            raise UserError(reason)
+
+    def _adapter_identity(self) -> str | None:
+        """The run's own copy is what it started from, whatever has become of the original."""
+        if self.config.model.adapter != self._named_adapter:
+            return self._saved["ltune"]["run"]["identity"]["model"]["model.adapter"]
+        return resume.identify_adapter(self.config)
 
     def _settled(self) -> Config:
         """The config with the choices made that must hold for the whole run."""
         config, model = self.config, resolve_load_as(self.config.model, self.data.vocabulary)
         if quantization := model.quantization:
             model = replace(model, quantization=replace(quantization, experts=quantization.packs_experts))
-        return _with_date(replace(config, model=model), self.data.encoder.date)
+        data = replace(config.data, rules=config.data.rules_version)  # type: ignore[arg-type]
+        optimizer = replace(config.optimizer, warmup_from_zero=config.optimizer.starts_at_zero)
+        config = replace(config, model=replace(model, adapter=self._named_adapter), data=data, optimizer=optimizer)
+        return _with_date(config, self.data.encoder.date)
 
     def _check_before_loading(self) -> None:
         self.data.prepare_data()
@@ -148,7 +205,7 @@ class Job:
     def _identify(self, config: Config) -> dict[str, Any]:
         """What checkpoints say about their run. A resumed run must be the one that its checkpoint describes."""
         trainer, folder = self.trainer, self.folder
-        run = resume.describe(config, plain_options(self._options), self.data.fingerprint)
+        run = resume.describe(config, plain_options(self._options), self.data.fingerprint, self._adapter_identity())
         if not self.checkpoint:
             if self._ckpt_path:
                 log.info(f"There is no checkpoint in {folder.path} yet, so the run starts afresh.")
@@ -167,7 +224,7 @@ class Job:
         log.info(f"Resuming after step {self._saved['global_step']}, from {self.checkpoint}.")
         return run | {"id": saved["id"]}
 
-    def _open(self, run: dict[str, Any], written_config: dict[str, Any]) -> None:
+    def _open(self, run: dict[str, Any], config: Config, trainer_section: dict[str, Any]) -> None:
         data, trainer = self.data, self.trainer
         dtype = choose_dtype(self.config.model.dtype, trainer.precision, trainer.strategy.root_device)
         base = run["identity"]["model"]["model.name_or_path"]
@@ -179,25 +236,40 @@ class Job:
             data.is_chat,
             data.fingerprint,
             read_notes(self.config),
+            output_dir=config.output_dir,
         )
-        describe_data(record, data, trainer, self.module.accumulate_grad_batches)
-        best_step = self._saved["ltune"]["best_step"] if self._saved else None
-        trainer.callbacks.insert(0, Opening(self.folder, record, written_config, self.checkpoint, best_step))  # type: ignore[attr-defined]
+        inherited = inherited_prompts(self.config)
+        describe_data(record, data, trainer, self.module.accumulate_grad_batches, inherited)
+        opening = Opening(
+            self.folder,
+            record,
+            asdict(config) | {"trainer": trainer_section},
+            inherited,
+            self.checkpoint,
+            lambda network: rehearse(Run(self.folder.path, config), network),
+        )
+        trainer.callbacks.insert(0, opening)  # type: ignore[attr-defined]
 
-    def _export(self) -> Run | None:
+    def _export(self, config: Config) -> Run | None:
         step, best, leads = self.trainer.global_step, self._checkpoints.best_step, self.trainer.is_global_zero
         weights = gather_weights(self.module.network, keep=leads)
         if not leads:
             return None
+        norms = [row.get("grad_norm", 0) for row in read_metrics(self.folder.metrics)]
+        require(
+            len(norms) < step or any(map(math.isfinite, norms)),
+            "No update was made, so there is nothing to export. In float16, an update that overflows is skipped: "
+            "train for longer, or use a wider model.dtype.",
+        )
         if best is not None and self.folder.checkpoint(best).exists():
             step, weights = best, read_checkpoint(self.folder.checkpoint(best))["state_dict"]
         elif self.config.export.weights == "best":
             log.warning("export.weights is best, but no step was validated. The last step is exported.")
-        return finish(self.folder, self.module.network, weights, step)
+        return finish(Run(self.folder.path, config), self.module.network, weights, step)
 
 
 def fit(config: Config, ckpt_path: str | Path | None = None, **trainer: Any) -> Run | None:
-    """Train as `ltune fit` does, and return the finished run (None on ranks other than 0).
+    """Train as `ltune fit` does, and return the finished run (None on ranks other than 0, and with `fast_dev_run`).
 
     Args:
         config: The run's options.

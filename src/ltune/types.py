@@ -64,6 +64,8 @@ class Step(NamedTuple):
     examples: tuple[Example, ...]
     start: Position = Position()
     end: Position = Position()
+    fault: str = ""
+    """Why a stream has broken off here."""
 
 
 class Vocabulary(NamedTuple):

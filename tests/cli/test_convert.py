@@ -8,7 +8,7 @@ import yaml
 from ltune.config.foreign import OPTIONS
 from ltune.config.schema import flatten
 from tests.support.models import tiny
-from tests.support.runs import column
+from tests.support.runs import chat, column, jsonl
 
 BASES = {
     "handbook": {
@@ -55,6 +55,11 @@ WALK = {
         [{"path": "HuggingFaceH4/deita-10k-v0-sft", "split": "train_sft"}],
     ),
     "dataset_mixer": ({"team/e": 0.5}, [{"path": "team/e", "split": "train", "fraction": 0.5}]),
+    "dataset_mixture": (
+        {"datasets": [{"id": "team/e", "weight": 0.5}]},
+        [{"path": "team/e", "fraction": 0.5}],
+        {"dataset_mixer": None},
+    ),
     "dataset_splits": (["train_sft", "test_sft"], [{"path": "team/d", "split": "train_sft", "fraction": 1.0}]),
     "truncation_side": ("left", "left"),
     "packing": (False, False),
@@ -68,7 +73,7 @@ WALK = {
     "lr_scheduler_kwargs": ({}, {}),
     **dict.fromkeys(("evaluation_strategy", "eval_strategy"), ("steps", 500)),
     "eval_steps": (7, 7, {"eval_strategy": "steps"}),
-    "report_to": ("tensorboard", [{"class_path": "TensorBoardLogger", "init_args": {"save_dir": "."}}]),
+    "report_to": ("tensorboard", [{"class_path": "TensorBoardLogger", "init_args": {"save_dir": ""}}]),
     "bf16": (True, "bf16-mixed"),
     "fp16": (True, "16-mixed"),
     "save_strategy": ("no", "never"),
@@ -182,3 +187,29 @@ def test_a_converted_recipe_trains(work):
     )
     work.ltune("fit", "--config", work.write("converted.yaml", config))
     assert column(work.path / "run", "lr") == [5e-5, 2.5e-5]
+
+
+MIXTURE = {"datasets": [{"id": "team/chat", "split": "train", "columns": ["messages"], "weight": 0.8}], "seed": 1}
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {
+            "dataset_mixer": {"train.jsonl": 0.8},
+            "dataset_splits": ["train", "test"],
+            "torch_dtype": "float16",
+            "bf16": True,
+        },
+        {"dataset_mixture": MIXTURE | {"test_split_size": 2}, "eos_token": "<|im_end|>"},
+    ],
+)
+def test_the_handbooks_recipes_run_and_log_where_they_are_told(work, hub, data):
+    hub.add("team/chat", {"train.jsonl": jsonl([chat(f"Q{n}", "A") for n in range(10)]).encode()})
+    recipe = {"model_name_or_path": str(tiny()), "use_peft": True, "load_in_4bit": True, "output_dir": "theirs"}
+    recipe |= {"lora_target_modules": ["all-linear"], "report_to": ["tensorboard"], "max_steps": 1}
+    config = work.write("converted.yaml", work.ltune("convert", work.write("r.json", json.dumps(recipe | data))))
+    work.ltune("fit", "--config", config, "--output_dir", "ours", "--trainer.accelerator", "cpu")
+    assert "outside fraction or max_examples: 2" in work.stderr
+    assert list(work.path.glob("ours/lightning_logs/*/events*"))
+    assert not (work.path / "theirs").exists()

@@ -220,10 +220,3 @@ def test_a_model_that_does_not_fit_gets_a_short_error(work, monkeypatch):
 
     monkeypatch.setattr("ltune.model.network.load_base", too_large)
     assert "Out of memory. Set model.quantization" in work.fit_error()
-
-
-def test_mps_is_never_chosen(work, monkeypatch):
-    monkeypatch.setattr("lightning.pytorch.accelerators.MPSAccelerator.is_available", staticmethod(lambda: True))
-    monkeypatch.setattr("lightning.fabric.accelerators.MPSAccelerator.is_available", staticmethod(lambda: True))
-    assert column(work.fit({"trainer.accelerator": "auto", "trainer.devices": 1}), "step") == [1, 2, 3]
-    assert "CUDA GPUs and on CPUs" in work.fit_error({"trainer.accelerator": "mps"}, name="mps")

@@ -89,3 +89,12 @@ def test_in_a_terminal_it_asks_and_without_one_it_never_waits(work, monkeypatch)
         {"prompt": "text", "response": "label"},
     )
     assert "# The base model's Hub id or folder." in Path("phi.yaml").read_text()
+
+
+def test_bad_rows_are_reported_and_what_is_written_runs(work):
+    work.write("a.csv", "Title,Body (text),team\nA,B,x\nC,D,\nE,F,y\nG,H,x\n")
+    work.ltune("init", "smollm2", "--data", "a.csv", "--columns", r"prompt={Title}\n{Body (text)}", "response=team")
+    assert "1 of its 4 rows are bad" in work.stderr
+    assert "a.csv:3: empty response" in work.stderr
+    work.ltune("fit", "--config", "smollm2.yaml", "--model.name_or_path", tiny(), "--data.on_error", "skip", *SMALL)
+    assert "2 kept + 1 held out + 1 dropped (empty response: 1)" in work.stderr

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from ltune.data.formats import prompt_shape
+from ltune.config import DataConfig
+from ltune.data.detect import prompt_shape
 from ltune.errors import UserError
 from tests.support.runs import chat, trained_text
 
@@ -32,7 +33,7 @@ def shown(work, *rows, **options):
     ],
 )
 def test_every_shape_is_the_same_conversation(work, row):
-    assert shown(work, row) == ["<|im_start|>user\nQ\n\nC<|im_end|>\n<|im_start|>assistant\n[A<|im_end|>]"]
+    assert shown(work, row) == ["<s><|im_start|>user\nQ\n\nC<|im_end|>\n<|im_start|>assistant\n[A<|im_end|>]"]
 
 
 def test_a_rows_own_system_prompt_wins_even_in_a_late_column(work):
@@ -164,7 +165,7 @@ def test_an_instruction_never_loses_one_of_input_and_context(work):
 def test_a_system_column_is_not_also_part_of_the_prompt(work, row, system):
     expected, columns = chat("Q", "A", system="S"), {"system": system}
     assert shown(work, row, **{"data.columns": columns}) == shown(work, expected)
-    assert prompt_shape("a", row, columns).read_prompt(row).messages == expected["messages"][:-1]
+    assert prompt_shape("a", row, columns, DataConfig("a")).read_prompt(row).messages == expected["messages"][:-1]
 
 
 def test_a_system_column_beside_plain_text_is_refused(work):

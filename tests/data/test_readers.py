@@ -1,12 +1,17 @@
 """Files as people save them give the same rows, or an error that names the cause and the line."""
 
+import bz2
 import csv
+import datetime
 import gzip
 import io
 import json
+import lzma
 from pathlib import Path
 
 import datasets
+import openpyxl
+import pyarrow
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -14,6 +19,7 @@ from hypothesis import strategies as st
 from ltune.data import json_files, rows
 from ltune.data.csv_files import read_csv
 from ltune.data.json_files import read_json
+from ltune.data.text_files import TextFile
 from ltune.errors import UserError
 from tests.support.runs import jsonl, sums, trained_text
 
@@ -37,6 +43,16 @@ def tokens(work, source, **options):
     ]
 
 
+def workbook(**sheets):
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    for title, lines in sheets.items():
+        sheet = book.create_sheet(title)
+        for line in lines:
+            sheet.append(list(line))
+    book.save(file)
+    return file.getvalue()
+
+
 VARIANTS = {
     "array.json": json.dumps(ROWS, indent=2),
     "array_in.jsonl": json.dumps(ROWS),
@@ -46,6 +62,12 @@ VARIANTS = {
     "crlf.jsonl": jsonl(ROWS).replace("\n", "\r\n"),
     "bom.jsonl": jsonl(ROWS).encode("utf-8-sig"),
     "zipped.jsonl.gz": gzip.compress(jsonl(ROWS).encode()),
+    "zipped.csv.bz2": bz2.compress(table().encode()),
+    "zipped.json.xz": lzma.compress(json.dumps(ROWS).encode()),
+    "zipped.jsonl.zst": pyarrow.compress(jsonl(ROWS).encode(), "zstd", asbytes=True),
+    "book.xlsx": workbook(
+        Rows=[["Export of 5 May"], [], list(ROWS[0]), *(row.values() for row in ROWS), [None]], Blank=[]
+    ),
     "plain.csv": table(),
     "UPPER.CSV": table(),
     "tabs.tsv": table("\t"),
@@ -119,7 +141,7 @@ FAULTS = {
     "missing.jsonl": (GOOD * 2 + '{"prompt": "a"}', ":3: missing column"),
     "null.jsonl": (GOOD + '{"prompt": "a", "response": null}', ":2: empty response"),
     "nan.jsonl": (GOOD + '{"prompt": "a", "response": NaN}', ":2: empty response"),
-    "object.jsonl": (GOOD + '{"prompt": "a", "response": {"b": 1}}', ":2: not text"),
+    "object.jsonl": (GOOD + '{"prompt": {"b": 1}, "response": "a"}', ":2: not text"),
     "surrogate.jsonl": (GOOD + '{"prompt": "\\ud83d", "response": "b"}', ":2: invalid text"),
     "deep.jsonl": (GOOD + '{"a": ' + "[" * 200 + "]" * 200 + "}", ":2: nested too deeply"),
     "deeper.jsonl": (GOOD + '{"a": ' + "[" * 200_000, ":2: nested too deeply"),
@@ -133,7 +155,10 @@ FAULTS = {
     "cut.jsonl.gz": (gzip.compress(GOOD.encode() * 99)[:-20], "Cannot read"),
     "fake.parquet": ("prompt,response", "as Parquet"),
     "empty.jsonl": ("", "has no rows"),
-    "book.xlsx": ("PK", "unknown format"),
+    "book.xlsx": ("PK", "as an Excel workbook"),
+    "book.xls": ("PK", "unknown format"),
+    "cut.jsonl.xz": (lzma.compress(GOOD.encode())[:-20], "Cannot read"),
+    "cut.jsonl.zst": (pyarrow.compress(GOOD.encode(), "zstd", asbytes=True)[:-9], "Cannot read"),
 }
 
 
@@ -175,7 +200,7 @@ def test_any_table_survives_csv(tmp_path_factory, table_rows, separator, encodin
         [("prompt", "response"), *((row["prompt"], row["response"]) for row in table_rows)]
     )
     path.write_bytes(text.getvalue().encode(encoding))
-    assert [row.value for row in read_csv(path, {"prompt", "response"})] == table_rows
+    assert [row.value for row in read_csv(TextFile(path), {"prompt", "response"})] == table_rows
 
 
 @reuses_folder
@@ -184,13 +209,13 @@ def test_any_array_survives_any_chunking_with_its_lines(tmp_path_factory, monkey
     monkeypatch.setattr(json_files, "CHUNK", chunk)
     text, path = json.dumps(table_rows, indent=indent, ensure_ascii=False), tmp_path_factory.mktemp("json") / "a.json"
     path.write_bytes(text.encode())
-    found = list(read_json(path))
+    found = list(read_json(TextFile(path)))
     assert [row.value for row in found] == table_rows
     assert indent is None or all(text.split("\n")[row.line - 1].strip() == "{" for row in found)
 
 
 def test_a_single_column_may_hold_other_separators(work):
-    rows = read_csv(Path(work.write("a.csv", "text\nHe came; he saw\nthis | that\n")), {"text"})
+    rows = read_csv(TextFile(Path(work.write("a.csv", "text\nHe came; he saw\nthis | that\n"))), {"text"})
     assert [row.value for row in rows] == [{"text": "He came; he saw"}, {"text": "this | that"}]
 
 
@@ -201,5 +226,79 @@ def test_a_link_is_read_by_its_own_name(work):
 
 @pytest.mark.parametrize(("header", "expected"), [("prompt, response", "b"), ("prompt,response", " b")])
 def test_a_space_after_the_separator_is_text_unless_the_header_has_it_too(work, header, expected):
-    (row,) = read_csv(Path(work.write("a.csv", f"{header}\na, b\n")), {"prompt"})
+    (row,) = read_csv(TextFile(Path(work.write("a.csv", f"{header}\na, b\n"))), {"prompt"})
     assert row.value == {"prompt": "a", "response": expected}
+
+
+def answers(work, source, **options):
+    data = work.data({"data.train": source, **options})
+    return [trained_text(data, s).rpartition("[")[2].removesuffix("<|im_end|>]") for (s,) in data.train_set]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])
+def test_one_bad_byte_is_one_bad_row(work, name):
+    words = ["café", "naïve", "baXd", "über"]
+    lines = [json.dumps({"prompt": "Q", "response": word}, ensure_ascii=False) for word in words]
+    text = {"a.jsonl": "\n" + "\n".join(lines), "a.json": "[\n" + ",\n".join(lines) + "]"}
+    text["a.csv"] = "prompt,response\n" + "".join(f"Q,{word}\n" for word in words)
+    path = work.write(name, text[name].encode().replace(b"X", b"\xe9"))
+    with pytest.raises(UserError, match=rf"{name}:4: invalid text: the byte 0xe9.*encoding"):
+        answers(work, path)
+    assert answers(work, path, **{"data.on_error": "skip"}) == ["café", "naïve", "über"]
+
+
+@pytest.mark.parametrize(
+    ("word", "saved", "named"),
+    [
+        ("你好", "gbk", "gbk"),
+        ("こんにちは", "shift_jis", "Shift-JIS"),
+        ("Привет", "cp1251", "windows-1251"),
+        ("café", "utf-16-le", "utf-16-le"),
+        ("café", "utf-8-sig", "utf-8"),
+        ("Größe für „groß“", "cp1252", None),  # its last two bytes happen to be UTF-8
+    ],
+)
+def test_an_encoding_is_read_as_it_was_saved(work, word, saved, named):
+    path = work.write("a.csv", f"prompt,response\nQ,{word}\n".encode(saved))
+    assert answers(work, {"path": path, "encoding": named}) == [word]
+
+
+def test_a_sheets_values_are_text_and_several_sheets_need_a_choice(work):
+    values = [7, 0.1 + 0.2, datetime.datetime(2024, 1, 5), True]
+    rows = [["prompt", "response"], *(["Q", value] for value in values)]
+    path = work.write("a.xlsx", workbook(Old=[rows[0], ["Q", "#N/A"]], New=rows))
+    assert answers(work, {"path": path, "sheet": "New"}) == ["7", "0.3", "2024-01-05", "TRUE"]
+    for options, message in [
+        ({}, "has the sheets Old, New"),
+        ({"sheet": "Nw"}, "Did you mean New"),
+        ({"sheet": "Old"}, "B2 is #N/A"),
+        ({"sheet": "New", "encoding": "gbk"}, "has no encoding"),
+        ({"encoding": "gkb"}, "no encoding gkb"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            answers(work, {"path": path, **options})
+
+
+@pytest.mark.parametrize(
+    "names", [("train.jsonl", "dev.jsonl", "test.jsonl"), ("train/0.jsonl", "my-validation2.jsonl", "test/train.jsonl")]
+)
+def test_a_folder_is_read_by_split_and_its_files_are_listed(work, names):
+    for name, word in zip(names, "ABC", strict=True):
+        work.write(f"data/{name}", [{"prompt": "Q", "response": word}])
+    for name in ("README.txt", "LICENSE.txt", "dataset_info.json"):
+        work.write(f"data/{name}", "Not data")
+    assert answers(work, "data") == ["A"]
+    assert answers(work, {"path": "data", "split": "test"}) == ["C"]
+    (source,) = work.data({"data.val": "data"}).readers("val")
+    assert source.files == [names[1]]
+    assert f"Files       {Path(names[0]).name}" in work.ltune(
+        "inspect", "--config", work.config({"data.train": "data"})
+    )
+    assert "README.txt" in work.stderr
+
+
+def test_brackets_in_the_working_directory_are_no_pattern(work, monkeypatch):
+    work.write("proj [v2]/data/a.jsonl", sums(3))
+    work.write("proj 2/data/a.jsonl", sums(5))
+    monkeypatch.chdir("proj [v2]")
+    assert work.inspect({"data.train": "data/*.jsonl"})["kept"] == 3

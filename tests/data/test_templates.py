@@ -1,18 +1,22 @@
 """The masking rule on the models' own templates, read in place from the trl package."""
 
+import copy
 import importlib.util
 import re
 from collections import Counter
+from dataclasses import replace
 from functools import cache
+from itertools import chain, product
 from pathlib import Path
 
 import pytest
 
 from ltune.config import Config, DataConfig, ModelConfig, TokenizerConfig
 from ltune.data.encode import Encoder
-from ltune.data.records import read_conversation
+from ltune.data.messages import read_conversation
 from ltune.data.rows import BadRow
 from ltune.data.summary import spans
+from ltune.data.template import ChatTemplate
 from tests.support.models import tiny
 from tests.support.runs import chat
 
@@ -82,7 +86,7 @@ def trained_spans(name, case):
 def is_right(name, case):
     """False if the case is refused. It fails if the case is accepted and wrong."""
     try:
-        (messages, tools, _), found = encode(name, case)[0], trained_spans(name, case)
+        (messages, tools, *_), found = encode(name, case)[0], trained_spans(name, case)
     except BadRow as fault:
         assert re.match("the template.* (drops|refuses|skips|gives)", str(fault)) and "tokenizer.chat_template" in str(
             fault
@@ -154,3 +158,50 @@ def test_a_refusal_says_what_the_template_loses():
         encode("gemma", "system")
     with pytest.raises(BadRow, match=r"drops the tool definitions.*chatml"):
         encode("smollm2", "tools")
+
+
+def long_chat():
+    """Plain turns, then a loop of tool calls, then plain turns again."""
+    turns = [[*chat(f"Question {n}", f"Answer {n}")["messages"]] for n in range(9)]
+    loop = [message for _ in range(3) for message in CASES["tools"][1:3]]
+    return turns, [*chain(*turns[:4]), turns[4][0], *loop, turns[4][1], *chain(*turns[5:])]
+
+
+def assert_long_chats_follow_the_rule(name):
+    built, (turns, with_calls) = copy.copy(encoder(name)), long_chat()
+    chats = [read_conversation([*chain(*turns * 2)])] + [read_conversation(with_calls, [TOOL])] * is_right(
+        name, "tools"
+    )
+    for conversation, side, train_on in product(chats, ("right", "left"), ("responses", "all")):
+        cutoff, results = len(built.prompt(conversation._replace(messages=conversation.messages[:1]))[1]) + 90, []
+        for rules in (1, 2):  # the first rules render the whole history for each answer
+            data = DataConfig("unused", cutoff_len=cutoff, truncation=side, train_on=train_on, rules=rules)
+            built.config = replace(built.config, data=data)
+            results.append([(s.ids.tolist(), s.labels.tolist()) for s in built.encode(conversation).example])
+        assert results[1] == results[0], (side, train_on)
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "phi3"])
+def test_a_long_chat_gets_the_tokens_that_the_rule_gives(name):
+    assert_long_chats_follow_the_rule(name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+def test_under_every_template(name):
+    assert_long_chats_follow_the_rule(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "side", "cutoff"), [("qwen2_5", "right", 10**6), ("qwen3", "right", 256), ("qwen3", "left", 64)]
+)
+def test_ten_times_the_turns_cost_about_ten_times_the_rendering(name, side, cutoff, monkeypatch):
+    built, render, sizes = copy.copy(encoder(name)), ChatTemplate.render, []
+    built.config = replace(built.config, data=DataConfig("unused", cutoff_len=cutoff, truncation=side))
+    monkeypatch.setattr(ChatTemplate, "render", lambda t, m, *a, **k: sizes.append(len(m)) or render(t, m, *a, **k))
+    costs = []
+    for count in (30, 300):
+        sizes.clear()
+        built.encode(read_conversation(chat(*["A question", "An answer"] * count)["messages"]))
+        costs.append(sum(sizes))
+    assert costs[1] < 13 * costs[0]

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -19,7 +18,7 @@ from tests.model.test_llama2vec import ROWS
 from tests.support.callbacks import named
 from tests.support.families import shrunk
 from tests.support.models import tiny
-from tests.support.runs import FULL, SGD, Workspace, assert_same_run, column, relative_error, sums, weights
+from tests.support.runs import FULL, SGD, Workspace, assert_same_run, column, free_port, relative_error, sums, weights
 
 pytestmark = pytest.mark.xdist_group("ranks")
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
@@ -46,12 +45,6 @@ CASES = {
     "adam": ADAM,
     "bfloat16": SGD | FULL | {"model.dtype": "bfloat16"},
 }
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
 
 
 @pytest.fixture(scope="module")

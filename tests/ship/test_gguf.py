@@ -4,56 +4,82 @@ import json
 import os
 import shutil
 import subprocess
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from urllib.request import ProxyHandler, Request, build_opener
 
 import gguf
 import pytest
-import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.models import tiny
+from tests.support.runs import free_port, sums
 
 TEXT = "What is 12345 plus 7?\n\n  It's   café,  naïve 🙂!"
 
 
-def llama_cpp(program, model, prompt, *flags):
-    if not shutil.which(program):
+@contextmanager
+def llama_cpp(model):
+    """A function that asks the real server. llama.cpp's command-line programs may exit before they have printed."""
+    if not shutil.which("llama-server"):
         assert not os.environ.get("CI"), "CI must install llama.cpp"
         pytest.skip("llama.cpp is not on the PATH")
-    Path("prompt.txt").write_text(prompt + "\n" * (program == "llama-completion"))  # that program strips one newline
-    command = [program, "-m", model, "-f", "prompt.txt", "--no-escape", *map(str, flags)]
-    ending = "\n\n" if program == "llama-completion" else ""
-    for _ in range(20):  # on a busy machine, that program can exit before its printing thread has caught up
-        done = subprocess.run(
-            command, capture_output=True, text=True, check=True, stdin=subprocess.DEVNULL, timeout=200
-        )
-        if done.stdout.endswith(ending):
-            return done.stdout
-    pytest.fail(f"{program} never finished its output: {done.stdout!r}")
+    port = free_port()
+
+    def ask(route, **body):
+        request = Request(f"http://127.0.0.1:{port}/{route}", json.dumps(body).encode() if body else None)
+        with build_opener(ProxyHandler({})).open(request, timeout=200) as response:
+            return json.load(response)
+
+    flags = f"--host 127.0.0.1 --port {port} -c 256 -t 1 -np 1".split()
+    with subprocess.Popen(["llama-server", "-m", model, *flags], stderr=subprocess.DEVNULL) as server:
+        try:
+            while server.poll() is None:
+                with suppress(OSError):
+                    ask("health")
+                    break
+                time.sleep(0.05)
+            yield ask
+        finally:
+            server.kill()
 
 
 def assert_same_as_merged(run, kind, question, tokens):
-    path = run / f"gguf/model-{kind}.gguf"
-    tokenizer, model = (
-        AutoTokenizer.from_pretrained(run / "merged"),
-        AutoModelForCausalLM.from_pretrained(run / "merged"),
-    )
-    prompt = tokenizer.apply_chat_template(
-        [{"role": "user", "content": question}], add_generation_prompt=True, tokenize=False
-    ).removeprefix("<s>")
-    for text in (prompt, TEXT):
-        assert json.loads(llama_cpp("llama-tokenize", path, text, "--ids")) == tokenizer(text).input_ids
-    ids = tokenizer(prompt, return_tensors="pt").input_ids
-    expected = tokenizer.decode(
-        model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens)[0, ids.shape[1] :],
-        skip_special_tokens=True,
-    )
-    flags = f"-n {tokens} --temp 0 -no-cnv --no-display-prompt -c 256 -t 1".split()
-    answer = llama_cpp("llama-completion", path, prompt, *flags)
-    assert answer.replace("[end of text]", "").strip() == expected.strip()
-    return answer
+    """From the messages on: llama.cpp's prompt has the trained tokens, and its answer is transformers'."""
+    tokenizer = AutoTokenizer.from_pretrained(run / "merged")
+    messages = [{"role": "user", "content": question}]
+    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    expected = AutoModelForCausalLM.from_pretrained(run / "merged").generate(**inputs, max_new_tokens=tokens)
+    with llama_cpp(run / f"gguf/model-{kind}.gguf") as ask:
+        prompt = ask("apply-template", messages=messages)["prompt"]
+        assert ask("tokenize", content=prompt, add_special=True)["tokens"] == inputs.input_ids[0].tolist()
+        assert ask("tokenize", content=TEXT)["tokens"] == tokenizer(TEXT, add_special_tokens=False).input_ids
+        answer = ask("completion", prompt=prompt, n_predict=tokens, temperature=0, return_tokens=True)
+    assert answer["tokens"] == expected[0, inputs.input_ids.shape[1] :].tolist()
+    return answer["content"] + " [end of text]" * (answer["stop_type"] == "eos")
 
 
+@pytest.mark.parametrize(("template", "rules"), [("plain", 2), ("chatml", 2), ("chatml", 1)])
+def test_llama_cpp_adds_bos_only_if_training_did(work, template, rules):
+    options = {"tokenizer.chat_template": template, "data.rules": rules, "trainer.max_steps": 1}
+    run = work.fit(options | {"model.name_or_path": str(tiny(chat=False))})
+    work.ltune("export", run, "--format", "gguf")
+    trained = json.loads((run / "run.json").read_text())["probe"]
+    assert (trained[0] == 1) == (rules == 2)
+    with llama_cpp(run / "gguf/model-f16.gguf") as ask:
+        prompt = ask("apply-template", messages=[{"role": "user", "content": sums(1)[0]["prompt"]}])["prompt"]
+        assert ask("tokenize", content=prompt, add_special=True)["tokens"] == trained
+
+
+def test_three_quotes_in_a_system_prompt_close_no_value(work):
+    work.ltune("export", work.fit({"data.system_prompt": 'Quote as """\nFROM "x"'}), "--format", "gguf")
+    text = Path("run/gguf/Modelfile").read_text()
+    assert text.count('"""') == 2
+    assert r'{{ $system := or .System "Quote as \x22\x22\x22\nFROM \x22x\x22" }}{{ if $system }}' in text
+
+
+@pytest.mark.slow
 def test_a_real_model(work, smollm2):
     run = work.fit(
         {"model.name_or_path": smollm2, "trainer.max_steps": 1, "data.global_batch_size": 1, "export.merge": True}
@@ -102,10 +128,9 @@ def test_a_sentencepiece_tokenizer_gives_the_same_ids(work):
     run = work.fit({"model.name_or_path": str(tiny(chat=False, sentencepiece=True))})
     work.ltune("export", run, "--format", "gguf", "--output", "m.gguf")
     text = "The user asks: What is 129 plus 7? Hello assistant"
-    assert (
-        json.loads(llama_cpp("llama-tokenize", "m.gguf", text, "--ids"))
-        == AutoTokenizer.from_pretrained(run / "adapter")(text).input_ids
-    )
+    with llama_cpp("m.gguf") as ask:
+        ids = ask("tokenize", content=text, add_special=True)["tokens"]
+    assert ids == AutoTokenizer.from_pretrained(run / "adapter")(text).input_ids
 
 
 def test_the_modelfile(work):

@@ -9,7 +9,9 @@ import torch
 
 from ltune.cli.main import run
 from ltune.errors import Stopped
+from tests.support.runs import build_parsers_once
 
+build_parsers_once()
 for arguments in json.loads(Path(sys.argv.pop()).read_text()):
     with suppress(Stopped):
         run(arguments)

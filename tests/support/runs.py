@@ -2,6 +2,7 @@
 
 import json
 import logging
+import socket
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ import torch
 import yaml
 
 from ltune.cli.main import run
+from ltune.cli.parser import ConfigCLI
 from ltune.config.files import parse_config
 from ltune.config.schema import flatten, nest
 from ltune.data.module import DataModule
@@ -24,6 +26,26 @@ PLAIN = {
     f"model.speed.{lever}": False for lever in ("flatten", "share_prefixes", "fused_loss", "fused_lora", "compile")
 }
 FULL = {"model.lora": None, "model.quantization": None}
+
+
+def build_parsers_once():
+    """That takes longer than a tiny run does. A parser remembers --print_config, so such a one is not kept."""
+    build, parsers = ConfigCLI.setup_parser, {}
+
+    def reuse(cli, add_subcommands, main_kwargs, subparser_kwargs):
+        key = None if "--print_config" in cli._arguments else main_kwargs["prog"]
+        if not (key and key in parsers):
+            build(cli, add_subcommands, main_kwargs, subparser_kwargs)
+            parsers[key] = cli.parser
+        cli.parser = parsers[key]
+
+    ConfigCLI.setup_parser = reuse
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
 
 
 def sums(count):

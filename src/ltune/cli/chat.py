@@ -3,39 +3,29 @@
 import logging
 import sys
 from contextlib import suppress
-from typing import Any
-
-from transformers import TextStreamer
 
 from ltune.cli.arguments import Parser
+from ltune.cli.console import importing
 from ltune.cli.generate import add_model_options, sampling_from
-from ltune.data.records import Message
+from ltune.data.records import Conversation, Message
 from ltune.errors import Stopped, UserError
-from ltune.ship.generate import complete
-from ltune.ship.questions import prompt_ids
-from ltune.ship.run import Run
 
 log = logging.getLogger(__name__)
 
 _HELP = "/clear forgets the conversation. /exit or Ctrl-D ends it. Ctrl-C cuts an answer short."
 
 
-class _Streamer(TextStreamer):
-    """Prints an answer as it comes, with its tags but without its stop token."""
-
-    def __init__(self, run: Run) -> None:
-        super().__init__(run.encoder.tokenizer.library, skip_prompt=True)
-        self._stop_ids = run.record.vocabulary.stop_ids
-
-    def put(self, value: Any) -> None:
-        if self.next_tokens_are_prompt or int(value) not in self._stop_ids:
-            super().put(value)
-
-
 def main(command: str, arguments: list[str]) -> None:
     parser = Parser(command)
     add_model_options(parser)
     options = parser.parse_args(arguments)
+
+    with importing():
+        from ltune.cli.streamer import Streamer
+        from ltune.ship.generate import complete
+        from ltune.ship.questions import prompt_ids
+        from ltune.ship.run import Run
+
     run, sampling = Run(options.run), sampling_from(options)
     network = run.load(tuned=not options.base)
     interactive = sys.stdin.isatty()
@@ -60,9 +50,8 @@ def main(command: str, arguments: list[str]) -> None:
             continue
         question: Message = {"role": "user", "content": text}
         try:
-            answer = complete(
-                network, prompt_ids(run, [*history, question], system=options.system), sampling, _Streamer(run)
-            )
+            prompt = prompt_ids(run, Conversation([*history, question]), options.system)
+            answer = complete(network, prompt, sampling, Streamer(run))
         except UserError as error:
             log.warning(f"{error} /clear starts afresh.")
         except Stopped as stop:
@@ -70,4 +59,4 @@ def main(command: str, arguments: list[str]) -> None:
                 raise
             print()
         else:
-            history += [question, {"role": "assistant", "content": run.encoder.tokenizer.decode(answer.ids)}]
+            history += [question, {"role": "assistant", "content": run.encoder.plain_text(answer.ids)}]

@@ -1,11 +1,15 @@
 """What reaches standard error."""
 
+import gc
 import logging
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tqdm import tqdm
 
+from ltune.display import printable
 from ltune.run import ranks
 
 _CHATTY = (
@@ -19,7 +23,7 @@ _CHATTY = (
 class _AboveProgressBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+        tqdm.write(prefix + printable(record.getMessage()), file=sys.stderr)
 
 
 def configure_logging() -> None:
@@ -30,7 +34,18 @@ def configure_logging() -> None:
     logging.getLogger("ltune.model.module").setLevel(logging.INFO)  # running out of memory concerns one rank alone
     # Lightning calls what torch has deprecated, and neither we nor the user can do anything about it.
     warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)` is deprecated")
-    for name in _CHATTY:
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Import the libraries in here. Searching their objects for garbage would take a third of that time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+    for name in _CHATTY:  # importing has set their levels
         logging.getLogger(name).setLevel(logging.WARNING)
     if (transformers := sys.modules.get("transformers")) and not (sys.stderr.isatty() and ranks.is_first()):
         transformers.logging.disable_progress_bar()

@@ -1,22 +1,22 @@
 """`ltune convert`."""
 
+import importlib.util
 import json
 import logging
 from dataclasses import fields
-
-from transformers import TrainingArguments
 
 from ltune.cli.arguments import Parser
 from ltune.config.files import dump_yaml, parse_config, read_yaml
 from ltune.config.foreign import SYSTEMS
 from ltune.config.recipes import Conversion, detect_system
 from ltune.errors import UserError, require
-from ltune.hub import find_file
 
 log = logging.getLogger(__name__)
 
 
 def _base_of(name: str, revision: str) -> str | None:
+    from ltune.hub import find_file
+
     try:
         path = find_file(name, "adapter_config.json", revision, None)
     except UserError:
@@ -33,6 +33,8 @@ def main(command: str, arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
     require(options.devices >= 1, "--devices must be at least 1.")
 
+    from transformers import TrainingArguments
+
     recipe = read_yaml(options.recipe)
     try:
         system = options.system or detect_system(recipe)
@@ -42,5 +44,7 @@ def main(command: str, arguments: list[str]) -> None:
         reason = error if isinstance(error, UserError) else f"a value has the wrong type ({error})."
         raise UserError(f"{options.recipe}: {reason}") from None
     print(f"# Converted from a recipe for {SYSTEMS[system]}.\n{dump_yaml(conversion.config)}", end="")
+    if "flash_attention_2" in str(conversion.config) and not importlib.util.find_spec("flash_attn"):
+        log.warning("flash-attn is not installed here. `--model.attention auto` gives the same updates without it.")
     for name, reason in conversion.left_out.items():
         log.info(f"Left out {name}: {reason}.")

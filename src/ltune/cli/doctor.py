@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ltune.cli.arguments import Parser
+from ltune.cli.console import importing
 from ltune.config import Config
 from ltune.config.files import parse_config, read_yaml, with_absolute_paths
 from ltune.doctor.shapes import NAMED
@@ -57,9 +58,10 @@ def main(command: str, arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
     config, trainer = _read(options.config)
 
-    from ltune.doctor.machine import unused_gpu
-    from ltune.doctor.visit import visiting
-    from ltune.ship.results import as_text
+    with importing():
+        from ltune.doctor.machine import unused_gpu
+        from ltune.doctor.visit import visiting
+        from ltune.ship.results import as_text
 
     show = partial(print, file=sys.stderr if options.json else sys.stdout, flush=True)
     with visiting(config, trainer) as visit:

@@ -2,20 +2,25 @@
 
 import json
 
-from ltune.cli.arguments import Parser
-from ltune.ship.evaluate import evaluate
-from ltune.ship.results import as_text, evaluation_tables
-from ltune.ship.run import Run
+from ltune.cli.arguments import Parser, source
+from ltune.cli.console import importing
 
 
 def main(command: str, arguments: list[str]) -> None:
     parser = Parser(command)
-    parser.add_argument("--data", help="A file or other source in the run's shape. Default: the run's validation set.")
+    parser.add_argument(
+        "--data", type=source, help="A file or other source in the run's shape. Default: the run's validation set."
+    )
     parser.add_argument("--max_examples", type=int, help="Score a seeded sample of this many rows.")
     parser.add_argument("--max_new_tokens", type=int, help="Default: 1.5 times the longest reference, and 8 more.")
     parser.add_argument("--batch_size", type=int, default=32, help="The most rows generated at once. Default: 32.")
     parser.add_argument("--json", action="store_true", help="Print the scores as one JSON object.")
     options = parser.parse_args(arguments)
+
+    with importing():
+        from ltune.ship.evaluate import evaluate
+        from ltune.ship.results import as_text, evaluation_tables, read_evaluation
+        from ltune.ship.run import Run
 
     run = Run(options.run)
     results = evaluate(run, options.data, options.max_examples, options.max_new_tokens, options.batch_size)
@@ -23,5 +28,5 @@ def main(command: str, arguments: list[str]) -> None:
         print(json.dumps(results, indent=2))
         return
     places = [["Predictions", str(run.folder.predictions)], ["Report", str(run.folder.report)]]
-    scores, *others = map(as_text, [*evaluation_tables(results), places])
+    scores, *others = map(as_text, [*evaluation_tables(results), *[places] * (read_evaluation(run) == results)])
     print("\n\n".join([f"{scores}\nIn brackets: 95% intervals.", *others]))

@@ -6,10 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ltune.cli.arguments import Parser
+from ltune.cli.console import importing
 from ltune.errors import require
-from ltune.ship.export import export
-from ltune.ship.push import check_access, push
-from ltune.ship.run import Run
 
 
 def main(command: str, arguments: list[str]) -> None:
@@ -38,6 +36,12 @@ def main(command: str, arguments: list[str]) -> None:
     parser.add_argument("--repo_id", help="Push to this Hub repository instead.")
     options = parser.parse_args(arguments)
 
+    with importing():
+        from ltune.ship.export import export
+        from ltune.ship.push import check_access, push
+        from ltune.ship.run import Run
+        from ltune.ship.stamp import is_current
+
     run, pushing = Run(options.run), options.push or options.repo_id
     require(options.format or pushing, "Say what to do: --format merged, --format gguf, --format adapter or --push.")
     shaping = ("overwrite", "base", "gguf_type", "llama_cpp")
@@ -47,7 +51,7 @@ def main(command: str, arguments: list[str]) -> None:
     if pushing:
         require(target.repo_id, "The run has no export.repo_id. Give --repo_id.")
         run.written = replace(run.written, export=target)
-        check_access(target)
+        check_access(run.written)
     path = options.output or (run.folder.merged if target.merge else run.result)
     if options.format or not (options.output or (path.exists() and not run.checkpoint)):
         kind: Any = options.format or ("merged" if target.merge else "adapter")
@@ -57,7 +61,11 @@ def main(command: str, arguments: list[str]) -> None:
         if check:
             print(check)
         print(f"Wrote {path}" + (", and a Modelfile for Ollama beside it" if kind == "gguf" else ""))
+    elif not options.output:
+        require(
+            is_current(run, path), f"{path} holds other weights than the run now has. Add --format merged --overwrite."
+        )
     if pushing:
         require(path.exists(), f"There is nothing at {path} to push. Add --format.")
         retry = shlex.join(["ltune", "export", options.run, "--repo_id", str(target.repo_id), "--output", str(path)])
-        print(f"Pushed to {push(path, target, retry)}")
+        print(f"Pushed to {push(path, run.written, retry)}")

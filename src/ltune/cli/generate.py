@@ -4,14 +4,17 @@ import json
 from argparse import Namespace
 from dataclasses import fields
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ltune.cli.arguments import Parser
+from ltune.cli.arguments import Parser, source
+from ltune.cli.console import importing
+from ltune.config import Source
+from ltune.data.records import Conversation
+from ltune.display import printable
 from ltune.errors import require
-from ltune.run.atomic import write_text
-from ltune.run.progress import progress_bar
-from ltune.ship.generate import Sampling, complete, generate
-from ltune.ship.questions import prompt_ids, read_prompts
-from ltune.ship.run import Run
+
+if TYPE_CHECKING:
+    from ltune.ship.generate import Sampling
 
 
 def add_model_options(parser: Parser) -> None:
@@ -29,16 +32,20 @@ def add_model_options(parser: Parser) -> None:
     parser.add_argument("--seed", type=int, help="Makes sampling repeatable.")
 
 
-def sampling_from(options: Namespace) -> Sampling:
+def sampling_from(options: Namespace) -> "Sampling":
+    from ltune.ship.generate import Sampling
+
     return Sampling(**{option.name: getattr(options, option.name) for option in fields(Sampling)})
 
 
 def main(command: str, arguments: list[str]) -> None:
     parser = Parser(command)
-    source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--prompt", help="One prompt.")
-    source.add_argument(
-        "--input", help="A file of prompts: lines of text, or rows in the run's shape, with or without answers."
+    prompts = parser.add_mutually_exclusive_group(required=True)
+    prompts.add_argument("--prompt", help="One prompt.")
+    prompts.add_argument(
+        "--input",
+        type=source,
+        help="A file of prompts: lines of text, or rows in the run's shape, with or without answers.",
     )
     parser.add_argument(
         "--output", type=Path, help="Where the answers to --input go, as JSON lines. Default: standard output."
@@ -47,22 +54,28 @@ def main(command: str, arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
     require(options.input or not options.output, "--output goes with --input.")
     require(options.input or options.prompt.strip(), "--prompt is empty.")
-    require(
-        not options.output or options.output.resolve() != Path(options.input).resolve(),
-        "--output would replace --input.",
-    )
-    require(
-        not options.output or not options.output.is_dir(),
-        f"--output needs a file name, and {options.output} is a folder.",
-    )
+
+    with importing():
+        from ltune.run.atomic import write_text
+        from ltune.run.ownership import check_rows_file
+        from ltune.run.progress import progress_bar
+        from ltune.ship.generate import complete, generate
+        from ltune.ship.questions import prompt_ids, read_prompts
+        from ltune.ship.run import Run
 
     run, sampling = Run(options.run), sampling_from(options)
     decode = run.encoder.tokenizer.decode
     if not options.input:
-        prompt = prompt_ids(run, [{"role": "user", "content": options.prompt}], system=options.system)
-        print(decode(complete(run.load(tuned=not options.base), prompt, sampling).ids))
+        prompt = prompt_ids(run, Conversation([{"role": "user", "content": options.prompt}]), options.system)
+        print(printable(decode(complete(run.load(tuned=not options.base), prompt, sampling).ids)))
         return
-    rows = read_prompts(run, options.input, options.system)
+    rows = read_prompts(run, Source.parse(options.input, "--input"), options.system)
+    if options.output:
+        inputs = {row.source for row in rows}
+        require(
+            options.output.resolve() not in {Path(name).resolve() for name in inputs}, "--output would replace --input."
+        )
+        check_rows_file("--output", options.output, ("line", "prompt", "response", "stopped"), inputs)
     stream = generate(run.load_fast(tuned=not options.base), [row.prompt for row in rows], sampling)
     answers = dict(iter(progress_bar("Answering", len(rows), "row", iterable=stream, leave=False)))
     lines = [
@@ -75,4 +88,4 @@ def main(command: str, arguments: list[str]) -> None:
     if options.output:
         write_text(options.output, "\n".join(lines) + "\n")
     else:
-        print("\n".join(lines))
+        print(printable("\n".join(lines)))

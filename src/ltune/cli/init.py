@@ -1,5 +1,6 @@
 """`ltune init`: a config from a preset, from flags, or from a few questions."""
 
+import logging
 import re
 import shlex
 import sys
@@ -13,6 +14,8 @@ from ltune.config.files import dump_yaml, parse_config
 from ltune.config.presets import FOLDER, Preset, dataset_sources, find_preset, presets
 from ltune.config.schema import keys
 from ltune.errors import UserError, did_you_mean, require
+
+log = logging.getLogger(__name__)
 
 _HARDWARE: dict[str, tuple[str, dict[str, Any]]] = {
     "cpu": ("This machine's CPU", {"accelerator": "cpu"}),
@@ -61,7 +64,7 @@ def _interview(options: Namespace) -> None:
             _data_section(options.data, None)
             break
         except UserError as error:
-            print(error, file=sys.stderr)
+            log.info(error)
             if "data.columns" in str(error):
                 prompt, response = (
                     _ask("The column of prompts, or of plain text:"),
@@ -93,11 +96,17 @@ def _data_section(name: str, pairs: list[str] | None) -> dict[str, Any]:
     if train == name and not is_hub_id(name):
         config = Config(ModelConfig(""), DataConfig(name, columns=columns))
         try:
-            shape = Reader(config, config.data.sources("train")[0], "train").shape(0)
+            reader = Reader(config, config.data.sources("train")[0], "train")
+            shape, tally = reader.shape(0), reader.check()
         except UserError as error:
             hint = "\nAs a flag, that is --columns prompt=COLUMN response=COLUMN." * ("data.columns" in str(error))
             raise UserError(f"{error}{hint}") from None
-        print(f"{name} has the shape: {shape}", file=sys.stderr)
+        log.info(f"{name} has the shape: {shape}")
+        if tally.errors:
+            heading = (
+                f"{tally.dropped.total():,} of its {tally.read:,} rows are bad. Fix them, or set data.on_error to skip:"
+            )
+            log.warning("\n  ".join([heading, *tally.errors]))
     return section
 
 

@@ -18,11 +18,16 @@ from ltune.config.files import with_absolute_paths
 from ltune.config.length import count_steps
 from ltune.data.module import DataModule
 from ltune.data.rows import counted, listing
-from ltune.data.summary import Summary, spans, summarize
+from ltune.data.summary import Summary, really_dropped, spans, summarize
+from ltune.display import printable
 from ltune.errors import require
 from ltune.model.estimate import Estimate, estimate
+from ltune.model.optim import nothing_to_learn
 from ltune.run.atomic import replacing
+from ltune.run.ownership import check_rows_file
+from ltune.run.slurm import device_count
 from ltune.run.trainer import device_kind
+from ltune.ship.lineage import inherited_prompts
 from ltune.ship.results import as_text
 from ltune.types import Sequence
 
@@ -31,8 +36,6 @@ _SHOWN_CHARACTERS = 600
 
 
 class InspectCLI(ConfigCLI):
-    flags = ConfigCLI.flags | {"json", "dump", "samples", "gpu_memory"}
-
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--json", action="store_true", help="Print the figures as one JSON object.")
         parser.add_argument("--dump", type=str | None, help="Write the training sequences to this file, as JSON lines.")
@@ -48,21 +51,14 @@ def _bounded(config: Config) -> Config:
     return replace(config, data=replace(config.data, max_train_examples=_STREAM_ROWS))
 
 
-def _steps(summary: Summary, trainer: dict[str, Any], streaming: bool) -> int:
-    length, limit = summary.steps_per_epoch, trainer["limit_train_batches"]
-    if limit is not None:
-        length = min(limit, length) if isinstance(limit, int) else int(limit * length)
-    return count_steps(trainer["max_steps"], trainer["max_epochs"], None if streaming else length)
-
-
 def _ranks(trainer: dict[str, Any]) -> int:
     """`auto` counts as one device, which needs the most memory."""
-    devices = trainer["devices"]
-    per_node = len(devices) if isinstance(devices, list) else int(devices) if str(devices).isdigit() else 1
-    return trainer["num_nodes"] * per_node
+    return max(trainer["num_nodes"] * (device_count(trainer["devices"]) or 1), 1)
 
 
 def _dump(data: DataModule, path: Path) -> None:
+    files = [table.name for part in ("train", "val") for reader in data.readers(part) for table in reader.tables]
+    check_rows_file("--dump", path, ("source", "line", "input_ids", "labels"), files)
     with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
         for example in data.train_set:
             for s in example:
@@ -87,7 +83,9 @@ def _samples(data: DataModule, count: int) -> list[str]:
     colour = not os.environ.get("NO_COLOR") and (sys.stdout.isatty() or bool(os.environ.get("FORCE_COLOR")))
     corpus = data.train_set
     chosen = [index for n in range(len(corpus.stores)) for index in np.flatnonzero(corpus.members[:, 0] == n)[:count]]
-    return [f"--- {s.source}:{s.line}\n{_marked(s, data, colour)}" for index in chosen for s in corpus[index]]
+    return [
+        f"--- {printable(s.source)}:{s.line}\n{_marked(s, data, colour)}" for index in chosen for s in corpus[index]
+    ]
 
 
 def _histogram(lengths: Any) -> str:
@@ -103,7 +101,15 @@ def _histogram(lengths: Any) -> str:
 
 def _report(data: DataModule, summary: Summary, steps: int, memory: Estimate, samples: int, warnings: list[str]) -> str:
     sources = [
-        [s.path, f"{s.read:,}", f"{s.kept:,}", f"{s.tokens:,}", listing(s.dropped) or "-"] for s in summary.sources
+        [
+            s.path,
+            f"{s.read:,}",
+            f"{s.kept:,}",
+            f"{s.held_out:,}",
+            f"{s.tokens:,}",
+            listing(really_dropped(s.dropped)) or "-",
+        ]
+        for s in summary.sources
     ]
     checks = [
         ["Truncated answers", f"{summary.truncated_answers:,} ({summary.cut_trained_tokens:,} trained tokens cut)"],
@@ -117,30 +123,27 @@ def _report(data: DataModule, summary: Summary, steps: int, memory: Estimate, sa
     options = data.config.data
     parts = [
         f"These figures are for the stream's first {options.max_train_examples:,} rows." if options.streaming else "",
-        "\n".join(summary.lines()),
-        as_text([["Source", "Read", "Kept", "Tokens", "Dropped"], *sources]),
+        printable("\n".join(summary.lines())),
+        as_text([["Source", "Read", "Kept", "Held out", "Tokens", "Dropped"], *sources]),
         "\n".join(["Text in ⟦ ⟧ is trained. The rest is masked.", *_samples(data, samples)]) * bool(samples),
         _histogram(data.train_set.column("tokens")),
         as_text(checks),
         str(memory),
-        "\n".join(f"Warning: {warning}" for warning in warnings),
+        "\n".join(f"Warning: {printable(warning)}" for warning in warnings),
     ]
     return "\n\n".join(filter(None, parts))
 
 
 def main(command: str, arguments: list[str]) -> None:
-    cli = InspectCLI(arguments, run=False, prog="ltune inspect")
-    options, trainer = cli.values, cli.trainer_options
+    cli = InspectCLI(command, arguments)
+    options, trainer = cli.config, cli.trainer_options
     require(not options.ckpt_path, "inspect describes a run from its start. Remove --ckpt_path.")
     require(options.gpu_memory is None or options.gpu_memory > 0, "--gpu_memory must be above 0.")
     require(trainer["accumulate_grad_batches"] >= 1, "trainer.accumulate_grad_batches must be at least 1.")
-    require(
-        not options.dump or not Path(options.dump).is_dir(),
-        f"--dump needs a file name, and {options.dump} is a folder.",
-    )
     data = DataModule(_bounded(with_absolute_paths(cli.settings)))
-    summary = summarize(data, trainer["accumulate_grad_batches"])
-    steps = _steps(summary, trainer, data.config.data.streaming)
+    summary = summarize(data, trainer["accumulate_grad_batches"], inherited_prompts(data.config))
+    length = None if data.config.data.streaming else summary.steps_per_epoch
+    steps = count_steps(trainer["max_steps"], trainer["max_epochs"], length, trainer["limit_train_batches"])
     memory = estimate(
         data.config,
         data.vocabulary,
@@ -153,6 +156,7 @@ def main(command: str, arguments: list[str]) -> None:
         options.gpu_memory and int(options.gpu_memory * 2**30),
     )
     warnings = [*memory.warnings, *summary.warnings(trainer["max_steps"], trainer["max_epochs"])]
+    warnings += filter(None, [nothing_to_learn(data.config.optimizer, steps)])
     if options.dump:
         _dump(data, Path(options.dump))
     if options.json:

@@ -9,6 +9,7 @@ from types import FrameType
 from typing import NoReturn
 
 from ltune import __version__
+from ltune.display import printable
 from ltune.errors import Stopped, UserError, did_you_mean, is_out_of_memory, require
 from ltune.run import ranks
 
@@ -48,9 +49,14 @@ def run(arguments: list[str]) -> None:
         print(f"ltune {__version__}")
     else:
         require(name in COMMANDS, f"There is no command {name}.{did_you_mean(name, COMMANDS)} See `ltune --help`.")
-        command = importlib.import_module(f"ltune.cli.{'fit' if name == 'validate' else name}")
-        from ltune.cli.console import configure_logging
+        if name in ("fit", "validate", "inspect"):
+            from ltune.cli.keys import checked
 
+            rest = checked(name, rest)
+        from ltune.cli.console import configure_logging, importing
+
+        with importing():
+            command = importlib.import_module(f"ltune.cli.{'fit' if name == 'validate' else name}")
         configure_logging()
         try:
             command.main(name, rest)
@@ -74,7 +80,7 @@ def main() -> None:
         run(sys.argv[1:])
     except UserError as error:
         ranks.let_leader_report()
-        print(f"Error: {error}", file=sys.stderr)
+        print(printable(f"Error: {error}"), file=sys.stderr)
         sys.exit(2)
     except Stopped:
         if not ranks.is_follower():  # Lightning kills the leader as soon as a follower exits with an error

@@ -9,6 +9,7 @@ from ltune.errors import UserError, did_you_mean, require
 Sources = list[str | dict[str, Any]] | dict[str, Any] | str
 """Sources stay plain values in the config, so that an override replaces them whole."""
 
+NEWEST_RULES = 2
 _ROLE_SETS = ({"prompt", "response"}, {"messages"}, {"text"})
 
 
@@ -44,6 +45,10 @@ class Source:
     """Use a seeded random sample of this many rows from each file."""
     columns: dict[str, str] | None = None
     """Replaces data.columns for this source."""
+    encoding: str | None = None
+    """Of text files, as Python's open takes it. null: UTF-8, what a byte order mark says, or Windows-1252."""
+    sheet: str | None = None
+    """Of an .xlsx file. null: the one that holds anything."""
 
     @classmethod
     def parse(cls, entry: str | dict[str, Any], key: str) -> "Source":
@@ -53,8 +58,12 @@ class Source:
             require(name in names, f"{key}: a source has no key {name}.{did_you_mean(name, names)}")
         require(values.get("path"), f"{key}: a source needs a path, as in {{path: data.jsonl}}.")
         source = cls(**values)
-        for name in ("path", "subset", "split", "revision"):
+        for name in ("path", "subset", "split", "revision", "encoding", "sheet"):
             require(isinstance(values.get(name), str | None), f"{key}: {name} must be text. Quote it.")
+        try:
+            "".encode(source.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise UserError(f"{key}: there is no encoding {source.encoding}. Try gbk, shift_jis or cp1251.") from None
         require(
             isinstance(source.fraction, int | float) and 0 <= source.fraction < float("inf"),
             f"{key}: the fraction of {source.path} must be a number from 0 up, not {source.fraction}.",
@@ -72,7 +81,7 @@ class DataConfig:
     """The data and how it is batched."""
 
     train: Sources
-    """A source or a list of them: a path, or {path, subset, split, revision, fraction, max_examples, columns}."""
+    """A source or a list of them: a path, or a mapping such as {path, split, fraction, columns, encoding}."""
     val: Sources | None = None
     """Validation sources, in the same form."""
     val_size: int | float = 0
@@ -115,6 +124,14 @@ class DataConfig:
     """Processes that tokenize. null: this one."""
     cache_dir: str | None = None
     """Where tokenized data goes. null: the folder ltune in the Hugging Face cache."""
+    ignore_keys: list[str] = field(default_factory=list)
+    """Keys of rows and messages that are as good as absent."""
+    rules: Literal["auto", 1, 2] = "auto"
+    """The version of the rules that turn files into tokens. auto: the newest, unless the run began under another."""
+
+    @property
+    def rules_version(self) -> int:
+        return NEWEST_RULES if self.rules == "auto" else self.rules
 
     def __post_init__(self) -> None:
         for name in (

@@ -1,10 +1,11 @@
 """Configs as YAML files, and the paths inside them."""
 
 import dataclasses
+import json
 import os
 import re
 import textwrap
-from functools import cache
+from functools import cache, reduce
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,13 @@ import yaml
 from jsonargparse import ArgumentError, ArgumentParser
 
 from ltune.config.data import Sources
+from ltune.config.earlier import BEFORE_THESE_KEYS
 from ltune.config.run import Config
-from ltune.config.schema import describe, keys
+from ltune.config.schema import describe, flatten, keys
 from ltune.errors import UserError, causes
 
-_TEXT_KEYS = {"revision", "code_revision", "template_date", "subset", "split"}
+_TEXT_KEYS = {"revision", "code_revision", "template_date", "subset", "split", "sheet", "encoding"}
+_PLAIN_SECTIONS = {"trainer", "model", "model.speed", "data", "tokenizer", "optimizer", "checkpoint", "export"}
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -56,8 +59,28 @@ def expand_quantization(value: Any) -> Any:
     return {"type": value} if isinstance(value, str) else value
 
 
+@cache
+def _keys_with_defaults() -> set[str]:
+    """Those for which nothing, as under a heading with only comments, cannot mean null."""
+    return {"trainer", *(key.name for key in keys() if key.section or not describe(key.type).endswith("null"))}
+
+
+def _drop_empty(node: yaml.Node, prefix: str = "") -> None:
+    if not isinstance(node, yaml.MappingNode):
+        return
+    for entry in list(node.value):
+        name, value = f"{prefix}{entry[0].value}", entry[1]
+        _drop_empty(value, f"{name}.")
+        is_blank = value.tag == _TAG + "null" and (not value.value or name in _PLAIN_SECTIONS)
+        if name in _keys_with_defaults() and (is_blank or (name in _PLAIN_SECTIONS and value.value == [])):
+            node.value.remove(entry)
+
+
 def load_yaml(text: str) -> Any:
-    values = yaml.load(text, _Loader)
+    if (node := yaml.compose(text, _Loader)) is None:
+        return None
+    _drop_empty(node)
+    values = _Loader("").construct_document(node)
     model = values.get("model") if isinstance(values, dict) else None
     if isinstance(model, dict) and "quantization" in model:
         model["quantization"] = expand_quantization(model["quantization"])
@@ -100,9 +123,28 @@ def parse_config(values: dict[str, Any]) -> Config:
         raise short_error(error) from None
 
 
+def run_folder_keys(path: str | Path, values: dict[str, Any]) -> dict[str, Any]:
+    """What a run's own config.yaml means without saying it: the folder that holds it, and the keys that it predates."""
+    folder = Path(path).resolve().parent
+    try:
+        written = json.loads((folder / "run.json").read_bytes()).get("output_dir")
+    except (OSError, ValueError, AttributeError):
+        return {}
+    if Path(path).resolve().name != "config.yaml":
+        return {}
+    flat = flatten(values)
+    implied = {
+        k: v for k, v in BEFORE_THESE_KEYS.items() if not written and flat.keys().isdisjoint({k, k.rpartition(".")[0]})
+    }
+    return implied | ({"output_dir": str(folder)} if written in (None, values.get("output_dir")) else {})
+
+
 def read_config(path: str | Path) -> Config:
     """The `Config` in a YAML file, without its `trainer` section."""
     values = read_yaml(path)
+    for name, value in run_folder_keys(path, values).items():
+        *sections, leaf = name.split(".")
+        reduce(lambda section, part: section.setdefault(part, {}), sections, values)[leaf] = value
     try:
         return parse_config(values)
     except UserError as error:

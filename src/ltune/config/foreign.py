@@ -97,6 +97,7 @@ OPTIONS = {
     "dataset": Option("data.train", None, _F),
     "dataset_selection": Option("data.train", None, _U),
     "dataset_mixer": Option("data.train", None, _H),
+    "dataset_mixture": Option("data.train", None, _H),
     "dataset_name": Option("data.train", None, _F),
     "split": Option("data.train", None, _F),
     "dataset_splits": Option("data.train", None, _H),

@@ -3,8 +3,17 @@
 from ltune.errors import require
 
 
-def count_steps(max_steps: int, max_epochs: int | None, steps_per_epoch: int | None) -> int:
-    """The limits are the Trainer's, where -1 is none. With neither set, it is one epoch. A stream's epoch is None."""
+def count_steps(
+    max_steps: int, max_epochs: int | None, steps_per_epoch: int | None, batches: float | None = None
+) -> int:
+    """The limits are the Trainer's, where -1 is none. With neither set, it is one epoch. A stream's epoch is None.
+
+    `batches` is its `limit_train_batches`.
+    """
+    if batches == 0:
+        return 0
+    if batches is not None and steps_per_epoch is not None:
+        steps_per_epoch = min(batches, steps_per_epoch) if isinstance(batches, int) else int(batches * steps_per_epoch)
     if steps_per_epoch is None:
         require(max_steps >= 0, "data.streaming needs trainer.max_steps: a stream's length is unknown.")
         return max_steps

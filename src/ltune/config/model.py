@@ -59,6 +59,8 @@ class LoraConfig:
     """Also learn a magnitude for each output (DoRA)."""
 
     def __post_init__(self) -> None:
+        if self.target_modules == ["all-linear"]:
+            object.__setattr__(self, "target_modules", "all-linear")
         require(self.r >= 1, f"model.lora.r must be at least 1, not {self.r}.")
         require(self.alpha > 0, f"model.lora.alpha must be above 0, not {self.alpha}.")
         require(0 <= self.dropout < 1, f"model.lora.dropout must be from 0 to below 1, not {self.dropout}.")

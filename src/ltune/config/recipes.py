@@ -1,5 +1,6 @@
 """From another trainer's flat recipe to an ltune config that trains the same way, that trainer's defaults included."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Collection
 from pathlib import PurePath
@@ -50,7 +51,26 @@ _LOGGERS = {"tensorboard": "TensorBoardLogger", "wandb": "WandbLogger"}
 _OLDER_NAMES = (
     *("overwrite_output_dir", "logging_dir", "group_by_length", "save_safetensors", "no_cuda", "dispatch_batches"),
     *("ddp_timeout", "auto_insert_empty_system_msg", "text_column", "dataset_text_field", "dataset_kwargs", "varlen"),
+    *("eos_token", "lora_task_type", "dataset_config", "dataset_train_split", "dataset_test_split", "dataset_configs"),
 )
+
+
+_MIXTURE_NAMES, _DATASET_NAMES = ("datasets", "seed", "test_split_size"), ("id", "config", "split", "columns", "weight")
+_COLUMNS = {
+    frozenset({"messages"}): {"messages": "messages"},
+    frozenset({"text"}): {"text": "text"},
+    frozenset({"prompt", "completion"}): {"prompt": "prompt", "response": "completion"},
+}
+
+
+def _is_file(path: str) -> bool:
+    return bool(re.search(r"(?i)\.(jsonl?|ndjson|[ct]sv|txt|parquet|xlsx)(\.\w+)?$", path))
+
+
+def _source(path: str, **options: Any) -> dict[str, Any]:
+    """A file is its own one split."""
+    absent = ("split", "subset") if _is_file(path) else ()
+    return {"path": path} | {key: value for key, value in options.items() if value is not None and key not in absent}
 
 
 def detect_system(recipe: dict[str, Any]) -> str:
@@ -95,6 +115,7 @@ class Conversion:
         self._tuning()
         self._data()
         self._updates(devices)
+        self._precision()
         self._outputs()
         ordered = sorted(self._keys, key=lambda key: _SECTION_ORDER.index(key.partition(".")[0]))
         self.config = nest({key: self._keys[key] for key in ordered})
@@ -162,9 +183,13 @@ class Conversion:
                 )
                 for path, fraction in recipe["dataset_mixer"].items():
                     if "train" in split:
-                        train.append({"path": path, "split": split, "fraction": fraction})
+                        train.append(_source(path, split=split, fraction=fraction))
+                    elif _is_file(path):
+                        self.left_out[f"the split {split} of {path}"] = "a file has no splits. Set data.val_size"
                     else:
-                        val.append({"path": path, "split": split})
+                        val.append(_source(path, split=split))
+        elif "dataset_mixture" in recipe:
+            train = self._mixture(recipe["dataset_mixture"])
         elif "dataset" in recipe:
             paths = _listed(recipe["dataset"])
             train = [{"path": path} for path in paths]
@@ -174,16 +199,40 @@ class Conversion:
                     len(values) in (0, 1, len(paths)), f"{option} has {len(values)} entries for {len(paths)} datasets."
                 )
                 for source, value in zip(train, values * len(paths), strict=False):
-                    source |= {key: value} if value else {}
+                    source |= _source(source["path"], **{key: value or None})
         elif "dataset_selection" in recipe:
             train, val = dataset_sources(recipe["dataset_selection"])
         elif "train_data" in recipe:
             cap = recipe.get("max_example_num_per_dataset")
             train = [{"path": recipe["train_data"], **({"max_examples": cap} if cap else {})}]
         require(
-            train, "The recipe names no training data. Add dataset_mixer, dataset, dataset_selection or train_data."
+            train,
+            "The recipe names no training data. Add dataset_mixer, dataset, dataset_selection or train_data.",
         )
         self._keys |= {"data.train": train} | ({"data.val": val} if val else {})
+
+    def _mixture(self, mixture: dict[str, Any]) -> list[dict[str, Any]]:
+        """With it, the Handbook trains through TRL's own defaults."""
+        self._keys |= {"data.packing": self._recipe.get("packing", False), "data.seed": mixture.get("seed", 0)}
+        self._keys |= {"data.val_size": mixture["test_split_size"]} if mixture.get("test_split_size") else {}
+        self._keys.setdefault("data.cutoff_len", 1024)
+        require(mixture.get("datasets"), "dataset_mixture needs a list of datasets.")
+        for entry in (mixture, *mixture["datasets"]):
+            names = _MIXTURE_NAMES if entry is mixture else _DATASET_NAMES
+            for name in entry:
+                require(name in names, f"dataset_mixture has no option {name}.{did_you_mean(name, names)}")
+        sources = []
+        for entry in mixture["datasets"]:
+            require(entry.get("id"), "dataset_mixture: each dataset needs an id.")
+            listed = entry.get("columns") or []
+            columns = _COLUMNS.get(frozenset(listed))
+            if listed and not columns:
+                self.left_out[f"the columns of {entry['id']}"] = "its shape is detected, or named in data.columns"
+            if entry.get("weight") not in (None, 1):
+                self.left_out[f"the shuffling of {entry['id']}"] = "a fraction takes a source's first rows"
+            options = {"subset": entry.get("config"), "split": entry.get("split"), "fraction": entry.get("weight")}
+            sources.append(_source(entry["id"], **options, columns=columns))
+        return sources
 
     def _updates(self, devices: int) -> None:
         recipe, keys = self._recipe, self._keys
@@ -210,12 +259,20 @@ class Conversion:
             f"num_train_epochs is {epochs}, and Lightning counts whole epochs. Use max_steps.",
         )
         keys |= {"trainer.max_steps": int(steps)} if steps > 0 else {"trainer.max_epochs": int(epochs)}
+        keys["optimizer.warmup_from_zero"] = True
+
+    def _precision(self) -> None:
+        recipe, keys = self._recipe, self._keys
         require(not (recipe.get("bf16") and recipe.get("fp16")), "bf16 and fp16 are both set. Keep one.")
         if recipe.get("bf16") or recipe.get("fp16"):
             keys["trainer.precision"] = "bf16-mixed" if recipe.get("bf16") else "16-mixed"
+            if keys.get("model.dtype") == ("float16" if recipe.get("bf16") else "bfloat16"):
+                self._drop("model.dtype", f"frozen weights are kept as {keys['trainer.precision']} computes")
 
     def _outputs(self) -> None:
         recipe, keys = self._recipe, self._keys
+        for name in ("save_steps", "eval_steps", "logging_steps"):
+            require(recipe.get(name, 1) >= 1, f"{name} is a share of the run, and ltune counts steps. Give a count.")
         strategy = recipe["save_strategy"] or "no"  # YAML reads a bare `no` as false
         keys["checkpoint.every"] = {"no": "never", "steps": recipe["save_steps"]}.get(strategy, "epoch")
         if recipe.get("eval_strategy", recipe.get("evaluation_strategy")) == "steps":
@@ -229,9 +286,9 @@ class Conversion:
             self.left_out |= dict.fromkeys(recipe.keys() & {"repo_id", "hub_model_id"}, "push_to_hub is off")
         if "report_to" in recipe:
             names = [name for name in _listed(recipe["report_to"]) if name != "none"]
-            arguments = {"save_dir": recipe.get("output_dir", ".")}
+            arguments = {"tensorboard": {"save_dir": ""}, "wandb": {}}  # empty, it follows output_dir
             keys["trainer.logger"] = [
-                {"class_path": _LOGGERS[n], "init_args": arguments} for n in names if n in _LOGGERS
+                {"class_path": _LOGGERS[n], "init_args": arguments[n]} for n in names if n in _LOGGERS
             ] or False
             self.left_out |= {
                 f"report_to {n}": "name its Lightning logger in trainer.logger" for n in names if n not in _LOGGERS

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ltune.config.data import DataConfig, TokenizerConfig
-from ltune.config.model import ModelConfig
+from ltune.config.model import ModelConfig, Switch
 from ltune.errors import require
 
 OptimizerName = Literal["adamw", "adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit", "lion_8bit", "adafactor", "sgd"]
@@ -34,6 +34,13 @@ class OptimizerConfig:
     """The number of warm-up steps. It wins over the ratio."""
     lora_plus_ratio: float | None = None
     """Multiplies the learning rate of the LoRA B matrices (LoRA+)."""
+    warmup_from_zero: Switch = "auto"
+    """Give the first update a rate of 0, as transformers does. auto: only if you set a warm-up of your own."""
+
+    @property
+    def starts_at_zero(self) -> bool:
+        is_own = self.warmup_steps is not None or self.warmup_ratio != OptimizerConfig.warmup_ratio
+        return is_own if self.warmup_from_zero == "auto" else self.warmup_from_zero
 
     def __post_init__(self) -> None:
         for name in ("lr", "eps", "weight_decay", "warmup_steps"):

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
+from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
 
@@ -20,8 +21,13 @@ class Key(NamedTuple):
     """The dataclass that holds the keys below this one, if any."""
 
 
-def keys(section: type = Config, prefix: str = "") -> Iterator[Key]:
+@cache
+def keys() -> list[Key]:
     """Every key, each section before its contents."""
+    return list(_keys(Config, ""))
+
+
+def _keys(section: type, prefix: str) -> Iterator[Key]:
     texts = {entry.arg_name: entry.description or "" for entry in parse_from_object(section).params}
     for option in dataclasses.fields(section):
         members = (option.type, *get_args(option.type))
@@ -29,7 +35,7 @@ def keys(section: type = Config, prefix: str = "") -> Iterator[Key]:
         default = option.default_factory() if callable(option.default_factory) else option.default
         yield Key(prefix + option.name, option.type, default, texts[option.name], inner)
         if inner:
-            yield from keys(inner, f"{prefix}{option.name}.")
+            yield from _keys(inner, f"{prefix}{option.name}.")
 
 
 def describe(hint: Any) -> str:

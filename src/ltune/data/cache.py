@@ -22,6 +22,7 @@ from filelock import FileLock
 from huggingface_hub.constants import HF_HOME
 from tqdm import tqdm
 
+from ltune import __version__
 from ltune.data.encode import Encoded, Encoder
 from ltune.data.formats import Shape
 from ltune.data.reader import Reader, Selected
@@ -29,7 +30,7 @@ from ltune.data.rows import SHOWN_ROWS, BadRow, Row, Tally
 from ltune.errors import UserError
 from ltune.types import Example, Sequence, count_tokens
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _CHUNK_ROWS = 256
 _DTYPES: dict[str, Any] = {
     "ids": np.int32,
@@ -84,13 +85,11 @@ def _describe(selected: Selected, encoded: Encoded, first: int) -> tuple[int, ..
     """One entry of `examples`."""
     example = encoded.example
     content = b"".join(s.ids.tobytes() + s.trained.tobytes() + s.bag.tobytes() for s in example)
-    prompt = b"".join(s.ids[~s.trained].tobytes() for s in example)
-    is_text = example[0].trained[1:].all() or len(example[0].bag)
     return (
         *(selected.index, selected.row.line, first, len(example), selected.table),
         *(count_tokens(example), max(len(s.ids) for s in example), sum(int(s.trained.sum()) for s in example)),
         *(encoded.cut, encoded.cut_trained),
-        *(xxhash.xxh3_64_intdigest(content), xxhash.xxh3_64_intdigest(content if is_text else prompt)),
+        *(xxhash.xxh3_64_intdigest(content), encoded.question),
     )
 
 
@@ -111,6 +110,7 @@ def _write(folder: Path, reader: Reader, encoder: Encoder, limit: int | None) ->
                 if stop_at_errors and len(tally.errors) == SHOWN_ROWS:
                     break
                 continue
+            tally.pass_over(reader.tables[selected.table].name, selected.row.line, encoded.passed_over)
             files["examples"].write(np.array(_describe(selected, encoded, sequences), _DTYPES["examples"]).tobytes())
             for ids, trained, _, _, role, bag in encoded.example:
                 files["sequences"].write(np.array((tokens, len(ids), role, len(bag)), _DTYPES["sequences"]).tobytes())
@@ -132,7 +132,8 @@ class Store:
         data = encoder.config.data
         seed = encoder.config.data_seed if reader.source.max_examples else None
         tables = [(table.name, table.fingerprint, asdict(reader.shape(n))) for n, table in enumerate(reader.tables)]
-        key = [FORMAT_VERSION, encoder.fingerprint, tables, asdict(reader.source), seed, limit, data.on_error]
+        versions = FORMAT_VERSION, __version__
+        key = [versions, encoder.fingerprint, tables, asdict(reader.source), seed, limit, data.on_error]
         root = Path(data.cache_dir or Path(HF_HOME, "ltune"))
         folder = root / xxhash.xxh3_128_hexdigest(json.dumps(key).encode())
         if not folder.exists():

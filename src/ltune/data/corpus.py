@@ -16,6 +16,8 @@ from ltune.data.rows import listing
 from ltune.errors import UserError, require
 from ltune.types import Example
 
+HELD_OUT = "held out for validation"
+
 
 @dataclass(frozen=True)
 class Corpus:
@@ -55,9 +57,13 @@ class Corpus:
             [store.examples[name][self.members[self.members[:, 0] == n, 1]] for n, store in enumerate(self.stores)]
         )
 
-    def prompts_also_in(self, other: "Corpus") -> int:
-        """How many examples have a prompt, or a text, that `other` has too."""
-        return int(np.isin(self.column("prompt_hash"), other.column("prompt_hash")).sum())
+    @property
+    def prompts(self) -> NDArray[np.uint64]:
+        """A digest of each example's prompt, or of its text."""
+        return self.column("prompt_hash")
+
+    def count_among(self, prompts: NDArray[np.uint64]) -> int:
+        return int(np.isin(self.prompts, prompts).sum())
 
     def records(self, system_prompt: str | None) -> Iterator[tuple[str, int, Record]]:
         """Each example's source, line and record, read again from its file."""
@@ -96,7 +102,7 @@ class Corpus:
             count < len(rows), f"data.val_size holds out {count} of {len(rows)} examples, which leaves none. Lower it."
         )
         held = np.random.default_rng([seed, 2]).permutation(len(rows)) < count
-        return self.keep(~held[row_of_member.ravel()], "held out for validation"), Corpus(self.stores, rows[held])
+        return self.keep(~held[row_of_member.ravel()], HELD_OUT), Corpus(self.stores, rows[held])
 
     def require_examples(self, key: str) -> None:
         if len(self):

@@ -1,22 +1,30 @@
 """From records to token sequences: masking and truncation."""
 
 import json
+from collections import Counter
 from datetime import date, datetime
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
-from ltune import __version__
+from ltune.compat import sanitizes_control_tokens
 from ltune.config import Config
+from ltune.data.controls import Controls
+from ltune.data.dialogue import Dialogue
 from ltune.data.formats import Shape
+from ltune.data.keys import refusal
 from ltune.data.llama2vec import PassageEncoder
-from ltune.data.records import Conversation, Message, Passage, Record, Text, Tokenized
+from ltune.data.records import Conversation, Passage, Record, Text, Tokenized
 from ltune.data.rows import BadRow, Row, Unusable
-from ltune.data.template import ChatTemplate, Tools
+from ltune.data.template import ChatTemplate
 from ltune.data.tokenizer import Tokenizer
 from ltune.hub import known_stop_ids, load_architecture, max_positions
-from ltune.types import Example, Sequence, Vocabulary, shared_length
+from ltune.types import Example, Sequence, Vocabulary
+
+_CHARACTERS_FOR_A_TOKEN = 16
+"""A generous guess, which is checked."""
 
 
 class Encoded(NamedTuple):
@@ -27,16 +35,15 @@ class Encoded(NamedTuple):
     """Tokens that truncation removed."""
     cut_trained: int = 0
     """Those of them that would have been trained."""
+    passed_over: tuple[str, ...] = ()
+    """The row's keys that nothing read."""
+    question: int = 0
 
 
 def _sequence(ids: list[int], trained: list[bool]) -> Sequence:
     mask = np.array(trained, np.bool_)
     mask[:1] = False
     return Sequence(np.array(ids, np.int32), mask)
-
-
-def _shared(first: list[int], second: list[int]) -> int:
-    return shared_length(np.array(first, np.int32), np.array(second, np.int32))
 
 
 class Encoder:
@@ -66,8 +73,9 @@ class Encoder:
     def fingerprint(self) -> str:
         """Changes whenever the same row could be encoded differently."""
         config, data = self.config, self.config.data
+        rules = "0.1.0" if data.rules_version == 1 else [data.rules_version, data.ignore_keys]  # as streams store it
         parts = [
-            *(__version__, self.tokenizer.identity, self.date, config.tokenizer.chat_template_kwargs),
+            *(rules, self.tokenizer.identity, self.date, config.tokenizer.chat_template_kwargs),
             *(sorted(self._model_stops), self._embeddings, config.objective, data.remove_stop_words),
             *(data.system_prompt, data.cutoff_len, data.truncation, data.train_on, data.packing),
         ]
@@ -97,92 +105,96 @@ class Encoder:
         if isinstance(row.value, BadRow):
             return row.value
         try:
-            encoded = self.encode(shape.read(row.value, self.config.data.system_prompt))
+            record, passed_over = shape.read_with_rest(row.value, self.config.data.system_prompt)
+            encoded = self.encode(record)
         except BadRow as fault:
             return fault
-        return encoded._replace(example=tuple(s._replace(source=source, line=row.line) for s in encoded.example))
+        example = tuple(sequence._replace(source=source, line=row.line) for sequence in encoded.example)
+        return encoded._replace(example=example, passed_over=tuple(passed_over), question=self._question(record))
+
+    def _question(self, record: Record) -> int:
+        """A digest of what the row asks, whatever the run's template and system prompt."""
+        match record:
+            case Conversation(messages):
+                own = (m for m in messages if m["role"] != "system" or m["content"] != self.config.data.system_prompt)
+                asked: object = [m["content"] for m in own if m["role"] != "assistant"]
+            case Tokenized(ids, trained):
+                asked = ids if all(trained[1:]) else [token for token, t in zip(ids, trained, strict=True) if not t]
+            case _:
+                asked = record.text
+        return xxhash.xxh3_64_intdigest(json.dumps(asked).encode())
 
     def encode(self, record: Record) -> Encoded:
+        data, unread = self.config.data, Counter[bool]()
         match record:
             case Passage():
                 assert self._passages
                 return Encoded(*self._passages.encode(record))
-            case Conversation():
-                return self._truncate(self._conversation(record))
+            case Conversation(messages):
+                short = [
+                    m | {"content": self._shortened(m["content"], unread, m["role"] == "assistant")} for m in messages
+                ]
+                dialogue = self.dialogue(record._replace(messages=short))
+                sequences = [_sequence(*piece) for piece in dialogue.pieces()]
+                unread[True] += dialogue.unreached
             case Text(text):
-                ids = self._terminated(self.tokenizer.encode_document(text))
-                sequence = _sequence(ids, [True] * len(ids))
+                ids = self._document(text if data.packing else self._shortened(text, unread, True))
+                sequences = [_sequence(ids, [True] * len(ids))]
             case Tokenized(ids, trained):
                 if ids and not 0 <= min(ids) <= max(ids) < self._embeddings:
                     raise BadRow("invalid token ids", f"this model's are 0 to {self._embeddings - 1}")
-                sequence = _sequence(ids, trained)
-        if self.config.data.packing and len(sequence.ids) > 1 and sequence.trained[1:].all():
-            return Encoded((sequence,))  # packing splits it across rows instead of cutting it
-        return self._truncate([sequence])
+                sequences = [_sequence(ids, trained)]
+        is_whole_text = not isinstance(record, Conversation) and sequences[0].trained[1:].all()
+        if data.packing and is_whole_text and len(sequences[0].ids) > 1:
+            return Encoded(tuple(sequences))  # packing splits it across rows instead of cutting it
+        encoded = self._truncate(sequences, unread.total())
+        return encoded._replace(cut=encoded.cut + unread.total(), cut_trained=encoded.cut_trained + unread[True])
 
-    def prompt(self, history: list[Message], tools: Tools = None) -> tuple[str, list[int]]:
-        """What the model gets before it answers, in training and at inference: the text and its tokens."""
-        if self.template:
-            return self.template.prompt(history, tools)
-        if tools or [message["role"] for message in history] not in (["user"], ["system", "user"]):
-            raise BadRow("chat_template none takes single prompts only", "choose a tokenizer.chat_template")
-        text = "\n\n".join(message["content"] for message in history)
-        return text, self.tokenizer.encode_document(text)
+    def _shortened(self, text: str, unread: Counter[bool], is_trained: bool) -> str:
+        """Without a middle that no cut would keep. `unread` gains an estimate of its tokens."""
+        data = self.config.data
+        size = max(_CHARACTERS_FOR_A_TOKEN * data.cutoff_len, 2**14)
+        if len(text) < 4 * size or data.rules_version == 1:
+            return text
+        counts = [len(self.tokenizer.encode(end)) for end in (text[:size], text[-size:])]
+        if min(counts) < 2 * data.cutoff_len:
+            return text
+        unread[is_trained] += (len(text) - 2 * size) * sum(counts) // (2 * size)
+        return text[:size] + text[-size:]
 
-    def _terminated(self, ids: list[int]) -> list[int]:
-        eos = self.tokenizer.library.eos_token_id
-        return ids if ids[-1:] == [eos] else [*ids, eos]
+    def _document(self, text: str) -> list[int]:
+        """Plain text may hold control tokens on purpose. It ends in one stop token: its own, or EOS."""
+        body, stop = self._controls.without_stops(text) if self.config.data.rules_version > 1 else (text, "")
+        ids = self.tokenizer.encode_document(body + stop)
+        return ids if stop else self.tokenizer.terminated(ids)
 
-    def turn(self, history: list[Message], answer: Message, tools: Tools) -> tuple[list[int], list[int]]:
-        """The tokens of an answer's prompt, and of its span."""
-        prompt, prompt_ids = self.prompt(history, tools)
-        if self.template:
-            span = self.template.span(history, answer, tools, prompt)
-            return prompt_ids, self.tokenizer.encode_after(prompt, prompt_ids, span)
-        if answer.keys() & {"tool_calls", "reasoning_content"}:
-            raise BadRow("chat_template none cannot show tool calls or reasoning", "use chatml")
-        return prompt_ids, self._terminated(self.tokenizer.encode_after(prompt, prompt_ids, answer["content"]))
+    @cached_property
+    def _controls(self) -> Controls:
+        library, template = self.tokenizer.library, self.template
+        stop_ids = {*self._model_stops, library.eos_token_id, *(template.stop_ids if template else ())}
+        stops = [self.tokenizer.markers[token] for token in stop_ids & self.tokenizer.markers.keys()]
+        markers = template.control_tokens if template else []
+        return Controls(stops or [library.eos_token], markers, sanitizes_control_tokens(library) or not template)
 
-    def _start_of(self, index: int, history: list[Message], tools: Tools) -> int:
-        """How many tokens of the history's prompt come before the content of message `index`."""
-        if index == len(history):
-            return len(self.prompt(history, tools)[1])
-        changed = [*history[:index], history[index] | {"content": "\u2400"}, *history[index + 1 :]]
-        return _shared(self.prompt(history, tools)[1], self.prompt(changed, tools)[1])
+    def dialogue(self, conversation: Conversation) -> Dialogue:
+        variables, template = conversation.variables or {}, self.template
+        if self.config.data.rules_version > 1:
+            conversation = self._controls.cleaned(conversation)
+        if "documents" in variables and not (template and template.shows_documents):
+            raise refusal("documents", "the chat template cannot show them. Put their text in the prompt")
+        template = template.with_variables(variables) if template else None
+        return Dialogue(conversation, self.tokenizer, template, self.config.data)
 
-    def _conversation(self, conversation: Conversation) -> list[Sequence]:
-        """One sequence, or one for each answer after which the template rewrites what came before."""
-        messages, tools, context_only = conversation
-        train_on = self.config.data.train_on
-        everything = train_on == "all"
-        if not conversation.answers(with_context=True):
-            raise BadRow("no answer", "the conversation has no assistant message after a prompt")
-        answers = conversation.answers(with_context=everything)
+    def plain_text(self, ids: list[int]) -> str:
+        """A model's answer, as it can go back into a chat."""
+        return self._controls.removed(self.tokenizer.decode(ids))
 
-        pieces: list[tuple[list[int], list[bool]]] = []
-        previous = -1
-        for index in answers[-1:] if train_on == "last_response" else answers:
-            answer, is_trained = messages[index], index not in context_only
-            if is_trained and not (answer["content"].strip() or "tool_calls" in answer):
-                raise BadRow("empty response", f"message {index + 1} has no content")
-            prompt_ids, span_ids = self.turn(messages[:index], answer, tools)
-            if pieces and prompt_ids[: len(pieces[-1][0])] == pieces[-1][0]:
-                trained = pieces.pop()[1]
-            elif pieces and everything:  # what an earlier sequence covered is only context here
-                trained = [False] * self._start_of(previous + 1, messages[:index], tools)
-            else:
-                trained = []
-            trained += [everything] * (len(prompt_ids) - len(trained)) + [is_trained] * len(span_ids)
-            pieces.append((prompt_ids + span_ids, trained))
-            previous = index
-        if everything and previous + 1 < len(messages):
-            ids = self.prompt(messages, tools)[1]
-            continues = ids[: len(pieces[-1][0])] == pieces[-1][0]
-            trained = pieces.pop()[1] if continues else [False] * self._start_of(previous + 1, messages, tools)
-            pieces.append((ids, trained + [True] * (len(ids) - len(trained))))
-        return [_sequence(ids, trained) for ids, trained in pieces]
+    def prompt(self, conversation: Conversation) -> tuple[str, list[int]]:
+        """What the model gets before it answers these messages: the text and its tokens."""
+        dialogue = self.dialogue(conversation)
+        return dialogue.prompt(dialogue.messages)
 
-    def _truncate(self, sequences: list[Sequence]) -> Encoded:
+    def _truncate(self, sequences: list[Sequence], unread: int) -> Encoded:
         cutoff, side = self.config.data.cutoff_len, self.config.data.truncation
         sequences = [sequence for sequence in sequences if sequence.trained.any()]
         if not sequences:
@@ -191,7 +203,7 @@ class Encoder:
         if longest <= cutoff:
             return Encoded(tuple(sequences))
         if side == "drop":
-            raise Unusable("longer than cutoff_len", f"{longest} tokens")
+            raise Unusable("longer than cutoff_len", f"{longest + unread} tokens")
         kept = []
         for sequence in sequences:
             keep = np.arange(len(sequence.ids))[slice(cutoff) if side == "right" else slice(-cutoff, None)]
@@ -201,7 +213,7 @@ class Encoder:
             if short.trained.any():
                 kept.append(short)
         if not kept:
-            raise Unusable("the prompt fills cutoff_len", f"{longest} tokens with the answer")
+            raise Unusable("the prompt fills cutoff_len", f"{longest + unread} tokens with the answer")
         return Encoded(
             tuple(kept),
             cut=sum(len(s.ids) for s in sequences) - sum(len(s.ids) for s in kept),

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from ltune.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, BadRow, Row, too_large
-from ltune.data.text_files import CHUNK, open_text, read_lines
+from ltune.data.text_files import CHUNK, TextFile, read_lines, undecoded
 from ltune.errors import UserError
 
 
@@ -105,7 +105,7 @@ def _read_values(path: Path, file: TextIO) -> Iterator[Row]:
             more = file.read(CHUNK)
             text, at, ended = text[at:] + more, 0, not more
             continue
-        yield _row(line, text[at:end] if end - at <= MAX_ROW_CHARACTERS else too_large())
+        yield _row(line, too_large() if end - at > MAX_ROW_CHARACTERS else undecoded(text[at:end]) or text[at:end])
         line, at = line + text.count("\n", at, end), end
 
 
@@ -117,11 +117,11 @@ def _has_a_row_per_line(start: str) -> bool:
     return first.strip() != "{" and not (first.startswith("{") and second.startswith('"'))
 
 
-def read_json(path: Path) -> Iterator[Row]:
-    with open_text(path) as file:
+def read_json(source: TextFile) -> Iterator[Row]:
+    with source.open() as file:
         by_line = _has_a_row_per_line(file.read(CHUNK))
-    with open_text(path) as file:
+    with source.open() as file:
         if by_line:
             yield from (_row(number, line) for number, line in read_lines(file))
         else:
-            yield from _read_values(path, file)
+            yield from _read_values(source.path, file)

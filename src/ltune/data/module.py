@@ -160,7 +160,9 @@ class DataModule(LightningDataModule):
     @cached_property
     def first_example(self) -> Example:
         """Of a stream. Reading it checks the first block."""
-        return next(self.stream.steps(Position(), 1)).examples[0]
+        step = next(self.stream.steps(Position(), 1))
+        require(not step.fault, step.fault)
+        return step.examples[0]
 
     def epochs(self, accumulate_grad_batches: int = 1) -> Epochs:
         data = self.config.data

@@ -1,18 +1,21 @@
 """One source, opened: its tables, their shapes, and the rows that `fraction` and `max_examples` select."""
 
 import math
+import os
 from collections.abc import Iterator
 from fractions import Fraction
 from functools import cached_property
 from itertools import islice
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from ltune.config import Config, Source
-from ltune.data.formats import SAMPLE_ROWS, Shape, detect_shape, known_columns
+from ltune.data.detect import SAMPLE_ROWS, detect_shape, known_columns
+from ltune.data.formats import Shape
 from ltune.data.rows import BadRow, Row, Tally
-from ltune.data.sources import Table, open_tables
+from ltune.data.sources import FileTable, Table, open_tables
 from ltune.errors import UserError, require
 
 
@@ -26,10 +29,17 @@ class Selected(NamedTuple):
 class Reader:
     def __init__(self, config: Config, source: Source, part: str) -> None:
         self.source, self._config = source, config
-        self.tables = open_tables(
-            source, part, known_columns(source.columns), config.data.streaming, config.model.cache_dir
-        )
+        self.tables = open_tables(source, part, known_columns(source.columns, config.data.rules_version), config)
         self._shapes: dict[int, Shape] = {}
+
+    @property
+    def files(self) -> list[str]:
+        """Those that a folder or a glob came to, by their names within it."""
+        names = [table.name for table in self.tables if isinstance(table, FileTable)]
+        if not names or Path(self.source.path).expanduser().is_file():
+            return []
+        root = os.path.commonpath([Path(name).parent for name in names])
+        return [os.path.relpath(name, root or ".") for name in names]
 
     def shape(self, table: int) -> Shape:
         if table not in self._shapes:
@@ -40,12 +50,25 @@ class Reader:
         sample = list(islice(table.rows(), SAMPLE_ROWS))
         sound = [row.value for row in sample if isinstance(row.value, dict)]
         if sound:
-            return detect_shape(table.name, sound, self.source.columns, self._config.objective)
+            return detect_shape(table.name, sound, self.source.columns, self._config)
         tally = Tally()
         for row in sample:
             assert isinstance(row.value, BadRow)
             tally.drop(table.name, row.line, row.value)
         raise UserError("\n  ".join([f"{table.name} has no rows that can be read.", *tally.errors]))
+
+    def check(self) -> Tally:
+        """The bad rows that show without a tokenizer."""
+        tally = Tally()
+        for table, _, (line, value) in self.select():
+            tally.read += 1
+            try:
+                if isinstance(value, BadRow):
+                    raise value
+                self.shape(table).read(value, None)
+            except BadRow as fault:
+                tally.drop(self.tables[table].name, line, fault)
+        return tally
 
     @cached_property
     def size(self) -> int | None:

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -52,6 +53,10 @@ def listing(counts: dict[str, int]) -> str:
     return ", ".join(f"{reason}: {count:,}" for reason, count in counts.items())
 
 
+def unread_key(key: str, place: str) -> str:
+    return f"{place} has the key {key}, which is not trained on. If that is right, data.ignore_keys silences this."
+
+
 @dataclass
 class Tally:
     """Accounts for every row: what is read is kept, or dropped for a reason."""
@@ -62,6 +67,12 @@ class Tally:
     """`file:line: reason` for the first unusable rows."""
     errors: list[str] = field(default_factory=list)
     """The same for the first bad rows."""
+    passed_over: dict[str, str] = field(default_factory=dict)
+    """The first keys that nothing read, each with a row that has it."""
+
+    def pass_over(self, source: str, line: int, keys: Iterable[str]) -> None:
+        for key in sorted(keys)[: SHOWN_ROWS - len(self.passed_over)]:
+            self.passed_over.setdefault(key, f"{source}:{line}")
 
     @property
     def shown(self) -> list[str]:

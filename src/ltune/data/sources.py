@@ -1,6 +1,5 @@
 """From a `Source` to tables of rows: files, folders, globs, `save_to_disk` folders and the Hub."""
 
-import glob
 import logging
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -11,18 +10,18 @@ from typing import Any, Protocol
 import xxhash
 from huggingface_hub import try_to_load_from_cache
 
-from ltune.config import Source
+from ltune.config import Config, Source
 from ltune.data.csv_files import read_csv
+from ltune.data.excel_files import read_excel
+from ltune.data.folders import CSV, JSON, SUFFIXES, find_files, suffix_of
 from ltune.data.json_files import read_json
 from ltune.data.rows import Row
-from ltune.data.text_files import CHUNK, read_text
-from ltune.errors import UserError, did_you_mean, first_line, require
+from ltune.data.text_files import CHUNK, TextFile, read_text
+from ltune.errors import UserError, first_line, require
 from ltune.hub import HTTPError, explain
 
 log = logging.getLogger(__name__)
 
-_JSON, _CSV = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv")
-SUFFIXES = (*_JSON, *_CSV, ".parquet", ".txt")
 _DEFAULT_SPLITS = {"train": ("train",), "val": ("validation", "val", "dev", "test")}
 
 
@@ -40,10 +39,6 @@ class Table(Protocol):
     @property
     def fingerprint(self) -> str:
         """Changes when the content does."""
-
-
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def _hash_files(paths: Iterable[Path]) -> str:
@@ -73,16 +68,19 @@ def _arrow_rows(values: Iterable[dict[str, Any]]) -> Iterator[Row]:
 
 
 class FileTable:
-    def __init__(self, path: Path, known_columns: Collection[str]) -> None:
+    def __init__(self, path: Path, source: Source, known_columns: Collection[str], rules: int) -> None:
         self.path, self.name, self._known_columns = path, str(path), known_columns
+        self._text, self._sheet = TextFile(path, source.encoding, rules), source.sheet
 
     def rows(self) -> Iterator[Row]:
-        suffix = _suffix(self.path)
-        if suffix in _JSON:
-            return read_json(self.path)
-        if suffix in _CSV:
-            return read_csv(self.path, self._known_columns)
-        return self._parquet_rows() if suffix == ".parquet" else read_text(self.path)
+        suffix = suffix_of(self.path)
+        if suffix in JSON:
+            return read_json(self._text)
+        if suffix in CSV:
+            return read_csv(self._text, self._known_columns)
+        if suffix == ".xlsx":
+            return read_excel(self.path, self._sheet, self._known_columns)
+        return self._parquet_rows() if suffix == ".parquet" else read_text(self._text)
 
     def _parquet_rows(self) -> Iterator[Row]:
         import pyarrow
@@ -100,7 +98,7 @@ class FileTable:
 
     @cached_property
     def fingerprint(self) -> str:
-        return _suffix(self.path) + _hash_files([self.path])
+        return suffix_of(self.path) + _hash_files([self.path])
 
 
 class DatasetTable:
@@ -183,40 +181,23 @@ def _open_hub(source: Source, part: str, streaming: bool, cache_dir: str | None)
     return _choose_split(source, splits, part)
 
 
-def _find_files(source: Source, part: str) -> list[Path]:
-    path = Path(source.path).expanduser()
-    formats = f"ltune reads {', '.join(SUFFIXES)}, and gzipped text"
-    if path.is_file():
-        require(_suffix(path) in SUFFIXES, f"data.{part}: {path} has an unknown format. {formats}.")
-        return [path]
-    if path.is_dir() or glob.has_magic(source.path):
-        pattern = str(Path(glob.escape(str(path)), "**", "*") if path.is_dir() else path)
-        found = sorted(p for p in map(Path, glob.glob(pattern, recursive=True)) if p.is_file())  # noqa: PTH207
-        files = [file for file in found if _suffix(file) in SUFFIXES]
-        require(files, f"data.{part}: {source.path} holds no data files. {formats}.")
-        if others := [file.name for file in found if _suffix(file) not in SUFFIXES]:
-            log.warning(f"{source.path}: {len(others)} files are not data and are left out, such as {others[0]}.")
-        return files
-    neighbours = map(str, path.parent.iterdir()) if path.parent.is_dir() else ()
-    raise UserError(f"data.{part}: there is no file {path}.{did_you_mean(str(path), neighbours)}")
-
-
 def is_hub_id(name: str) -> bool:
     path = Path(name)
-    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and _suffix(path) not in SUFFIXES and not path.exists()
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and suffix_of(path) not in SUFFIXES and not path.exists()
 
 
-def open_tables(
-    source: Source, part: str, known_columns: Collection[str], streaming: bool, cache_dir: str | None
-) -> list[Table]:
+def open_tables(source: Source, part: str, known_columns: Collection[str], config: Config) -> list[Table]:
     """The tables of a source of `data.<part>`: one for each file, or one dataset split."""
-    if is_hub_id(source.path):
-        return [_open_hub(source, part, streaming, cache_dir)]
-    folder = Path(source.path)
+    folder, rules, on_hub = Path(source.path), config.data.rules_version, is_hub_id(source.path)
     saved = (folder / "dataset_dict.json").is_file() or (
         (folder / "state.json").is_file() and any(folder.glob("*.arrow"))
     )
-    files = [] if saved else _find_files(source, part)
-    for name in ("subset", "revision") if saved else ("subset", "revision", "split"):
-        require(not getattr(source, name), f"data.{part}: {source.path} is local and has no {name}. Remove it.")
-    return [_open_saved(source, part)] if saved else [FileTable(file, known_columns) for file in files]
+    files = [] if saved or on_hub else find_files(source, part, rules)
+    suffixes = set(map(suffix_of, files))
+    fitting = {"subset": on_hub, "revision": on_hub, "sheet": ".xlsx" in suffixes}
+    for name, fits in (fitting | {"encoding": bool(suffixes - {".xlsx", ".parquet"})}).items():
+        what = "is local and has" if name in ("subset", "revision") else "has"
+        require(fits or not getattr(source, name), f"data.{part}: {source.path} {what} no {name}. Remove it.")
+    if on_hub:
+        return [_open_hub(source, part, config.data.streaming, config.model.cache_dir)]
+    return [_open_saved(source, part)] if saved else [FileTable(file, source, known_columns, rules) for file in files]

@@ -14,12 +14,13 @@ from itertools import chain, count, islice, takewhile
 import numpy as np
 import xxhash
 
+from ltune.config import Source
 from ltune.data.cache import encode_rows
 from ltune.data.encode import Encoder
 from ltune.data.packing import Examples, Packed
 from ltune.data.reader import Reader, Selected
-from ltune.data.rows import BadRow, Tally, listing
-from ltune.errors import require
+from ltune.data.rows import BadRow, Tally, listing, unread_key
+from ltune.errors import UserError, require
 from ltune.types import Example, Position, Step, count_tokens
 
 log = logging.getLogger(__name__)
@@ -43,6 +44,11 @@ def _expected_rows(reader: Reader) -> float | None:
     return min(sampled, source.fraction * reader.size) * max(source.fraction, 1) or 1
 
 
+def _options(source: Source) -> dict[str, object]:
+    """Checkpoints hold a digest of these, so a newer key is there only if it is set."""
+    return {k: v for k, v in asdict(source).items() if v is not None or k not in ("encoding", "sheet")} | {"path": None}
+
+
 class Stream:
     def __init__(self, readers: list[Reader], encoder: Encoder) -> None:
         self.readers, self.encoder = readers, encoder
@@ -54,10 +60,7 @@ class Stream:
     @property
     def fingerprint(self) -> str:
         data = self.encoder.config.data
-        sources = [
-            [asdict(reader.source) | {"path": None}, [table.fingerprint for table in reader.tables]]
-            for reader in self.readers
-        ]
+        sources = [[_options(reader.source), [table.fingerprint for table in reader.tables]] for reader in self.readers]
         key = [sources, self.encoder.fingerprint, data.shuffle_buffer, data.max_train_examples]
         return xxhash.xxh3_128_hexdigest(json.dumps(key).encode())
 
@@ -76,14 +79,17 @@ class Stream:
         config, data = self.encoder.config, self.encoder.config.data
         is_new = number > self._last_counted_block
         tally = self.tally if is_new else Tally()
-        examples = []
+        examples, known = [], set(self.tally.passed_over)
         for reader, selected, encoded in encode_rows(self.encoder, rows):
             tally.read += 1
             if isinstance(encoded, BadRow):
                 tally.drop(reader.tables[selected.table].name, selected.row.line, encoded)
             else:
                 examples.append(encoded.example)
+                tally.pass_over(reader.tables[selected.table].name, selected.row.line, encoded.passed_over)
                 self._truncated += is_new and encoded.cut > 0
+        for key in self.tally.passed_over.keys() - known:
+            log.warning(unread_key(key, self.tally.passed_over[key]))
         if data.on_error == "fail":
             tally.raise_errors()
         if self._lost > 2 * self._reported:  # ever more rarely, as a stream may be long
@@ -125,7 +131,18 @@ class Stream:
                 yield number, offset, block[offset]
 
     def steps(self, start: Position, step_size: int) -> Iterator[Step]:
-        """From `start` to the end of the stream. Every rank sees the same steps, so all end together."""
+        """From `start` to the end of the stream. Every rank sees the same steps, so all end together.
+
+        If it breaks, the last step has no examples and says why, so that the run can save before it ends.
+        """
+        try:
+            for step in self._steps(start, step_size):
+                yield step
+                start = step.end
+        except UserError as error:
+            yield Step((), start, start, fault=str(error))
+
+    def _steps(self, start: Position, step_size: int) -> Iterator[Step]:
         examples = self._examples(start)
         waiting = list(islice(examples, 1))
         require(waiting, f"data.train: the stream has no usable rows. Dropped: {listing(self.tally.dropped)}.")

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from itertools import islice, pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ltune.config.length import count_steps
-from ltune.data.corpus import Corpus
+from ltune.data.corpus import HELD_OUT, Corpus
+from ltune.data.folders import some_of
 from ltune.data.module import DataModule
-from ltune.data.rows import counted, listing
+from ltune.data.rows import counted, listing, unread_key
 from ltune.types import Sequence, shared_length
 
 MAX_LABELS = 256
@@ -29,6 +31,14 @@ class SourceSummary:
     tokens: int
     places: list[str]
     """The first rows that were dropped for a fault of their own."""
+    files: list[str]
+    """What a folder or a glob came to."""
+    passed_over: dict[str, str]
+    """Keys that nothing read, each with a row that has it."""
+
+    @property
+    def held_out(self) -> int:
+        return self.dropped.get(HELD_OUT, 0)
 
 
 @dataclass(frozen=True)
@@ -54,19 +64,25 @@ class Summary:
     val_examples: int
     val_dropped: dict[str, int]
     val_in_train: int
-    """Validation examples whose prompt, or text, is also trained on."""
+    """Validation examples whose prompt, or text, is also trained on, here or by the run that this one starts from."""
+    has_parent: bool
     labels: dict[str, int]
     """If the answers are a small set of short ones: each as it is trained, with its count, the commonest first."""
 
     def lines(self) -> list[str]:
-        """The five lines that `fit` prints."""
-        dropped = f" ({listing(self.dropped)})" if self.dropped else ""
+        """What `fit` prints."""
+        held_out, lost = self.dropped.get(HELD_OUT, 0), really_dropped(self.dropped)
+        rows = (
+            f"{self.kept:,} kept" + f" + {held_out:,} held out" * bool(held_out) + f" + {sum(lost.values()):,} dropped"
+        )
+        files = [name for source in self.sources for name in source.files]
         packed = f", in {self.packed_rows:,} packed rows" if self.packed_rows else ""
         shapes = "; ".join(dict.fromkeys(source.shape for source in self.sources))
         val = counted(self.val_examples, "example") if self.val_examples else "none"
         return [
             f"Shape       {shapes}; template: {self.template}",
-            f"Rows        {self.read:,} read = {self.kept:,} kept + {self.read - self.kept:,} dropped{dropped}",
+            *[f"Files       {some_of(files)}"] * bool(files),
+            f"Rows        {self.read:,} read = {rows}" + f" ({listing(lost)})" * bool(lost),
             f"Tokens      {self.tokens:,}, of which {self.trained_tokens:,} trained{packed}; "
             f"longest {self.longest:,}; {self.truncated:,} rows truncated",
             f"Validation  {val}" + (f"; dropped: {listing(self.val_dropped)}" if self.val_dropped else ""),
@@ -77,6 +93,7 @@ class Summary:
     def warnings(self, max_steps: int, max_epochs: int | None) -> list[str]:
         """The limits are the Trainer's."""
         found = [f"Dropped {place}" for source in self.sources for place in source.places]
+        found += [unread_key(*entry) for source in self.sources for entry in source.passed_over.items()]
         cut = self.cut_trained_tokens / (self.cut_trained_tokens + self.trained_tokens)
         if cut > 0.05 or self.truncated_answers > 0.1 * self.kept:
             found.append(
@@ -87,8 +104,8 @@ class Summary:
             )
         if self.val_in_train:
             found.append(
-                f"{self.val_in_train:,} of {self.val_examples:,} validation examples are also in the training set, "
-                "which flatters the score."
+                f"{self.val_in_train:,} of {self.val_examples:,} validation examples are also in the training set"
+                f"{', or in that of the run that model.adapter is from' * self.has_parent}, which flatters the score."
             )
         if variants := _variants(self.labels):
             found.append(
@@ -103,6 +120,10 @@ class Summary:
                 "or lower data.global_batch_size."
             )
         return found
+
+
+def really_dropped(dropped: dict[str, int]) -> dict[str, int]:
+    return {reason: count for reason, count in dropped.items() if reason != HELD_OUT}
 
 
 def spans(sequence: Sequence) -> list[tuple[bool, list[int]]]:
@@ -126,12 +147,15 @@ def _sources(corpus: Corpus) -> list[SourceSummary]:
                 dropped=dict(dropped),
                 tokens=int(tokens[mine].sum()),
                 places=store.tally.shown,
+                files=reader.files,
+                passed_over=store.tally.passed_over,
             )
         )
     return summaries
 
 
-def summarize(data: DataModule, accumulate_grad_batches: int = 1) -> Summary:
+def summarize(data: DataModule, accumulate_grad_batches: int, inherited: NDArray[np.uint64]) -> Summary:
+    """`inherited` are the prompts that the adapter to start from has been trained on."""
     train, val, epochs = data.train_set, data.val_set, data.epochs(accumulate_grad_batches)
     sources = _sources(train)
     shared = total = 0
@@ -158,7 +182,8 @@ def summarize(data: DataModule, accumulate_grad_batches: int = 1) -> Summary:
         prefix_sharing_saves=shared / total,
         val_examples=len(val) if val else 0,
         val_dropped=dict(sum(val_dropped, Counter[str]())),
-        val_in_train=val.prompts_also_in(train) if val else 0,
+        val_in_train=val.count_among(np.concatenate([train.prompts, inherited])) if val else 0,
+        has_parent=bool(len(inherited)),
         labels=_labels(data),
     )
 

@@ -3,9 +3,13 @@
 Nothing here knows a model family. A template's habits are found by rendering conversations of marker words.
 """
 
+import copy
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from datetime import datetime
+from functools import cached_property
+from inspect import signature
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -83,6 +87,35 @@ class ChatTemplate:
         """The special tokens that the template writes."""
         chat = self.render([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])
         return [token for token, text in self._tokenizer.markers.items() if text in self._source or text in chat]
+
+    @property
+    def control_tokens(self) -> list[str]:
+        """The special tokens that frame a turn. Reasoning tags are left out: answers hold them on purpose."""
+        chat = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
+        text = self.render(chat[1:])
+        with suppress(BadRow):
+            text += self.render(chat)
+        special = {entry.content for entry in self._tokenizer.library.added_tokens_decoder.values() if entry.special}
+        return [marker for marker in set(self._markers(text)) & special if "think" not in marker.lower()]
+
+    @cached_property
+    def shows_documents(self) -> bool:
+        with suppress(BadRow):
+            probe = self.with_variables({"documents": [{"title": "A title", "text": _MARK}]})
+            return _MARK in probe.render([{"role": "user", "content": "a"}], prompt=True)
+        return False
+
+    def with_variables(self, variables: dict[str, Any]) -> "ChatTemplate":
+        """As one row needs it."""
+        if not variables:
+            return self
+        if taken := variables.keys() & set(signature(self._tokenizer.library.apply_chat_template).parameters) - {
+            "documents"
+        }:
+            raise BadRow("invalid chat_template_kwargs", f"{min(taken)} is not a variable of the template")
+        template = copy.copy(self)
+        template._variables, template._checked = self._variables | variables, set()
+        return template
 
     def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False, tokenize: bool = False) -> Any:
         library = self._tokenizer.library
@@ -184,10 +217,11 @@ class ChatTemplate:
         tools = _probe_tools() if tools else None
         prompt = self.render(probe[:-1], tools, prompt=True)
         text = prompt + self._align(probe[:-1], probe[-1], tools, prompt)[1]
+        found = set(re.findall(rf"{_MARK}(?:tools|\d+text|\d+call\d+end)", text))
         for mark, what in expected.items():
-            if mark not in text:
+            if mark not in found:
                 raise BadRow(f"the template drops {what}", _OTHER_TEMPLATE)
-        if len(self._checked) < 10_000:
+        if len(self._checked) < 10_000 and len(messages) < 100:
             self._checked.add(key)
 
     def _markers(self, text: str) -> list[str]:

@@ -2,8 +2,10 @@
 
 import logging
 import os
+import re
 from functools import cached_property
 from importlib.resources import files
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,9 @@ log = logging.getLogger(__name__)
 
 LLAMA2VEC_TOKENS = [f"<s{number}>" for number in range(1, 17)]
 _BUILT_IN_TEMPLATES = {"plain": [], "chatml": ["<|im_start|>", "<|im_end|>"]}
+
+_PART, _CONTEXT = 2**17, 2**10
+_WORD_END = re.compile(r"(?<=\w) (?=\w)")
 
 # Texts are tokenized one at a time, so the library's threads would only stand in the way of forking workers.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -81,6 +86,8 @@ class Tokenizer:
         choice = options.chat_template or (None if own else "plain")
         if choice:
             library.chat_template = _template_source(choice)
+        if choice in _BUILT_IN_TEMPLATES and self.opening and config.data.rules_version > 1:
+            library.chat_template = "{{- bos_token }}" + library.chat_template  # as the base was pretrained
         self.has_own_template = library.chat_template == own
         self.template_name = "the tokenizer's" if not choice else "custom" if "{" in choice else choice
 
@@ -97,7 +104,30 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The text's own tokens, with nothing added."""
+        ids: list[int] = []
+        start = lead = 0
+        # The library needs 150 bytes for each character, so a long text is taken in parts, each after its context.
+        while len(text) - start > 2 * _PART and (stop := self._seam(text, start + _PART)):
+            ids += self._encode(text[lead:stop])[len(self._encode(text[lead:start])) :]
+            start, lead = stop, stop - _CONTEXT
+        tail = self._encode(text[lead:])
+        return ids + tail[len(self._encode(text[lead:start])) :] if start else tail
+
+    def _encode(self, text: str) -> list[int]:
         return self.library(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def _seam(self, text: str, after: int) -> int | None:
+        """A place that no token reaches across: before a space, or in a script without them, any."""
+        spaces = (match.start() for match in _WORD_END.finditer(text, after, after + _PART))
+        for place in (*islice(spaces, 8), *range(after, after + 32)):
+            before = self._encode(text[place - _CONTEXT : place])
+            if self._encode(text[place - _CONTEXT : place + _CONTEXT])[: len(before)] == before:
+                return place
+        return None
+
+    def terminated(self, ids: list[int]) -> list[int]:
+        eos = self.library.eos_token_id
+        return ids if ids[-1:] == [eos] else [*ids, eos]
 
     def decode(self, ids: Any) -> str:
         return self.library.decode(ids, clean_up_tokenization_spaces=False)

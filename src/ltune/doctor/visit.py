@@ -1,5 +1,6 @@
 """One `ltune doctor`: the machine, then each check, then the benchmark."""
 
+import gc
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -41,6 +42,7 @@ def _site(scratch: Path, config: Config | None, trainer: dict[str, Any]) -> Site
 def _on_one_thread(check: Check) -> str:
     """On small models, more threads only wait for each other, and for long when the cores are shared."""
     torch.set_num_threads(1)
+    gc.freeze()  # each run collects garbage, and would search all the libraries' objects
     return check()
 
 

@@ -3,6 +3,7 @@
 A kernel can crash or hang, and after some CUDA errors every later call fails. A new process hides none of the rest.
 """
 
+import gc
 import os
 import signal
 import sys
@@ -31,6 +32,7 @@ class Lost(Wrong):
 
 
 def _begin(log: Path) -> None:
+    gc.set_threshold(50_000)  # a third of the time of importing would go to collections
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the command ends this process
     for name in [name for name in os.environ if name.startswith(_LAUNCHERS)]:
         del os.environ[name]  # a check is no rank of the job that it runs in

@@ -23,6 +23,7 @@ from ltune.types import Vocabulary
 
 log = logging.getLogger(__name__)
 
+_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 _PEFT_NAMES = {"r": "r", "alpha": "lora_alpha", "bias": "bias", "use_rslora": "use_rslora", "use_dora": "use_dora"}
 
 
@@ -121,7 +122,7 @@ def _new_adapter(model: PreTrainedModel, options: ModelConfig, token_ids: list[i
         raise UserError(f"model.lora: {first_line(error)}") from None
 
 
-def _adapter_folder(options: ModelConfig) -> str:
+def adapter_folder(options: ModelConfig) -> str:
     """Given a Hub id, PEFT would ask the Hub again about files that are in the cache, with no retry."""
     assert options.adapter
     name, revision = options.adapter.name_or_path, options.adapter.revision
@@ -134,21 +135,21 @@ def _adapter_folder(options: ModelConfig) -> str:
 
 def adapter_keys(options: ModelConfig) -> list[str]:
     with fetching("model.adapter.name_or_path", options.adapter.name_or_path if options.adapter else ""):
-        return list(peft.load_peft_weights(_adapter_folder(options), "cpu"))
+        return list(peft.load_peft_weights(adapter_folder(options), "cpu"))
 
 
 def _adapter_config(options: ModelConfig) -> Any:
     assert options.adapter
     name = options.adapter.name_or_path
     with fetching("model.adapter.name_or_path", name):
-        config = peft.PeftConfig.from_pretrained(_adapter_folder(options))
+        config = peft.PeftConfig.from_pretrained(adapter_folder(options))
     require(isinstance(config, peft.LoraConfig), f"model.adapter: {name} is not a LoRA adapter.")
     return config
 
 
 def load_adapter(model: PreTrainedModel, options: ModelConfig, config: Any = None) -> peft.PeftModel:
     assert options.adapter
-    name, folder = options.adapter.name_or_path, _adapter_folder(options)
+    name, folder = options.adapter.name_or_path, adapter_folder(options)
     with fetching("model.adapter.name_or_path", name), warnings.catch_warnings():
         warnings.filterwarnings("error", "Found missing adapter keys")
         try:
@@ -179,6 +180,11 @@ def _continued_adapter(model: PreTrainedModel, options: ModelConfig, token_ids: 
             f"model.lora.{ours} is {asked}, but model.adapter has {actual}. Remove the key, "
             "or set model.adapter.merge to true.",
         )
+    require(
+        not (options.quantization and str(config.init_lora_weights).startswith(_CHANGE_THE_BASE)),
+        f"model.adapter was initialized by {config.init_lora_weights}, which changes the base's weights, and so cannot "
+        "go on training over quantized ones. Set model.adapter.merge to true.",
+    )
     rows = config.trainable_token_indices or []
     trained = {token for ids in (rows.values() if isinstance(rows, dict) else [rows]) for token in ids}
     require(
@@ -188,6 +194,7 @@ def _continued_adapter(model: PreTrainedModel, options: ModelConfig, token_ids: 
     )
     config.lora_dropout, config.inference_mode, config.base_model_name_or_path = options.lora.dropout, False, None
     if model.device.type == "meta":
+        config.init_lora_weights = True
         return peft.get_peft_model(model, config)
     return load_adapter(model, options, config)
 

@@ -14,6 +14,7 @@ from ltune.errors import require
 from ltune.hub import fetching, find_file, hub_options, load_architecture
 from ltune.model import prequantized
 from ltune.model.adapter import adapter_keys, load_adapter
+from ltune.model.generation import saveable
 from ltune.model.heap import returning_large_blocks
 from ltune.model.quantized import QUANTIZED, adopt_layers, cast_the_rest, product_dtype
 from ltune.model.quantizer import library_config
@@ -137,6 +138,8 @@ def _pretrained(options: ModelConfig, vocabulary: Vocabulary, **arguments: Any) 
         "which would stay random. Check that it is a causal language model, and that model.config_name_or_path "
         "matches it.",
     )
+    if model.can_generate():
+        model.generation_config = saveable(model.generation_config)
     if prequantized.stored_quantization(load_architecture(options)):
         cast_the_rest(model, arguments["dtype"])
     return model

@@ -73,6 +73,7 @@ class Module(LightningModule):
 
     def setup(self, stage: str) -> None:
         if hasattr(self, "network"):
+            self.network.set_checkpointing(self.plan.checkpointing)
             return
         config, strategy, data = self.config, self.trainer.strategy, self.trainer.datamodule  # type: ignore[attr-defined]
         require(hasattr(data, "vocabulary"), "An ltune Module needs an ltune DataModule: pass it as `datamodule`.")
@@ -100,6 +101,10 @@ class Module(LightningModule):
         self.scores = Scores(self.network.objective.weights)
         self.val_scores = Scores(self.network.objective.weights)
 
+    def teardown(self, stage: str) -> None:
+        if hasattr(self, "network"):
+            self.network.set_checkpointing(False)  # it would keep `generate` from using its cache
+
     def _tokens_for_each_rank(self, data: Any) -> float:
         trainer = self.trainer
         if trainer.state.fn != "fit":
@@ -110,6 +115,7 @@ class Module(LightningModule):
         self.plan = plan
         self.network.use(plan.levers)
         self.network.set_checkpointing(plan.checkpointing)
+        self.network.rest()
 
     def to(self, *args: Any, **kwargs: Any) -> "Module":
         """Lightning's `-true` precisions would cast adapters and rotary frequencies, which must stay float32."""
@@ -153,6 +159,7 @@ class Module(LightningModule):
     # One update
 
     def training_step(self, step: Step) -> dict[str, Any]:
+        require(not step.fault, step.fault)
         with without_lightning_casts(self.device):
             while not self._try_accumulate(step):
                 self.network.zero_grad()
@@ -204,10 +211,10 @@ class Module(LightningModule):
                     # Holding back a whole model's gradients would undo the sharding; an adapter's are small.
                     network.set_requires_gradient_sync(number == len(micro_batches) or not self.config.model.lora)
                 try:
-                    sums = network(batch)
-                    self.manual_backward(
-                        torch.stack([sums[name] * (factor * is_real) for name, factor in factors.items()]).sum()
-                    )
+                    with network.working():
+                        sums = network(batch)
+                        terms = [sums[name] * (factor * is_real) for name, factor in factors.items()]
+                        self.manual_backward(torch.stack(terms).sum())
                 except (RuntimeError, MemoryError) as error:
                     self._shrink_plan(error, batch)
                     return False

@@ -35,6 +35,12 @@ SINGLE_ROWS = "single_rows"
 """Among the levers, the opposite of one: the model cannot even be trusted with a padded batch."""
 
 
+def _forget_last_pass(rotary: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    """Dynamic NTK scaling keeps the frequencies of the longest row so far, until a short one resets them."""
+    arguments = inspect.signature(rotary.forward).bind(*args, **kwargs).arguments
+    rotary.forward(**arguments | {"position_ids": torch.zeros_like(arguments["position_ids"][..., :1])})
+
+
 class Network(nn.Module):
     """The loss is computed inside `forward`, since under FSDP the head's weights exist only there."""
 
@@ -43,6 +49,14 @@ class Network(nn.Module):
         self.model, self.vocabulary, self.dtype = model, vocabulary, dtype
         self.objective: Objective = OBJECTIVES[config.objective]
         self.levers: Levers = frozenset()
+        self.longest_together: int | None = None
+        """A longer row would change the other rows of its batch."""
+        self._own_forwards = {module for module in model.modules() if "forward" in vars(module)}
+        self._patches: list[tuple[nn.Module, Any]] = []
+        self._is_resting = False
+        for module in model.modules():
+            if "dynamic" in str(getattr(module, "rope_type", "")):
+                module.register_forward_pre_hook(_forget_last_pass, with_kwargs=True)
         self._eager = config.model.attention == "eager"
         self._decoder_name = decoder_name(self.language_model)
         self._plain_attention = self._attending.config._attn_implementation
@@ -111,11 +125,38 @@ class Network(nn.Module):
             raise Declined("its output layer has an adapter")
         if "fused_lora" in levers and not has_fusable_layers(model):
             raise Declined("it has no plain LoRA layers")
+        self.rest(False)
         if ("flatten" in levers) != ("flatten" in self.levers):
             attending.set_attn_implementation(attention.NAME if "flatten" in levers else self._plain_attention)
         set_fused_lora(model, "fused_lora" in levers, compiled(gated) if "compile" in levers else gated)
         set_compiled_norms(model, "compile" in levers)
         self.levers = levers
+        self._patches = [
+            (m, m.forward) for m in model.modules() if "forward" in vars(m) and m not in self._own_forwards
+        ]
+
+    def rest(self, resting: bool = True) -> None:
+        """At rest, the model is a plain one for whoever calls it. This is cheap enough for every step."""
+        if resting == self._is_resting:
+            return
+        for module, forward in self._patches:
+            if resting:
+                del module.forward
+            else:
+                module.forward = forward
+        if "flatten" in self.levers:
+            self._attending.config._attn_implementation = self._plain_attention if resting else attention.NAME
+        self._is_resting = resting
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """The levers are in place for these passes, forward and backward."""
+        was_resting = self._is_resting
+        self.rest(False)
+        try:
+            yield
+        finally:
+            self.rest(was_resting)
 
     def set_checkpointing(self, enabled: bool) -> None:
         compat.set_checkpointing(self.language_model, enabled)
@@ -123,7 +164,7 @@ class Network(nn.Module):
     @contextmanager
     def inference(self) -> Iterator[PreTrainedModel]:
         """The model as `generate` needs it: ordinary attention, no dropout and no gradients."""
-        levers, training = self.levers, self.training
+        levers, training, was_resting = self.levers, self.training, self._is_resting
         self.use(levers & {"fused_lora"})
         self.eval()
         try:
@@ -132,16 +173,21 @@ class Network(nn.Module):
         finally:
             self.use(levers)
             self.train(training)
+            self.rest(was_resting)
 
     def split(self, examples: list[Example], budget: batches.Budget) -> list[list[Sequence]]:
         """The micro-batches in which each sequence gets what it would get alone."""
         budget = budget._replace(tokens=1) if SINGLE_ROWS in self.levers else budget
-        return batches.split(examples, budget, "flatten" in self.levers, "share_prefixes" in self.levers)
+        alone = []
+        if limit := self.longest_together:
+            alone = [[sequence] for example in examples for sequence in example if len(sequence.ids) > limit]
+            examples = [short for example in examples if (short := tuple(s for s in example if len(s.ids) <= limit))]
+        return alone + batches.split(examples, budget, "flatten" in self.levers, "share_prefixes" in self.levers)
 
     def forward(self, sequences: list[Sequence]) -> dict[str, Tensor]:
         """The objective's sums over one micro-batch."""
         device = self.device
-        with autocast(device, self.dtype):
+        with self.working(), autocast(device, self.dtype):
             if "flatten" in self.levers:
                 forest = plant([sequence.ids for sequence in sequences], "share_prefixes" in self.levers)
                 ids, positions = (to_device(row[None], device, torch.long) for row in (forest.ids, forest.positions))

@@ -88,5 +88,23 @@ def build_schedule(options: OptimizerConfig, steps: int) -> Callable[[int], floa
         raise UserError(f"optimizer.schedule_kwargs do not fit {options.schedule}: {first_line(error)}") from None
     assert isinstance(scheduler, LambdaLR)
     factor = scheduler.lr_lambdas[0]
-    # Some schedules divide by the length of their decay, which is 0 when warm-up fills the run.
-    return lambda done: factor(min(done, max(steps - 1, 0)))
+
+    def share(done: int) -> float:
+        if done < warmup and not options.starts_at_zero:
+            return (done + 1) / warmup
+        # Some schedules divide by the length of their decay, which is 0 when warm-up fills the run.
+        return factor(min(done, max(steps - 1, 0)))
+
+    return share
+
+
+def nothing_to_learn(options: OptimizerConfig, steps: int) -> str | None:
+    """Why a run of this many updates would end with the weights that it began with."""
+    ending = ", so nothing can be learnt."
+    if not steps:
+        return f"The run has no updates{ending} Raise trainer.max_steps, max_epochs or limit_train_batches."
+    if not options.lr:
+        return f"optimizer.lr is 0{ending} Raise it. `ltune validate` scores a model without training it."
+    if not any(map(build_schedule(options, steps), range(steps))):
+        return f"Every update has a learning rate of 0{ending} Train for longer, or set optimizer.warmup_steps to 0."
+    return None

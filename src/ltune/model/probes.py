@@ -71,7 +71,7 @@ def measure(network: Network, levers: Levers, batches: list[list[Sequence]]) -> 
 
 
 @contextmanager
-def _without_experts(network: Network) -> Iterator[None]:
+def without_experts(network: Network) -> Iterator[None]:
     """Experts see one token at a time, but how they round depends on how many others go the same way."""
 
     def silence(module: nn.Module, inputs: Any, output: Any) -> Any:
@@ -116,7 +116,7 @@ def rows_are_isolated(network: Network, levers: Levers, seed: int = 0) -> bool:
         return Sequence(np.concatenate([ids[:kept], (ids[kept:] + shift) % size]), np.zeros(len(ids), np.bool_))
 
     network.use(levers)
-    with _without_experts(network):
+    with without_experts(network):
         before, after = (
             network([beside(first, _SHARED + 1, shift), watched, beside(alone, 1, shift)])["next_token"]
             for shift in (0, size // 2)

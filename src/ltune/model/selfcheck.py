@@ -1,7 +1,7 @@
 """The start-up check: speed-ups prove themselves on this model and this hardware before they are used.
 
 A few short sequences go through the plain path and the fast one. The loss and the gradients must agree, and no row may
-feel its neighbours. When all levers pass together, that costs four small passes, of which two go backward too.
+feel its neighbours. When all levers pass together, that costs six small passes, of which two go backward too.
 """
 
 import logging
@@ -16,6 +16,7 @@ from ltune.errors import UserError, first_line, is_out_of_memory, require
 from ltune.model.attention import Declined
 from ltune.model.compiling import repays_compiling
 from ltune.model.fused_lora import has_fusable_layers
+from ltune.model.lengths import longest_together
 from ltune.model.network import SINGLE_ROWS, Levers, Network
 from ltune.model.probes import Measurement, foresight, measure, probe_sequences, probing, rows_are_isolated
 from ltune.model.quantized import product_dtype
@@ -150,7 +151,8 @@ def examine_levers(
                 "nothing. Use a causal language model.",
             )
             passed |= set() if judge.trusts_padding() else {SINGLE_ROWS}
-    network.use(passed)
+        network.use(passed)
+        network.longest_together = longest_together(network, all_agree)
     return objections
 
 
@@ -169,4 +171,8 @@ def choose_levers(
                 log.warning(f"Training without {lever} on this model: {reason}.")
     if SINGLE_ROWS in network.levers:
         log.warning("This model's results depend on the other rows of a batch, so each row runs alone.")
+    elif network.longest_together:
+        log.info(
+            f"On this model, a row of over {network.longest_together:,} tokens changes its batch, so it runs alone."
+        )
     return network.levers

@@ -1,16 +1,42 @@
 """Trainable weights as a state dict. Frozen weights are never saved, and loading is strict about the rest."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 
 import torch
+import xxhash
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor
 
-from ltune.errors import require
+from ltune.errors import UserError, require
 from ltune.model.network import Network
 from ltune.model.sharding import sliced_like, whole
 
 FORMAT_VERSION = 1
 """The version of the checkpoint format."""
+
+
+def digest_of(tensors: Iterable[Tensor]) -> str:
+    """Of their values alone, since a checkpoint and an export name and order them differently."""
+    parts = {xxhash.xxh3_64_digest(tensor.contiguous().view(-1).view(torch.uint8).numpy().data) for tensor in tensors}
+    return xxhash.xxh3_64_hexdigest(b"".join(sorted(parts)))
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    try:
+        return load_file(path)
+    except (OSError, SafetensorError):
+        raise UserError(
+            f"{path} is missing, cut short or damaged. Copy it again, or delete its folder to use the last checkpoint."
+        ) from None
+
+
+def stored_tensors(folder: Path) -> Iterator[Tensor]:
+    """Those of an adapter or a model."""
+    paths = [*folder.glob("adapter_model.safetensors"), *folder.glob("model.safetensors"), *folder.glob("model-*-of-*")]
+    for path in paths or [folder / "adapter_model.safetensors"]:
+        yield from read_tensors(path).values()
 
 
 def gather_weights(network: Network, keep: bool = True) -> dict[str, Tensor]:

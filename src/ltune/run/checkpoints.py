@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from ltune.config import Config
 from ltune.data.module import DataModule
-from ltune.errors import Stopped, require
+from ltune.errors import Stopped, UserError, require
 from ltune.run import slurm
 from ltune.run.atomic import link
 from ltune.run.folder import RunFolder
@@ -63,6 +63,15 @@ class Checkpoints(Checkpoint):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         count_logger_steps_in_updates(trainer)
         self._between_updates(trainer, epoch_ended=False)
+        if self._config.data.streaming and not trainer.strategy.reduce_boolean_decision(not batch.fault):
+            if step := trainer.global_step:
+                self._save(trainer)
+            saved = f"\nStep {step} is saved. Resume with:\n  {self._resume_command}" * bool(step)
+            raise UserError((batch.fault or "Another rank could not read the stream.") + saved)
+
+    @property
+    def _resume_command(self) -> str:
+        return f"ltune fit --config {shlex.quote(str(self._folder.config))} --ckpt_path last"
 
     def on_validation_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if number := self._stop.agreed(trainer):
@@ -93,8 +102,7 @@ class Checkpoints(Checkpoint):
             self._stopwatch.resume()
         self._settled = step
         if number:
-            command = f"ltune fit --config {shlex.quote(str(self._folder.config))} --ckpt_path last"
-            log.info(f"Stopped after step {step}. Resume with:\n  {command}")
+            log.info(f"Stopped after step {step}. Resume with:\n  {self._resume_command}")
             self._end(trainer, number)
 
     def _end(self, trainer: Trainer, number: int) -> NoReturn:

@@ -10,11 +10,12 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from ltune import __version__
-from ltune.errors import UserError, require
+from ltune.errors import UserError, first_line, require
 from ltune.run.atomic import write_text, writing
 from ltune.types import Vocabulary
 
-RECORD_VERSION = 1
+RECORD_VERSION = 2
+"""Version 1 lacks `output_dir`, and its evaluations and exports do not say which weights they are of."""
 
 
 @dataclass
@@ -42,9 +43,14 @@ class Record:
     baseline: dict[str, float] = field(default_factory=dict)
     """Validation scores before the first update."""
     preview: dict[str, str] = field(default_factory=dict)
-    """A held-out `prompt`, its `expected` answer, and the model's answer `before` and `after`."""
+    """A held-out `prompt`, its `expected` answer, and the model's answer `before` and `after`.
+
+    For labels, also how many rows were `asked`, and how many were right.
+    """
     exported_step: int | None = None
     """The step of the weights in adapter/ or model/. None while the run is unfinished."""
+    output_dir: str | None = None
+    """As config.yaml was given it. Where that still stands, it means this folder, wherever it is now."""
     format_version: int = RECORD_VERSION
     ltune_version: str = __version__
 
@@ -56,6 +62,8 @@ class RunFolder:
         self.metrics = self.path / "metrics.csv"
         self.record = self.path / "run.json"
         self.tokenizer = self.path / "tokenizer"
+        self.parent = self.path / "parent"
+        self.prompts = self.path / "prompts.npy"
         self.checkpoints = self.path / "checkpoints"
         self.last = self.checkpoints / "last.ckpt"
         self.adapter = self.path / "adapter"
@@ -68,9 +76,14 @@ class RunFolder:
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:06d}.ckpt"
 
+    @property
+    def parts(self) -> list[Path]:
+        """All that a run may write, or replace."""
+        return [path for path in vars(self).values() if path != self.path]
+
     def saved_steps(self) -> list[int]:
-        numbers = (path.stem.removeprefix("step-") for path in self.checkpoints.glob("step-*.ckpt"))
-        return sorted(int(number) for number in numbers if number.isdigit())
+        numbers = {path: path.stem.removeprefix("step-") for path in self.checkpoints.glob("step-*.ckpt")}
+        return sorted(int(n) for path, n in numbers.items() if n.isdecimal() and path == self.checkpoint(int(n)))
 
     def holds_a_run(self) -> bool:
         """Whether there is anything to lose. A start that failed before its first update leaves nothing."""
@@ -99,18 +112,23 @@ class RunFolder:
             lock.release()
 
     def read_record(self) -> Record:
-        try:
-            values: dict[str, Any] = json.loads(self.record.read_text(encoding="utf-8"))
-        except (OSError, ValueError):
-            raise UserError(
-                f"{self.path} is not a run folder: it has no readable run.json. Give the output_dir of a fit."
-            ) from None
         require(
-            values["format_version"] <= RECORD_VERSION, f"A newer ltune wrote {self.path}. Upgrade ltune to open it."
+            self.record.is_file(),
+            f"{self.path} is not a run folder: it has no readable run.json. Give the output_dir of a fit.",
         )
-        stored: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in values["vocabulary"].items()}
-        values["vocabulary"] = Vocabulary(**stored)
-        return Record(**values)
+        try:
+            values: dict[str, Any] = json.loads(self.record.read_bytes())
+            require(
+                values["format_version"] <= RECORD_VERSION,
+                f"A newer ltune wrote {self.path}. Upgrade ltune to open it.",
+            )
+            stored: dict[str, Any] = {
+                k: tuple(v) if isinstance(v, list) else v for k, v in values["vocabulary"].items()
+            }
+            values["vocabulary"] = Vocabulary(**stored)
+            return Record(**values)
+        except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+            raise UserError(f"{self.record} is damaged ({first_line(error)}). Restore it from a copy.") from None
 
     def write_record(self, record: Record) -> None:
         write_text(self.record, json.dumps(asdict(record) | {"vocabulary": record.vocabulary._asdict()}) + "\n")

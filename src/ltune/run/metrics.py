@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 
+from ltune.errors import UserError
 from ltune.model.memory import peak_memory
 from ltune.run.atomic import write_text, writing
 
@@ -14,11 +15,22 @@ _COLUMNS = ["step", "epoch", "train/loss", "lr", "grad_norm", "tokens", "step_se
 _VAL_COLUMNS = ["val/loss", "val/perplexity", "val/token_accuracy"]
 
 
+def _read_cells(path: Path) -> list[dict[str, str]]:
+    """Also as a spreadsheet saves them again. A last line that a crash cut short is left out."""
+    try:
+        text = path.read_text(encoding="utf-8-sig") if path.exists() else ""
+        reader = csv.DictReader(text[: text.rfind("\n") + 1].splitlines(), delimiter=";" if "step;" in text else ",")
+        rows = [{name: value.replace(",", ".") for name, value in row.items() if name and value} for row in reader]
+        for row in filter(None, rows):
+            _ = int(row["step"]), [float(value) for value in row.values()]
+    except (OSError, ValueError, KeyError, csv.Error):
+        raise UserError(f"{path} is no longer a table of steps and numbers. Restore it, or delete it.") from None
+    return list(filter(None, rows))
+
+
 def read_metrics(path: Path) -> list[dict[str, float]]:
-    """The rows, without their empty cells. A last line that a crash cut short is left out."""
-    text = path.read_text(encoding="utf-8") if path.exists() else ""
-    rows = csv.DictReader(text[: text.rfind("\n") + 1].splitlines())
-    return [{name: float(value) for name, value in row.items() if value} for row in rows]
+    """The rows, without their empty cells."""
+    return [{name: float(value) for name, value in row.items()} for row in _read_cells(path)]
 
 
 def validation_scores(trainer: Trainer) -> dict[str, float]:
@@ -54,11 +66,9 @@ class MetricsLog(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
             # Rows after the checkpoint belong to updates that are about to be made again.
-            lines = self._path.read_text(encoding="utf-8").splitlines(keepends=True)[1:] if self._path.exists() else []
-            kept = [
-                line for line in lines if line.endswith("\n") and int(line.partition(",")[0]) <= trainer.global_step
-            ]
-            write_text(self._path, ",".join(self._columns) + "\n" + "".join(kept))
+            kept = [row for row in _read_cells(self._path) if int(row["step"]) <= trainer.global_step]
+            self._columns += dict.fromkeys(name for row in kept for name in row if name not in self._columns)
+            write_text(self._path, ",".join(self._columns) + "\n" + "".join(map(self._line, kept)))
         self._stopwatch.lap()
 
     def on_train_batch_end(
@@ -84,4 +94,7 @@ class MetricsLog(Callback):
         """A row that gains its validation scores only grows, so it can be written over itself."""
         with writing(self._path), self._path.open("r+b") as file:
             file.seek(self._row_start)
-            file.write((",".join(str(self._row.get(name, "")) for name in self._columns) + "\n").encode())
+            file.write(self._line(self._row).encode())
+
+    def _line(self, row: dict[str, Any]) -> str:
+        return ",".join(str(row.get(name, "")) for name in self._columns) + "\n"

@@ -1,12 +1,12 @@
 """Which checkpoint a run resumes from, and whether the config still describes the run that wrote it."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from ltune.config import Config
+from ltune.config.earlier import BEFORE_THESE_KEYS
 from ltune.config.schema import flatten
 from ltune.errors import UserError
 from ltune.hub import identify
@@ -27,8 +27,6 @@ _MODEL_KEYS = (
     "model.adapter.merge",
     "objective",
 )
-BEFORE_THESE_KEYS: dict[str, Any] = {"model.load_as": "causal_lm", "model.quantization.experts": False}
-"""How a run was built whose config and checkpoints do not have them."""
 _ORDER_KEYS = (
     "data.global_batch_size",
     "trainer.accumulate_grad_batches",
@@ -49,30 +47,22 @@ def find_checkpoint(ckpt_path: str, folder: RunFolder) -> Path | None:
     return None
 
 
-def as_it_began(config: Config, settings: Mapping[str, Any]) -> Config:
-    """Where the config leaves it open, the model is built as in the run of these settings."""
-    model, began = config.model, BEFORE_THESE_KEYS | dict(settings)
-    if model.load_as == "auto":
-        model = replace(model, load_as=began["model.load_as"])
-    if (quantization := model.quantization) and quantization.experts == "auto":
-        experts = quantization.packs_experts and began["model.quantization.experts"]
-        model = replace(model, quantization=replace(quantization, experts=experts))
-    return replace(config, model=model)
-
-
 def identify_base(config: Config) -> str:
     model = config.model
     name = (model.from_scratch and model.config_name_or_path) or model.name_or_path
     return identify(name, model.revision, model.cache_dir)
 
 
-def describe(config: Config, trainer_options: dict[str, Any], data_fingerprint: str | None) -> dict[str, Any]:
+def identify_adapter(config: Config) -> str | None:
+    adapter, cache_dir = config.model.adapter, config.model.cache_dir
+    return identify(adapter.name_or_path, adapter.revision, cache_dir, "adapter_config.json") if adapter else None
+
+
+def describe(
+    config: Config, trainer_options: dict[str, Any], data_fingerprint: str | None, adapter: str | None
+) -> dict[str, Any]:
     """`settings` are for telling what changed. `identity` holds what must not, by content rather than by path."""
-    model = config.model
     settings = flatten(asdict(config) | {"trainer": trainer_options})
-    adapter = model.adapter and identify(
-        model.adapter.name_or_path, model.adapter.revision, model.cache_dir, "adapter_config.json"
-    )
     order = {key: settings[key] for key in (*_ORDER_KEYS, "optimizer.name") if key in settings}
     if config.data.packing:
         order["data.cutoff_len"] = config.data.cutoff_len
@@ -99,7 +89,7 @@ def check_resume(saved: dict[str, Any], current: dict[str, Any], path: Path, tra
     before, now = saved["identity"], current["identity"]
     implied = {key: value for key, value in BEFORE_THESE_KEYS.items() if key in current["settings"]}
     settings = _changes(implied | saved["settings"], current["settings"])
-    refused = _changes(implied | before["model"], now["model"])
+    refused = _changes({key: implied[key] for key in implied.keys() & _MODEL_KEYS} | before["model"], now["model"])
     if base := refused.get("model.name_or_path"):
         named = [settings[key] for key in ("model.name_or_path", "model.revision") if key in settings]
         refused["model.name_or_path"] = (

@@ -95,6 +95,13 @@ def _check_monitors(config: Config, callbacks: list[Callback]) -> None:
             )
 
 
+def _in_run_folder(logger: Any, folder: Path) -> Any:
+    """An empty `save_dir` stands for the run folder."""
+    return (
+        TensorBoardLogger(folder, logger.name) if type(logger) is TensorBoardLogger and not logger.save_dir else logger
+    )
+
+
 def build_trainer(config: Config, options: dict[str, Any], callbacks: list[Callback], root: Path | None) -> Trainer:
     """`root` is where loggers write by default. With None there is no default logger."""
     options = {
@@ -107,6 +114,9 @@ def build_trainer(config: Config, options: dict[str, Any], callbacks: list[Callb
         not options.get("overfit_batches"),
         "trainer.overfit_batches is not supported. Use data.max_train_examples with several epochs.",
     )
+    for key in ("val_check_interval", "check_val_every_n_epoch", "num_nodes"):
+        value = options.get(key)
+        require(not isinstance(value, int | float) or value > 0, f"trainer.{key} must be above 0, not {value}.")
     if options.get("max_steps", -1) < 0:  # refuse a run with no end before the data is read
         count_steps(-1, options.setdefault("max_epochs", 1), None if config.data.streaming else 1)
 
@@ -141,6 +151,8 @@ def build_trainer(config: Config, options: dict[str, Any], callbacks: list[Callb
     if options.get("enable_progress_bar", True) and not any(isinstance(c, ProgressBar) for c in callbacks):
         callbacks.insert(0, Progress())
     folder = options.setdefault("default_root_dir", root)
+    if isinstance(options.get("logger"), list | TensorBoardLogger) and folder:
+        options["logger"] = [_in_run_folder(logger, folder) for logger in _listed(options["logger"])]
     if options.get("logger", True) is True:
         logger = TensorBoardLogger if importlib.util.find_spec("tensorboard") else CSVLogger
         options["logger"] = logger(folder) if folder else False

@@ -10,10 +10,9 @@ from ltune.config import Config
 from ltune.config.schema import flatten
 from ltune.data.sources import is_hub_id
 from ltune.errors import UserError
-from ltune.run.atomic import write_text
 from ltune.ship.results import as_markdown, evaluation_tables, read_evaluation, validation_table
 from ltune.ship.run import Run
-from ltune.ship.snippet import public_name, usage_snippet
+from ltune.ship.snippet import adapter_name, public_name, usage_snippet
 
 _SETTINGS = (
     *("objective", "model.quantization", "model.lora", "data.cutoff_len", "data.train_on", "data.packing"),
@@ -32,17 +31,29 @@ def read_notes(config: Config) -> str:
         raise UserError(f"export.readme: cannot read the file {notes}.") from None
 
 
-def _provenance(run: Run) -> str:
+def provenance(run: Run) -> str:
     return f"after {run.step:,} updates with ltune"
 
 
-def is_current(run: Run, folder: Path) -> bool:
-    """Whether an export holds the run's present weights, going by its card."""
-    card = folder / "README.md"
-    return card.exists() and _provenance(run) in card.read_text(encoding="utf-8")
+def _names(paths: list[str]) -> str:
+    return ", ".join(f"`{public_name(path)}`" for path in paths)
 
 
-def write_card(run: Run, folder: Path, whole_model: bool) -> None:
+def _results(run: Run) -> str:
+    """Each table under the data that it was measured on."""
+    evaluation, sources = read_evaluation(run), [source.path for source in run.written.data.sources("val")]
+    parts = []
+    if table := validation_table(run):
+        parts += [f"On {_names(sources) or 'rows that were held out of the training data'}:", as_markdown(table)]
+    if evaluation:
+        held_out = "rows that were held out of " * bool(evaluation.get("held_out"))
+        seen = evaluation.get("trained_on")
+        caveat = f", of which {seen:,} examples were trained on" if seen else ""
+        parts += [f"On {held_out}{_names(evaluation['data'])}{caveat}:", as_markdown(evaluation_tables(evaluation)[0])]
+    return "\n\n".join(["## Results", *parts]) if parts else ""
+
+
+def card_text(run: Run, whole_model: bool) -> str:
     config, model = run.written, run.written.model
     sources, base = [source.path for source in config.data.sources("train")], public_name(model.name_or_path)
     on_hub = run.commit and not model.from_scratch
@@ -60,18 +71,15 @@ def write_card(run: Run, folder: Path, whole_model: bool) -> None:
         else f"{'A fine-tuned version of' if whole_model else 'A LoRA adapter for'} {origin}"
     )
     settings = [[key, str(value)] for key, value in flatten(asdict(config)).items() if key.startswith(_SETTINGS)]
-    evaluation = read_evaluation(run)
-    tables = [validation_table(run), *(evaluation_tables(evaluation)[:1] if evaluation else [])]
+    parent = f" Training started from the adapter `{adapter_name(run)}`." if model.adapter else ""
     sections = [
         f"---\n{metadata.to_yaml()}\n---",
         f"# {(config.export.repo_id or run.folder.path.name).rpartition('/')[2]}",
-        f"{what}, {_provenance(run)} {run.record.ltune_version}.",
+        f"{what}, {provenance(run)} {run.record.ltune_version}.{parent}",
         run.record.notes.strip(),
         f"## Use\n\n```python\n{usage_snippet(run, whole_model)}\n```",
-        f"## Data\n\n{', '.join(f'`{public_name(path)}`' for path in sources)}\n\n```\n"
-        + "\n".join(run.record.data[1:])
-        + "\n```",
+        f"## Data\n\n{_names(sources)}\n\n```\n" + "\n".join(run.record.data[1:]) + "\n```",
         "## Settings\n\n" + as_markdown([["Key", "Value"], *settings]),
-        "## Results\n\n" + "\n\n".join(as_markdown(table) for table in tables if table) if any(tables) else "",
+        _results(run),
     ]
-    write_text(folder / "README.md", "\n\n".join(filter(None, sections)) + "\n")
+    return "\n\n".join(filter(None, sections)) + "\n"

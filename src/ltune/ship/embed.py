@@ -5,7 +5,9 @@ from torch import Tensor
 
 from ltune.data.llama2vec import Branch, PassageEncoder
 from ltune.errors import require
+from ltune.model.lengths import longest_together
 from ltune.model.objectives import EMBEDDING_TOKENS
+from ltune.model.probes import probing
 from ltune.ship.run import Run
 
 
@@ -19,6 +21,9 @@ def embed(run: Run, texts: list[str], kind: Branch = "passage", batch_size: int 
     require(texts and not isinstance(texts, str), "texts must be a list of at least one text.")
     tokenizer, network = run.encoder.tokenizer, run.load()
     encoder = PassageEncoder(tokenizer, run.config.data)
+    with probing(network):
+        longest = longest_together(network)
+    batch_size = 1 if longest and longest < run.config.data.cutoff_len else batch_size
     embeddings = []
     with network.inference():
         for at in range(0, len(texts), batch_size):

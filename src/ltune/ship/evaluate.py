@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 
+from ltune.config.data import Sources
+from ltune.config.files import with_absolute_paths
 from ltune.data.corpus import Corpus
+from ltune.data.encode import Encoder
 from ltune.data.module import DataModule
 from ltune.data.rows import listing
-from ltune.data.sources import is_hub_id
 from ltune.data.summary import MAX_LABELS
 from ltune.errors import UserError, require
 from ltune.model import batches
@@ -19,30 +21,36 @@ from ltune.model.footprint import preferred_tokens
 from ltune.model.network import Network
 from ltune.model.scores import Scores
 from ltune.run.atomic import write_text
+from ltune.run.metrics import read_metrics
+from ltune.run.ownership import inputs_of, spare_inputs
 from ltune.run.progress import progress_bar
-from ltune.ship.card import is_current, write_card
 from ltune.ship.generate import Completion, Sampling, generate
+from ltune.ship.lineage import trained_prompts
 from ltune.ship.questions import Question, questions
 from ltune.ship.report import write_report
 from ltune.ship.results import read_evaluation
 from ltune.ship.run import Run
 from ltune.ship.scoring import score_answers, wilson_interval
+from ltune.ship.stamp import is_current, is_edited, write_card
 
 log = logging.getLogger(__name__)
 
 
-def _data(run: Run, source: str | None, max_examples: int | None) -> DataModule:
+def _data(run: Run, source: Sources | None, max_examples: int | None) -> DataModule:
     config = run.tuned_config
     options = config.data
     if source:
         columns = options.columns or options.sources("train")[0].columns
         options = replace(options, val=source, val_size=0, columns=columns, max_val_examples=None, streaming=False)
+        options = replace(options, rules="auto")
+        config = replace(config, data=options)
+        spare_inputs(run.folder.predictions, inputs_of(with_absolute_paths(config)), "Give --data a copy of it.")
     require(
         options.val or options.val_size,
         f"{run.folder.path} was trained without validation data. Give some with --data.",
     )
     data = DataModule(replace(config, data=replace(options, max_val_examples=max_examples or options.max_val_examples)))
-    data.encoder = run.encoder
+    data.encoder = Encoder(data.config) if source and run.config.data.rules_version == 1 else run.encoder
     require(
         not options.val_size or data.fingerprint == run.record.data_fingerprint,
         "The training data has changed since the run, so its held-out rows cannot be found again. "
@@ -85,22 +93,9 @@ def _left_out(corpus: Corpus) -> dict[str, int]:
     return {reason: count for store in corpus.stores for reason, count in store.tally.dropped.items()}
 
 
-def _trained_on(run: Run, corpus: Corpus) -> int | None:
-    """How many of these examples the run has seen. None if its data is not at hand, as it was."""
-    options = run.config.data
-    if options.streaming or any(is_hub_id(source.path) for source in options.sources("train")):
-        return None
-    data = DataModule(run.tuned_config)
-    data.encoder = run.encoder
-    try:
-        return corpus.prompts_also_in(data.train_set) if data.fingerprint == run.record.data_fingerprint else None
-    except UserError:
-        return None
-
-
 def evaluate(
     run: Run,
-    source: str | None = None,
+    source: Sources | None = None,
     max_examples: int | None = None,
     max_new_tokens: int | None = None,
     batch_size: int = 32,
@@ -116,15 +111,18 @@ def evaluate(
     assert corpus
     if source and (dropped := _left_out(corpus)):
         log.warning(f"Rows that are left out: {listing(dropped)}.")
-    asked = list(questions(corpus, run.encoder))
+    asked = list(questions(corpus, data.encoder))
     references = [decode(question.answer).strip() for question in asked]
     predictions: list[dict[str, Any]] = [
         {"source": question.source, "line": question.line, "prompt": question.text, "reference": reference}
         for question, reference in zip(asked, references, strict=True)
     ]
     results: dict[str, Any] = {"examples": len(corpus), "answered": len(asked), "step": run.step}
+    results |= {"weights": run.digest, "held_out": bool(data.config.data.val_size)}
+    read_metrics(run.folder.metrics)  # the report needs it, after all the work
     results["data"] = [store.reader.source.path for store in corpus.stores]
-    results["trained_on"] = seen = _trained_on(run, corpus)
+    prompts = trained_prompts(run)
+    results["trained_on"] = seen = None if prompts is None else corpus.count_among(prompts)
     if seen:
         log.warning(f"{seen:,} of these {len(corpus):,} examples were trained on, which flatters the tuned scores.")
     if (earlier := read_evaluation(run)) and (earlier["data"], earlier["examples"]) != (results["data"], len(corpus)):
@@ -143,10 +141,21 @@ def evaluate(
         del network
         gc.collect()  # one model in memory at a time
 
+    try:
+        _save(run, results, predictions)
+    except UserError as error:  # the work is done, and the caller still gets its result
+        log.warning(f"The scores are not saved. {error}")
+    return results
+
+
+def _save(run: Run, results: dict[str, Any], predictions: list[dict[str, Any]]) -> None:
+    exports = [folder for folder in (run.result, run.folder.merged) if folder.is_dir() and is_current(run, folder)]
+    edited = [folder for folder in exports if is_edited(run, folder)]
     write_text(run.folder.predictions, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in predictions))
     write_text(run.folder.evaluation, json.dumps(results, indent=2) + "\n")
     write_report(run)
-    for folder in (run.result, run.folder.merged):
-        if is_current(run, folder):
+    for folder in exports:
+        if folder in edited:
+            log.warning(f"{folder / 'README.md'} has been edited, so it is left as it is, without these scores.")
+        else:
             write_card(run, folder, whole_model=folder != run.folder.adapter)
-    return results

@@ -16,20 +16,21 @@ from peft import PeftModel
 from torch import Tensor
 from transformers import AutoModelForImageTextToText, GenerationConfig
 
-from ltune.errors import require
+from ltune.errors import UserError, require
 from ltune.hub import find_file, load_architecture
 from ltune.model.heap import returning_large_blocks
 from ltune.model.network import Network
-from ltune.model.weights import gather_weights
+from ltune.model.weights import digest_of, gather_weights, stored_tensors
 from ltune.run.atomic import replacing, write_text, writing
-from ltune.run.folder import RunFolder
+from ltune.run.ownership import set_aside
 from ltune.ship import merge
-from ltune.ship.card import is_current, write_card
+from ltune.ship.card import card_text
 from ltune.ship.gguf import check_convertible, write_gguf
 from ltune.ship.modelfile import modelfile
 from ltune.ship.push import push
 from ltune.ship.report import write_report
 from ltune.ship.run import Run
+from ltune.ship.stamp import check_place, is_current, is_export, replacing_export, write_card
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +66,7 @@ def write_weights(run: Run, network: Network, weights: Mapping[str, Tensor], out
     saved = model.state_dict().keys()
     state |= {name: buffer.cpu() for name, buffer in model.named_buffers() if name in saved}
     generation = _generation_config(network.language_model.generation_config, run)
-    with replacing(output) as partial:
+    with replacing_export(run, output) as partial:
         if isinstance(model, PeftModel):
             model.save_pretrained(str(partial), state_dict=state, save_embedding_layers=False)
             _name_base(partial / "adapter_config.json", run)
@@ -73,6 +74,8 @@ def write_weights(run: Run, network: Network, weights: Mapping[str, Tensor], out
             towers = {name: p.cpu() for name, p in model.named_parameters() if not p.requires_grad}  # never sharded
             model.save_pretrained(partial, state_dict=state | towers)
         generation.save_pretrained(partial)
+        if not run.checkpoint:
+            run.digest = digest_of(stored_tensors(partial))
         _complete(partial, run, whole_model=not isinstance(model, PeftModel))
 
 
@@ -100,7 +103,7 @@ def write_merged(run: Run, output: Path, base: Base = "dequantized") -> merge.Ch
     with returning_large_blocks():  # so that this copy is really gone when the check loads the next
         model = merge.merge(network, run, dtype)
     model.generation_config = _generation_config(model.generation_config, run)
-    with replacing(output) as partial:
+    with replacing_export(run, output) as partial:
         model.save_pretrained(partial, max_shard_size="2GB")
         del model, network
         gc.collect()
@@ -123,9 +126,22 @@ def write_gguf_files(run: Run, output: Path, kind: str, base: Base, checkout: Pa
     with replacing(output) as partial, tempfile.TemporaryDirectory(prefix=".merged-", dir=output.parent) as scratch:
         merged = Path(scratch, "model")
         check = write_merged(run, merged, base)
-        write_gguf(merged, partial, kind, run.encoder.tokenizer, run.record.vocabulary, run.folder.path.name, checkout)
-    write_text(output.with_name("Modelfile"), modelfile(run, output.name))
+        write_gguf(merged, partial, kind, run, checkout)
+    beside, text = output.with_name("Modelfile"), modelfile(run, output.name)
+    if beside.exists() and beside.read_bytes().splitlines()[1:] != text.encode().splitlines()[1:]:
+        set_aside(beside)
+    write_text(beside, text)
     return check
+
+
+def _check_gguf_place(run: Run, output: Path) -> None:
+    """ltune's own file has the run's name, or a Modelfile that names it."""
+    if output.is_file():
+        with output.open("rb") as file:
+            is_ours = run.folder.path.name.encode() in file.read(512)
+        beside = output.with_name("Modelfile")
+        is_ours |= beside.is_file() and beside.read_bytes().startswith(f'FROM ./{output.name}\nTEMPLATE """'.encode())
+        require(is_ours, f"{output} is not an earlier export, so it is not replaced. Choose another --output.")
 
 
 def export(
@@ -147,15 +163,17 @@ def export(
         output = output or run.folder.path / "gguf"
         output = output if output.suffix == ".gguf" else output / f"model-{gguf_type}.gguf"
     output = (output or (run.folder.merged if format == "merged" else run.result)).resolve()
+    check_place(run, output, is_result=format == "adapter")
     for path in (output, output.with_name("Modelfile")) if format == "gguf" else (output,):
-        is_taken = path.is_file() or (path.is_dir() and any(path.iterdir()))
-        require(overwrite or not is_taken, f"{path} exists. Add --overwrite to replace it, or choose another --output.")
+        is_taken = path.exists() and (not path.is_dir() or any(path.iterdir()))
         require(
-            not is_taken or path.is_file() or (path / "generation_config.json").exists(),
+            not is_taken or (path.is_file() if format == "gguf" else path == run.result or is_export(path)),
             f"{path} is not an earlier export, so it is not replaced. Choose another --output.",
         )
+        require(overwrite or not is_taken, f"{path} exists. Add --overwrite to replace it, or choose another --output.")
     with writing(output):
         if format == "gguf":
+            _check_gguf_place(run, output)
             return output, write_gguf_files(run, output, gguf_type, base, llama_cpp)
         if format == "merged":
             return output, write_merged(run, output, base)
@@ -164,12 +182,38 @@ def export(
         return output, None
 
 
-def finish(folder: RunFolder, network: Network, weights: Mapping[str, Tensor], step: int) -> Run:
+def rehearse(run: Run, network: Network) -> None:
+    """Try before the first update what the end of the run will need."""
+    folder, model = run.folder, network.language_model
+    run.step, run.digest, run.checkpoint = 0, "", None
+    with tempfile.TemporaryDirectory(prefix="ltune-") as scratch:
+        try:
+            _generation_config(model.generation_config, run).save_pretrained(scratch)
+            if run.written.export.merge or not run.written.model.lora:
+                load_architecture(run.config.model).save_pretrained(scratch)
+        except ValueError as error:
+            raise UserError(
+                f"model.name_or_path: transformers could not save this model's settings: {' '.join(str(error).split())}"
+            ) from None
+    card_text(run, whole_model=False)
+    needed, free = sum(4 * p.numel() for p in network.trainable().values()), shutil.disk_usage(folder.path).free
+    require(
+        needed < free,
+        f"The trained weights need {needed / 2**30:.1f} GiB, and {folder.path} has {free / 2**30:.1f} free. "
+        "Free some space, or choose another --output_dir.",
+    )
+    require(
+        not (run.written.export.merge and folder.merged.exists()) or is_export(folder.merged),
+        f"{folder.merged} is not an earlier export, so export.merge could not replace it. Move it.",
+    )
+
+
+def finish(run: Run, network: Network, weights: Mapping[str, Tensor], step: int) -> Run:
     """Export the trained weights and write the report."""
-    run = Run(folder.path)
     run.step = run.record.exported_step = step
+    run.checkpoint = None
     write_weights(run, network, weights, run.result)
-    folder.write_record(run.record)
+    run.folder.write_record(run.record)
     write_report(run)
     return run
 
@@ -180,9 +224,7 @@ def deliver(run: Run) -> None:
     if options.merge:
         log.info(write_merged(run, run.folder.merged))
     elif run.folder.merged.exists() and not is_current(run, run.folder.merged):
-        log.warning(
-            f"{run.folder.merged} is from an earlier step. `ltune export --format merged --overwrite` renews it."
-        )
+        log.warning(f"{run.folder.merged} holds earlier weights. `ltune export --format merged --overwrite` renews it.")
     if options.repo_id:
         retry = f"ltune export {shlex.quote(str(run.folder.path))} --push"
-        log.info(f"Pushed to {push(run.folder.merged if options.merge else run.result, options, retry)}")
+        log.info(f"Pushed to {push(run.folder.merged if options.merge else run.result, run.written, retry)}")

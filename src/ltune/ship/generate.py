@@ -112,24 +112,29 @@ def generate(
         torch.manual_seed(sampling.seed)
     # A repetition penalty has to see the whole prompt, and would count padding as text.
     penalizes = sampling.repetition_penalty != 1
-    shared = 0 if penalizes else _shared_length(network, prompts)
+    together = network.longest_together or limit
+    is_stretched = network.longest_together and longest + sampling.max_new_tokens > together
+    shared = 0 if penalizes or is_stretched else _shared_length(network, prompts)
     alone = penalizes or SINGLE_ROWS in network.levers
     size = 1 if alone else min(batch_size, _rows_that_fit(network, longest + sampling.max_new_tokens))
     order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
+    # A row that may reach the model's limit would cut its neighbours short, or change their frequencies.
+    count = sum(len(prompt) + sampling.max_new_tokens <= together for prompt in prompts)
+    groups = [order[at : min(at + size, count)] for at in range(0, count, size)] + [[index] for index in order[count:]]
     with (
         network.inference() as model,
         _settings(model, sampling, vocabulary),
         after_prefix(network.decoder, prompts[0][:shared]) if shared else nullcontext(),
     ):
-        for at in range(0, len(order), size):
-            rows = [prompts[index][shared:] for index in order[at : at + size]]
+        for group in groups:
+            rows = [prompts[index][shared:] for index in group]
             width = len(rows[-1])
             ids = torch.tensor([[vocabulary.pad_id] * (width - len(row)) + row for row in rows], device=device)
             mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=device)
             options = {"streamer": streamer, "max_new_tokens": min(sampling.max_new_tokens, limit - shared - width)}
             if shared:
                 options["position_ids"] = shared + (mask.cumsum(1) - 1).clamp(min=0)
-            for index, tokens in zip(order[at : at + size], continue_rows(model, ids, mask, **options), strict=True):
+            for index, tokens in zip(group, continue_rows(model, ids, mask, **options), strict=True):
                 end = next((n for n, token in enumerate(tokens) if token in vocabulary.stop_ids), None)
                 yield index, Completion(tokens[:end], end is not None)
 

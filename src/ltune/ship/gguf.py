@@ -18,7 +18,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ltune.data.tokenizer import Tokenizer
 from ltune.errors import UserError, require
-from ltune.types import Vocabulary
+from ltune.ship.run import Run
 
 _CONVERTER = "convert_hf_to_gguf.py"
 # llama.cpp has its pre-tokenizers built in, by name. These are told apart by how they split digits.
@@ -85,9 +85,16 @@ def check_convertible(config: PreTrainedConfig, tokenizer: Tokenizer, checkout: 
     require(importlib.util.find_spec("gguf"), "Writing GGUF needs the gguf package. Run `pip install gguf`.")
 
 
-def _add_tokenizer(writer: Any, tokenizer: Tokenizer, vocabulary: Vocabulary, size: int) -> None:
+def _adds_bos(run: Run) -> bool:
+    """llama.cpp puts BOS before a prompt if the file says so. It must do so only if training did."""
+    opening = run.encoder.tokenizer.opening
+    return bool(opening) and run.record.probe[:1] == opening
+
+
+def _add_tokenizer(writer: Any, run: Run, size: int) -> None:
     from gguf import TokenType
 
+    tokenizer, vocabulary = run.encoder.tokenizer, run.record.vocabulary
     library, state = tokenizer.library, _state(tokenizer)
     kind, names = _tokenizer_kind(state), {token: text for text, token in library.get_vocab().items()}
     merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in state["model"]["merges"]]
@@ -123,7 +130,7 @@ def _add_tokenizer(writer: Any, tokenizer: Tokenizer, vocabulary: Vocabulary, si
     ):
         if known is not None:
             add(known)
-    writer.add_add_bos_token(bool(tokenizer.opening))
+    writer.add_add_bos_token(_adds_bos(run))
     if library.chat_template:
         writer.add_chat_template(library.get_chat_template())
 
@@ -152,19 +159,17 @@ def _interleave(tensor: Tensor, head_size: int) -> Tensor:
     return tensor.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
 
 
-def _write_llama(
-    merged: Path, output: Path, kind: str, tokenizer: Tokenizer, vocabulary: Vocabulary, name: str
-) -> None:
+def _write_llama(merged: Path, output: Path, kind: str, run: Run) -> None:
     import gguf
 
     config = AutoConfig.from_pretrained(merged)
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     writer = gguf.GGUFWriter(output, "llama", use_temp_file=True)
-    writer.add_name(name)
+    writer.add_name(run.folder.path.name)
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_architecture(writer, config, head_size)
-    _add_tokenizer(writer, tokenizer, vocabulary, config.vocab_size)
+    _add_tokenizer(writer, run, config.vocab_size)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     types = gguf.GGMLQuantizationType
     for path in sorted(merged.glob("*.safetensors")):
@@ -182,18 +187,13 @@ def _write_llama(
     writer.close()
 
 
-def write_gguf(
-    merged: Path,
-    output: Path,
-    kind: str,
-    tokenizer: Tokenizer,
-    vocabulary: Vocabulary,
-    name: str,
-    checkout: Path | None,
-) -> None:
+def write_gguf(merged: Path, output: Path, kind: str, run: Run, checkout: Path | None) -> None:
+    """`merged` is a scratch copy."""
     if checkout is None:
-        _write_llama(merged, output, kind, tokenizer, vocabulary, name)
+        _write_llama(merged, output, kind, run)
         return
+    settings = merged / "tokenizer_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_bytes()) | {"add_bos_token": _adds_bos(run)}))
     command = [sys.executable, str(checkout / _CONVERTER), str(merged), "--outfile", str(output), "--outtype", kind]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode or not output.exists():

@@ -1,20 +1,27 @@
 """An Ollama Modelfile. Ollama's templates are Go, so one is derived from what the Jinja template renders."""
 
 import json
+import re
 
-from ltune.data.records import Message
+from ltune.data.records import Conversation, Message
 from ltune.data.rows import BadRow
 from ltune.ship.run import Run
 
-_MARK = "ltunemark"
+_MARK, _FENCE = "ltunemark", '"""'
 
 
 def _literals(run: Run, *roles: str) -> list[str]:
     """The template's own text around messages of these roles."""
     messages: list[Message] = [{"role": role, "content": _MARK} for role in roles]
-    text, tokenizer = run.encoder.prompt(messages)[0], run.encoder.tokenizer
+    text, tokenizer = run.encoder.prompt(Conversation(messages))[0], run.encoder.tokenizer
     text = text.removeprefix(tokenizer.decode(tokenizer.opening))  # llama.cpp adds it
-    return [part.replace("{{", '{{ "{{" }}') for part in text.split(_MARK)]
+    escaped = (part.replace("{{", '{{ "{{" }}') for part in text.split(_MARK))
+    return [part.replace(_FENCE, "{{ " + _go_string(_FENCE) + " }}") for part in escaped]
+
+
+def _go_string(text: str) -> str:
+    """With no quote inside, since a Modelfile's value ends at three of them and has no escapes."""
+    return '"' + "\\x22".join(json.dumps(part, ensure_ascii=False)[1:-1] for part in text.split('"')) + '"'
 
 
 def _template(run: Run) -> str:
@@ -38,8 +45,13 @@ def _template(run: Run) -> str:
 
 
 def modelfile(run: Run, gguf_name: str) -> str:
-    lines = [f"FROM ./{gguf_name}", f'TEMPLATE """{_template(run)}"""']
-    if run.record.is_chat and (system := run.config.data.system_prompt):
-        lines.append(f'SYSTEM """{system}"""')
+    template, system = _template(run), (run.record.is_chat and run.config.data.system_prompt) or ""
+    if _FENCE in system:  # it can only be the template's own default
+        template = f"{{{{ $system := or .System {_go_string(system)} }}}}" + re.sub(
+            r"\.System(?= }})", "$system", template
+        )
+    lines = [f"FROM ./{gguf_name}", f"TEMPLATE {_FENCE}{template}{_FENCE}"]
+    if system and _FENCE not in system:
+        lines.append(f"SYSTEM {_FENCE}{system}{_FENCE}")
     stops = (run.encoder.tokenizer.decode([token]) for token in run.record.vocabulary.stop_ids)
     return "\n".join([*lines, *(f"PARAMETER stop {json.dumps(stop, ensure_ascii=False)}" for stop in stops)]) + "\n"

@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import suppress
 from importlib.resources import files
 from itertools import islice
 from statistics import fmean
@@ -11,7 +12,7 @@ from jinja2 import Environment
 
 from ltune.run.atomic import write_text
 from ltune.run.metrics import read_metrics
-from ltune.ship.results import evaluation_tables, read_evaluation, validation_table
+from ltune.ship.results import current_preview, evaluation_tables, read_evaluation, validation_table
 from ltune.ship.run import Run
 
 Points = list[tuple[float, float]]
@@ -49,11 +50,11 @@ def _chart(title: str, series: dict[str, Points]) -> dict[str, Any] | None:
 
 def _answers(run: Run, evaluated: bool) -> list[dict[str, Any]]:
     if evaluated and run.folder.predictions.exists():
-        with run.folder.predictions.open(encoding="utf-8", newline="\n") as file:
+        with suppress(ValueError), run.folder.predictions.open(encoding="utf-8", newline="\n") as file:
             spacing = max(sum(1 for _ in file) // _SHOWN_ANSWERS, 1)
             file.seek(0)
             return [json.loads(line) for line in islice(file, 0, spacing * _SHOWN_ANSWERS, spacing)]
-    preview = run.record.preview
+    preview = current_preview(run)
     if not {"before", "after"} <= preview.keys():
         return []
     return [
@@ -73,18 +74,19 @@ def write_report(run: Run) -> None:
         return [(row["step"], row[name]) for row in rows if name in row]
 
     baseline = [(0.0, run.record.baseline["val/loss"])] if run.record.baseline else []
+    timed = [row for row in rows if row.get("step_seconds")]
     charts = [
         _chart("Loss", {"train": column("train/loss"), "validation": baseline + column("val/loss")}),
         _chart("Learning rate", {"": column("lr")}),
-        _chart("Tokens a second", {"": [(row["step"], row["tokens"] / row["step_seconds"]) for row in rows]}),
+        _chart("Tokens a second", {"": [(row["step"], row.get("tokens", 0) / row["step_seconds"]) for row in timed]}),
     ]
     source = files("ltune.ship").joinpath("report.html.jinja").read_text(encoding="utf-8")
     page = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(source)
     tables = [*(evaluation_tables(evaluation) if evaluation else []), validation_table(run)]
     html = page.render(
         run=run,
-        minutes=sum(row["step_seconds"] for row in rows) / 60,
-        peak=max((row["peak_memory_bytes"] for row in rows), default=0) / 2**30,
+        minutes=sum(row["step_seconds"] for row in timed) / 60,
+        peak=max((row.get("peak_memory_bytes", 0) for row in rows), default=0) / 2**30,
         charts=[chart for chart in charts if chart],
         tables=[table for table in tables if table],
         answers=_answers(run, evaluation is not None),

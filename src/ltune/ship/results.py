@@ -1,11 +1,15 @@
 """A run's figures as small tables of text, for the terminal, the model card and the report."""
 
 import json
+import logging
 from typing import Any
 
 from ltune.data.rows import counted
+from ltune.display import printable
 from ltune.run.metrics import read_metrics
 from ltune.ship.run import Run
+
+log = logging.getLogger(__name__)
 
 Table = list[list[str]]
 """The first row is the header."""
@@ -59,11 +63,24 @@ def validation_table(run: Run) -> Table:
 
 
 def read_evaluation(run: Run) -> dict[str, Any] | None:
-    """The last `evaluate`, unless training has gone on since."""
+    """The last `evaluate`, if it was of the run's present weights."""
     if not run.folder.evaluation.exists():
         return None
-    results = json.loads(run.folder.evaluation.read_text(encoding="utf-8"))
-    return results if results["step"] == run.step else None
+    try:
+        results = json.loads(run.folder.evaluation.read_bytes())
+        weights = results.get("weights", run.digest if run.record.format_version == 1 else None)
+        return results if (results["step"], weights) == (run.step, run.digest) and evaluation_tables(results) else None
+    except (OSError, ValueError, TypeError, KeyError, AttributeError):
+        log.warning(
+            f"{run.folder.evaluation} is damaged, so its scores are left out. `ltune evaluate` writes it again."
+        )
+        return None
+
+
+def current_preview(run: Run) -> dict[str, str]:
+    """Without the last step's answers, if an earlier step was exported."""
+    preview = run.record.preview
+    return {key: text for key, text in preview.items() if "after" not in key or preview["after_step"] == str(run.step)}
 
 
 def evaluation_tables(results: dict[str, Any]) -> list[Table]:
@@ -76,6 +93,7 @@ def evaluation_tables(results: dict[str, Any]) -> list[Table]:
 
 
 def as_text(table: Table) -> str:
+    table = [list(map(printable, row)) for row in table]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in table)
 

@@ -6,7 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import peft
 import torch
 
 from ltune.config import Config, ModelConfig
@@ -20,10 +19,11 @@ from ltune.model.precision import fast_dtype
 from ltune.model.prequantized import stored_quantization
 from ltune.model.selfcheck import choose_levers
 from ltune.model.towers import auto_class
-from ltune.model.weights import restore_weights
+from ltune.model.weights import digest_of, read_tensors, restore_weights, stored_tensors
 from ltune.run.checkpoint_io import read_checkpoint
 from ltune.run.folder import RunFolder
-from ltune.run.resume import as_it_began, find_checkpoint, identify_base
+from ltune.run.parent import from_copy
+from ltune.run.resume import find_checkpoint, identify_adapter, identify_base
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +31,10 @@ log = logging.getLogger(__name__)
 class Run:
     """The result of a `fit`, with the template, system prompt and columns that it was trained with."""
 
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Path, written: Config | None = None) -> None:
         self.folder = RunFolder(Path(path).expanduser().resolve())
         self.record = self.folder.read_record()
-        self.written = as_it_began(read_config(self.folder.config), {})
+        self.written = written or read_config(self.folder.config)
         """The config as it stands in the folder."""
 
     @property
@@ -49,8 +49,8 @@ class Run:
 
     @cached_property
     def config(self) -> Config:
-        """The config, pinned to the base model's commit and pointing at the folder's own tokenizer."""
-        config = self.written
+        """The config, pinned to the base model's commit and pointing at the folder's own copies."""
+        config = from_copy(self.written, self.folder)
         template = "none" if config.tokenizer.chat_template == "none" else None
         return replace(
             config,
@@ -78,6 +78,13 @@ class Run:
         return read_checkpoint(self.checkpoint)["global_step"] if self.checkpoint else self.record.exported_step or 0
 
     @cached_property
+    def digest(self) -> str:
+        """Of the tuned weights. Scores and exports carry it, and so belong to those weights alone."""
+        if self.checkpoint:
+            return digest_of(read_checkpoint(self.checkpoint)["state_dict"].values())
+        return digest_of(stored_tensors(self.result))
+
+    @cached_property
     def tuned_config(self) -> Config:
         """When all weights were trained and exported, they stand on their own."""
         if self.config.model.lora or self.checkpoint:
@@ -89,12 +96,18 @@ class Run:
 
     @cached_property
     def encoder(self) -> Encoder:
-        return Encoder(self.tuned_config)
+        encoder = Encoder(self.tuned_config)
+        require(
+            encoder.tokenizer.has_own_template or self.written.tokenizer.chat_template == "none",
+            f"{self.folder.tokenizer} has lost its chat_template.jinja. Copy it back from {self.result}.",
+        )
+        return encoder
 
     @cached_property
     def auto_class(self) -> Any:
         """The class of transformers that loads this model."""
-        return auto_class(self.config.model, load_architecture(self.tuned_config.model))
+        config = self.tuned_config if (self.result / "config.json").exists() else self.config
+        return auto_class(self.config.model, load_architecture(config.model))
 
     def load(self, tuned: bool = True, dtype: torch.dtype | None = None, quantized: bool = True) -> Network:
         """The tuned model or the one that training started from, in evaluation mode, on a GPU if it fits there."""
@@ -108,18 +121,38 @@ class Run:
             quantized or not stored_quantization(load_architecture(config.model)),
             f"--base original: {config.model.name_or_path} came quantized, and has no other weights. Remove it.",
         )
+        self._check_parent(config)
         model = replace(config.model, dtype="auto", quantization=config.model.quantization if quantized else None)
         network = self._load_base(replace(config, model=model), dtype)
         if tuned and self.checkpoint:
             restore_weights(network, read_checkpoint(self.checkpoint)["state_dict"])
         elif tuned and model.lora:
-            lacking = misfits(network.model, peft.load_peft_weights(str(self.result), "cpu"))
+            lacking = misfits(network.model, read_tensors(self.result / "adapter_model.safetensors"))
             require(
                 not lacking,
                 f"{self.result} does not fit {self.folder.config}, as in {lacking[:1]}. "
                 "Undo edits to its model section.",
             )
         return network.eval()
+
+    def _check_parent(self, config: Config) -> None:
+        """A run of the first release has no copy of the adapter that it started from."""
+        if not (adapter := config.model.adapter) or self.folder.parent.is_dir():
+            return
+        require(
+            self.record.format_version == 1,
+            f"{self.folder.parent} is gone. Restore it, or copy the adapter that this run started from there.",
+        )
+        if not (last := find_checkpoint("last", self.folder)):
+            log.warning(
+                f"Without a checkpoint, nothing tells whether {adapter.name_or_path} has changed since this run."
+            )
+            return
+        require(
+            identify_adapter(config) == read_checkpoint(last)["ltune"]["run"]["identity"]["model"]["model.adapter"],
+            f"{adapter.name_or_path} is gone, or is no longer the adapter that this run started from. "
+            f"Point model.adapter in {self.folder.config} at that adapter.",
+        )
 
     def _load_base(self, config: Config, dtype: torch.dtype | None) -> Network:
         def load_on(device: torch.device, model: ModelConfig) -> Network:

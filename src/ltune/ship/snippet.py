@@ -13,6 +13,13 @@ def public_name(name: str) -> str:
     return name if is_hub_id(name) else Path(name).name
 
 
+def adapter_name(run: Run) -> str:
+    """Of the one that the run started from. Every run's is called adapter, so that keeps its run's name."""
+    assert run.written.model.adapter
+    path = Path(name := run.written.model.adapter.name_or_path)
+    return f"{path.parent.name}/adapter" if path.name == "adapter" and not is_hub_id(name) else public_name(name)
+
+
 def _load_adapter(run: Run) -> list[str]:
     model, size = run.written.model, run.record.vocabulary.size
     options = [f'revision="{run.commit}"'] * bool(run.commit) + ["trust_remote_code=True"] * model.trust_remote_code
@@ -27,7 +34,7 @@ def _load_adapter(run: Run) -> list[str]:
             "# This adapter was trained on top of another one, which is folded into the base first.",
             f'model = {auto}.from_pretrained({", ".join([base, *options])}, dtype="{run.record.dtype}")',
             *grow,
-            f'first = "{public_name(model.adapter.name_or_path)}"',
+            f'first = "{adapter_name(run)}"',
             'PeftModel.from_pretrained(model, first).merge_and_unload().save_pretrained("folded")',
         ]
         base, options = '"folded"', options[bool(run.commit) :]

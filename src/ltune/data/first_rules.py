@@ -1,0 +1,51 @@
+"""What `data.rules: 1` sees of a message. Runs that began under those rules need the same tokens to resume."""
+
+from typing import Any
+
+from ltune.data.records import as_list
+from ltune.data.rows import BadRow
+
+
+def _first(raw: dict[str, Any], *names: str) -> Any:
+    return next((raw[name] for name in names if name in raw), None)
+
+
+def _part(part: Any, is_answer: bool) -> Any:
+    if not isinstance(part, dict):
+        return part
+    kind = part.get("type", "text")
+    if kind in ("thinking", "reasoning"):
+        return {"type": kind, "text": _first(part, kind, "text")} if is_answer else ""
+    if kind not in ("text", "input_text", "output_text") or isinstance(part.get("text"), dict):
+        raise BadRow("content that is not text")
+    return part.get("text")
+
+
+def _call(call: Any) -> Any:
+    if not (isinstance(call, dict) and isinstance(function := call.get("function", call), dict)):
+        return call
+    return {"id": call.get("id"), "name": function.get("name"), "args": _first(function, "arguments", "parameters")}
+
+
+def as_first_seen(raw: Any) -> Any:
+    if not isinstance(raw, dict) or not raw.keys() & {"role", "from"}:
+        raise BadRow("invalid message")
+    role, content = str(_first(raw, "role", "from")).strip().lower(), _first(raw, "content", "value")
+    if role == "chatbot" or isinstance(content, dict) or raw.get("weight") not in (None, 0, 1):
+        raise BadRow("invalid message", "data.rules: 1 cannot read it")
+    calls = [*as_list(raw.get("tool_calls"), "tool_calls"), *filter(None, [raw.get("function_call")])]
+    if role == "function_call":
+        role, content, calls = (
+            "assistant",
+            "",
+            as_list(content if content.lstrip()[:1] == "[" else f"[{content}]", role),
+        )
+    is_answer = role in ("assistant", "gpt", "chatgpt", "model", "bot")
+    return {
+        "role": role,
+        "content": [_part(part, is_answer) for part in content] if isinstance(content, list) else content,
+        "reasoning": next(filter(None, map(raw.get, ("reasoning_content", "reasoning", "thinking"))), None),
+        "tool_calls": list(map(_call, calls)),
+        **({"weight": 0} if raw.get("weight") == 0 or raw.get("train") is False else {}),
+        **{key: raw.get(key) for key in ("name", "tool_call_id")},
+    }
