@@ -142,7 +142,7 @@ class Job:
 
     def _check_folder(self) -> None:
         folder, elsewhere = self.folder, "Choose another --output_dir."
-        if not folder.record.exists():
+        if not (folder.record.exists() or (self.checkpoint and self.checkpoint.resolve().parent == folder.checkpoints)):
             for path in {*folder.parts} - {folder.config, folder.checkpoints, folder.last}:
                 require(not path.exists(), f"{path} is not a run's, and a run would replace it. {elsewhere}")
         require(

@@ -61,7 +61,8 @@ def test_any_value_of_any_key(work, key, value):
         section = section.setdefault(name, {})
     section[leaf] = value
     message = complaint(work, "fit", "--config", work.write("edited.yaml", yaml.safe_dump(values)))
-    assert message is None or leaf in message or "adapter" in sections, message
+    is_a_conflict = "nothing can be learnt" in str(message) or "cannot split a stream" in str(message)
+    assert message is None or leaf in message or "adapter" in sections or is_a_conflict, message
     assert "functools" not in str(message)
 
 

@@ -76,11 +76,20 @@ def test_what_a_run_prints_and_leaves(work):
     assert re.search(r"before +after step 3\nLoss", output) and re.search(
         r"Prompt +What is.*\nExpected.*\nBefore.*\nAfter", output
     )
-    assert str(run / "adapter") in output and "10 read = 8 kept + 2 dropped" in work.stderr and "3/3" in work.stderr
+    assert str(run / "adapter") in output
+    assert "10 read = 8 kept + 2 held out + 0 dropped" in work.stderr
+    assert "3/3" in work.stderr
     assert {"config.yaml", "metrics.csv", "report.html", "checkpoints", "adapter"} <= {
         path.name for path in run.iterdir()
     }
     assert all(value > 0 for name in ("step_seconds", "peak_memory_bytes", "tokens") for value in column(run, name))
+
+
+def test_a_run_on_labels_ends_on_its_held_out_score(work):
+    rows = work.write("a.jsonl", [{"prompt": f"Q{n}", "response": "yes"} for n in range(12)])
+    output = work.ltune(*work.arguments({"data.train": rows, "data.val_size": 4, "trainer.max_steps": 12}))
+    assert "Of 4 held-out rows, exactly right: 0 before, 4 after." in output
+    assert "Expected" not in output
 
 
 @pytest.mark.parametrize(("interval", "validated"), [(2, [2, 5, 7]), (4, [4, 7])])

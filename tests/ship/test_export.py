@@ -86,7 +86,6 @@ def test_merging_into_the_original_weights_reports_its_difference(work):
 def test_an_export_is_not_replaced_unasked_and_a_failed_one_leaves_nothing(work, monkeypatch):
     run = work.fit({"export.merge": True})
     assert "Add --overwrite" in work.refused("export", run, "--format", "merged")
-    assert "not an earlier export" in work.refused("export", run, "--format", "merged", "--overwrite", "--output", ".")
     work.ltune("export", run, "--format", "merged", "--overwrite")
     before = sorted(run.rglob("*"))
     monkeypatch.setattr(

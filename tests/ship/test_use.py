@@ -9,9 +9,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ltune.cli import chat
+from ltune.config import Source
 from ltune.errors import Stopped
-from ltune.ship.generate import Sampling, generate
+from ltune.ship.generate import Sampling, complete, generate
 from ltune.ship.questions import read_prompts
 from ltune.ship.run import Run
 from ltune.ship.scoring import score_answers, wilson_interval
@@ -120,9 +120,10 @@ def test_sampling_options(work, classifier):
 
 
 def test_chat_keeps_the_conversation_until_it_is_cleared(work, classifier, monkeypatch):
-    prompts, complete = [], chat.complete
+    prompts = []
     monkeypatch.setattr(
-        chat, "complete", lambda network, prompt, *rest: prompts.append(prompt) or complete(network, prompt, *rest)
+        "ltune.ship.generate.complete",
+        lambda network, prompt, *rest: prompts.append(prompt) or complete(network, prompt, *rest),
     )
     monkeypatch.setattr("sys.stdin", io.StringIO("Look: 1\nLook: Q\n/clear\nLook: Z\n"))
     lines = work.ltune("chat", classifier, "--max_new_tokens", 9).splitlines()
@@ -183,7 +184,7 @@ def test_held_out_rows_are_not_drawn_again_from_changed_data(work):
 def test_a_file_of_prompts_keeps_the_runs_system_column(work):
     path = work.write("a.jsonl", [{"persona": "Pirate", "question": "Q", "answer": "A"}])
     run = Run(work.fit({"data.train": path, "data.columns": {"system": "persona"}}))
-    assert "system\nPirate" in run.encoder.tokenizer.decode(read_prompts(run, path, None)[0].prompt)
+    assert "system\nPirate" in run.encoder.tokenizer.decode(read_prompts(run, Source(path), None)[0].prompt)
 
 
 def test_evaluate_says_when_it_scores_training_rows_or_replaces_other_scores(work):
@@ -193,4 +194,4 @@ def test_evaluate_says_when_it_scores_training_rows_or_replaces_other_scores(wor
     assert json.loads(work.ltune("evaluate", "run", "--data", "train.jsonl", *brief))["trained_on"] == 8
     assert "8 of these 10 examples were trained on" in work.stderr and "replaces the scores on 2" in work.stderr
     (work.path / "train.jsonl").rename("moved.jsonl")
-    assert json.loads(work.ltune("evaluate", "run", "--data", "moved.jsonl", *brief))["trained_on"] is None
+    assert json.loads(work.ltune("evaluate", "run", "--data", "moved.jsonl", *brief))["trained_on"] == 8

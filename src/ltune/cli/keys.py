@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from ltune.config.files import expand_quantization, load_yaml, read_yaml, run_folder_keys
+from ltune.config.files import Verbatim, check_sections, expand_quantization, load_yaml, read_yaml, run_folder_keys
 from ltune.config.foreign import hint_for
 from ltune.config.schema import flatten, keys
 from ltune.errors import UserError, require
@@ -60,6 +60,7 @@ def _config(flag: str, value: str, extra: set[str]) -> list[str]:
     values = _inline(flag, value) if is_inline else read_yaml(value)
     for name in flatten(values):
         _check_key(name, value, extra)
+    check_sections(values)
     implied = {} if is_inline else run_folder_keys(value, values)
     return [f"--config={value}"] * bool(values) + [f"--{name}={implied[name]}" for name in implied]
 
@@ -79,6 +80,9 @@ def checked(command: str, arguments: list[str]) -> list[str]:
         if flag in ("-c", "--config", "--model.quantization") and (has_value or waiting):
             value = value if has_value else waiting.pop()
             result += _quantization(flag, value) if "quantization" in flag else _config(flag, value, extra)
+            continue
+        if flag.startswith("--data.columns.") and (has_value or waiting):  # a pattern such as {Title}
+            result += [flag, Verbatim(value if has_value else waiting.pop())]
             continue
         if re.fullmatch(r"--[A-Za-z][\w.+-]*", flag):
             _check_key(flag[2:], "Command line", extra | {"config", "help", "print_config"})

@@ -13,7 +13,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from ltune.cli.keys import KEYS
 from ltune.cli.main import COMMANDS
 from ltune.config import Config
-from ltune.config.files import dump_yaml, load_yaml, short_error
+from ltune.config.files import check_nulls, dump_yaml, load_yaml, short_error
 from ltune.config.schema import describe
 from ltune.errors import UserError, require
 
@@ -72,6 +72,8 @@ class ConfigCLI(LightningCLI):
             # Lightning calls what jsonargparse has deprecated.
             warnings.filterwarnings("ignore", module="lightning|jsonargparse")
             self.config = parser.parse_args(self._arguments)
+        check_nulls(self.config)
+        require(self.config.trainer.accumulate_grad_batches, "trainer.accumulate_grad_batches must be at least 1.")
         require(0 <= self.config.seed_everything < 2**32, "seed_everything must be from 0 to 4294967295.")
 
     def _parse_ckpt_path(self) -> None:

@@ -10,16 +10,17 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from jsonargparse import ArgumentError, ArgumentParser
+from jsonargparse import ArgumentError, ArgumentParser, Namespace
 
 from ltune.config.data import Sources
 from ltune.config.earlier import BEFORE_THESE_KEYS
 from ltune.config.run import Config
-from ltune.config.schema import describe, flatten, keys
-from ltune.errors import UserError, causes
+from ltune.config.schema import Key, describe, flatten, keys
+from ltune.errors import UserError, causes, require
 
 _TEXT_KEYS = {"revision", "code_revision", "template_date", "subset", "split", "sheet", "encoding"}
 _PLAIN_SECTIONS = {"trainer", "model", "model.speed", "data", "tokenizer", "optimizer", "checkpoint", "export"}
+_LAST = Path("checkpoints", "last.ckpt")
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -68,7 +69,8 @@ def _keys_with_defaults() -> set[str]:
 def _drop_empty(node: yaml.Node, prefix: str = "") -> None:
     if not isinstance(node, yaml.MappingNode):
         return
-    for entry in list(node.value):
+    names = [key.value for key, _ in node.value]
+    for entry in [entry for entry in node.value if names.count(entry[0].value) == 1]:
         name, value = f"{prefix}{entry[0].value}", entry[1]
         _drop_empty(value, f"{name}.")
         is_blank = value.tag == _TAG + "null" and (not value.value or name in _PLAIN_SECTIONS)
@@ -76,7 +78,13 @@ def _drop_empty(node: yaml.Node, prefix: str = "") -> None:
             node.value.remove(entry)
 
 
+class Verbatim(str):
+    """A flag's value that is text, though YAML would read it as a mapping."""
+
+
 def load_yaml(text: str) -> Any:
+    if isinstance(text, Verbatim):
+        return text
     if (node := yaml.compose(text, _Loader)) is None:
         return None
     _drop_empty(node)
@@ -106,6 +114,23 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
     return values or {}
 
 
+def check_sections(values: dict[str, Any]) -> None:
+    for name, value in flatten(values).items():
+        require(name not in _PLAIN_SECTIONS or value == {}, f"{name} is a section, and holds keys, not {value}.")
+
+
+def check_nulls(parsed: Namespace) -> None:
+    """jsonargparse lets any key be null."""
+    values = flatten(parsed.as_dict())
+    for key in keys():
+        if values.get(key.name, True) is None and not describe(key.type).endswith("null"):
+            raise UserError(f"{key.name} must be {_kind(key)}, not null. Leave the key out for its default.")
+
+
+def _kind(key: Key) -> str:
+    return re.sub(r"^(?=number|list|pair|mapping)", "a ", re.sub(r"^integer", "an integer", describe(key.type)))
+
+
 @cache
 def _parser() -> ArgumentParser:
     parser = ArgumentParser(exit_on_error=False)
@@ -116,8 +141,10 @@ def _parser() -> ArgumentParser:
 def parse_config(values: dict[str, Any]) -> Config:
     """The `Config` that nested values describe. The keys that belong to Lightning are left aside."""
     parser = _parser()
+    check_sections(values)
     try:
         parsed = parser.parse_object({k: v for k, v in values.items() if k not in ("trainer", "ckpt_path")})
+        check_nulls(parsed)
         return Config(**vars(parser.instantiate(parsed)))
     except (ArgumentError, ValueError, TypeError) as error:
         raise short_error(error) from None
@@ -126,11 +153,13 @@ def parse_config(values: dict[str, Any]) -> Config:
 def run_folder_keys(path: str | Path, values: dict[str, Any]) -> dict[str, Any]:
     """What a run's own config.yaml means without saying it: the folder that holds it, and the keys that it predates."""
     folder = Path(path).resolve().parent
+    if Path(path).resolve().name != "config.yaml" or not any(map(Path.exists, (folder / "run.json", folder / _LAST))):
+        return {}
     try:
         written = json.loads((folder / "run.json").read_bytes()).get("output_dir")
     except (OSError, ValueError, AttributeError):
-        return {}
-    if Path(path).resolve().name != "config.yaml":
+        written = None
+    if not values.get("output_dir"):  # it is the user's own, and no run has written it
         return {}
     flat = flatten(values)
     implied = {
@@ -162,8 +191,7 @@ def short_error(error: BaseException) -> UserError:
     name = ".".join(dict.fromkeys(re.findall(r'Parser key "([\w.]+)"', message)))
     if key := next((key for key in keys() if key.name == name), None):
         values = re.findall(r"(?:Got|Given) value: (.*)", message)
-        kind = re.sub(r"^(?=number|list|pair|mapping)", "a ", re.sub(r"^integer", "an integer", describe(key.type)))
-        return UserError(f"{name} must be {kind}" + (f", not {values[0]}." if values else "."))
+        return UserError(f"{name} must be {_kind(key)}" + (f", not {values[0]}." if values else "."))
     noise = ("Does not validate", "Subtypes", "Errors", "Given value type", "Expected a <class 'NoneType'>")
     lines = dict.fromkeys(line.strip(" -") for line in message.splitlines())
     return UserError(textwrap.shorten(" ".join(line for line in lines if not line.startswith(noise)), 400))

@@ -106,5 +106,5 @@ def nothing_to_learn(options: OptimizerConfig, steps: int) -> str | None:
     if not options.lr:
         return f"optimizer.lr is 0{ending} Raise it. `ltune validate` scores a model without training it."
     if not any(map(build_schedule(options, steps), range(steps))):
-        return f"Every update has a learning rate of 0{ending} Train for longer, or set optimizer.warmup_steps to 0."
+        return f"Every update has a learning rate of 0{ending} Set optimizer.warmup_from_zero to false."
     return None

@@ -9,7 +9,7 @@ import torch
 from lightning import Callback, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.accelerators import CPUAccelerator, CUDAAccelerator, MPSAccelerator
-from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint, ProgressBar
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint, ProgressBar, Timer
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.plugins import CheckpointIO, MixedPrecision, Precision
 from lightning.pytorch.plugins.environments import ClusterEnvironment
@@ -117,6 +117,12 @@ def build_trainer(config: Config, options: dict[str, Any], callbacks: list[Callb
     for key in ("val_check_interval", "check_val_every_n_epoch", "num_nodes"):
         value = options.get(key)
         require(not isinstance(value, int | float) or value > 0, f"trainer.{key} must be above 0, not {value}.")
+    for key in ("max_time", "val_check_interval"):
+        if isinstance(value := options.get(key), str | dict):
+            try:
+                Timer(value, verbose=False)
+            except (MisconfigurationException, TypeError):
+                raise UserError(f"trainer.{key}: {value!r} is not a duration, such as 00:12:00:00.") from None
     if options.get("max_steps", -1) < 0:  # refuse a run with no end before the data is read
         count_steps(-1, options.setdefault("max_epochs", 1), None if config.data.streaming else 1)
 
