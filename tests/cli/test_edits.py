@@ -82,7 +82,8 @@ def test_any_damage_to_any_file_of_a_run(work, finished, name, damage):
     resume = ["fit", "--config", "run/config.yaml", "--ckpt_path", "last", "--trainer.max_steps", 2]
     for command in (["evaluate", "run", "--max_new_tokens", 1], resume):
         message = complaint(work, *command)
-        assert message is None or name.partition("/")[0] in message or path.name in message, message
+        clues = (name.partition("/")[0], path.name, *["model.name_or_path"] * (name == "config.yaml"))
+        assert message is None or any(clue in message for clue in clues), message
 
 
 def test_an_empty_section_means_the_defaults(work):

@@ -20,7 +20,6 @@ from ltune.errors import UserError, causes, require
 
 _TEXT_KEYS = {"revision", "code_revision", "template_date", "subset", "split", "sheet", "encoding"}
 _PLAIN_SECTIONS = {"trainer", "model", "model.speed", "data", "tokenizer", "optimizer", "checkpoint", "export"}
-_LAST = Path("checkpoints", "last.ckpt")
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -153,19 +152,20 @@ def parse_config(values: dict[str, Any]) -> Config:
 def run_folder_keys(path: str | Path, values: dict[str, Any]) -> dict[str, Any]:
     """What a run's own config.yaml means without saying it: the folder that holds it, and the keys that it predates."""
     folder = Path(path).resolve().parent
-    if Path(path).resolve().name != "config.yaml" or not any(map(Path.exists, (folder / "run.json", folder / _LAST))):
-        return {}
+    marks = sum((folder / name).exists() for name in ("run.json", "tokenizer", "metrics.csv", "checkpoints/last.ckpt"))
     try:
-        written = json.loads((folder / "run.json").read_bytes()).get("output_dir")
-    except (OSError, ValueError, AttributeError):
-        written = None
-    if not values.get("output_dir"):  # it is the user's own, and no run has written it
+        record = json.loads((folder / "run.json").read_bytes())
+        is_run, written = "data_fingerprint" in record, record.get("output_dir")
+    except (OSError, ValueError, AttributeError, TypeError):
+        is_run, written = marks >= 3, None
+    if not is_run or Path(path).resolve().name != "config.yaml":
         return {}
     flat = flatten(values)
     implied = {
         k: v for k, v in BEFORE_THESE_KEYS.items() if not written and flat.keys().isdisjoint({k, k.rpartition(".")[0]})
     }
-    return implied | ({"output_dir": str(folder)} if written in (None, values.get("output_dir")) else {})
+    is_edited = written and values.get("output_dir") not in (None, written)
+    return implied | ({} if is_edited else {"output_dir": str(folder)})
 
 
 def read_config(path: str | Path) -> Config:

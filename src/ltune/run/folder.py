@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from filelock import FileLock, Timeout
 
 from ltune import __version__
@@ -15,7 +16,7 @@ from ltune.run.atomic import write_text, writing
 from ltune.types import Vocabulary
 
 RECORD_VERSION = 2
-"""Version 1 lacks `output_dir`, and its evaluations and exports do not say which weights they are of."""
+"""Version 1 lacks `output_dir` and `tokenizer`, and its evaluations and exports do not say which weights they are of."""
 
 
 @dataclass
@@ -51,6 +52,8 @@ class Record:
     """The step of the weights in adapter/ or model/. None while the run is unfinished."""
     output_dir: str | None = None
     """As config.yaml was given it. Where that still stands, it means this folder, wherever it is now."""
+    tokenizer: dict[str, str] = field(default_factory=dict)
+    """A digest of each file in tokenizer/."""
     format_version: int = RECORD_VERSION
     ltune_version: str = __version__
 
@@ -84,6 +87,11 @@ class RunFolder:
     def saved_steps(self) -> list[int]:
         numbers = {path: path.stem.removeprefix("step-") for path in self.checkpoints.glob("step-*.ckpt")}
         return sorted(int(n) for path, n in numbers.items() if n.isdecimal() and path == self.checkpoint(int(n)))
+
+    def tokenizer_digests(self) -> dict[str, str]:
+        """Line ends aside, which git may change."""
+        files = (path for path in self.tokenizer.glob("*") if path.is_file())
+        return {path.name: xxhash.xxh3_64_hexdigest(path.read_bytes().replace(b"\r\n", b"\n")) for path in files}
 
     def holds_a_run(self) -> bool:
         """Whether there is anything to lose. A start that failed before its first update leaves nothing."""

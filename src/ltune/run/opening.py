@@ -91,6 +91,8 @@ class Opening(Callback):
         write_text(folder.config, dump_yaml(self._config))
         with replacing(folder.tokenizer) as partial:
             data.encoder.tokenizer.library.save_pretrained(partial)
+        self._record.tokenizer = folder.tokenizer_digests()
+        folder.write_record(self._record)
         keep_copy(pl_module.config, folder, self._inherited)
         if data.config.data.streaming:
             folder.prompts.unlink(missing_ok=True)

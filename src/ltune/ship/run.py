@@ -11,7 +11,7 @@ import torch
 from ltune.config import Config, ModelConfig
 from ltune.config.files import read_config
 from ltune.data.encode import Encoder
-from ltune.errors import is_out_of_memory, require
+from ltune.errors import UserError, is_out_of_memory, require
 from ltune.hub import load_architecture
 from ltune.model.adapter import misfits
 from ltune.model.network import Network
@@ -96,6 +96,10 @@ class Run:
 
     @cached_property
     def encoder(self) -> Encoder:
+        for name, _ in self.record.tokenizer.items() - self.folder.tokenizer_digests().items():
+            raise UserError(
+                f"{self.folder.tokenizer / name} is not as it was trained with. Copy it from {self.result}."
+            )
         encoder = Encoder(self.tuned_config)
         require(
             encoder.tokenizer.has_own_template or self.written.tokenizer.chat_template == "none",
