@@ -16,7 +16,7 @@ from ltune.run.atomic import write_text, writing
 from ltune.types import Vocabulary
 
 RECORD_VERSION = 2
-"""Version 1 lacks `output_dir` and `tokenizer`, and its evaluations and exports do not say which weights they are of."""
+"""Version 1 lacks `output_dir` and `tokenizer`, and its scores and exports do not say whose weights they are."""
 
 
 @dataclass

@@ -97,9 +97,7 @@ class Run:
     @cached_property
     def encoder(self) -> Encoder:
         for name, _ in self.record.tokenizer.items() - self.folder.tokenizer_digests().items():
-            raise UserError(
-                f"{self.folder.tokenizer / name} is not as it was trained with. Copy it from {self.result}."
-            )
+            raise UserError(f"{self.folder.tokenizer / name} has changed since training. Copy it from {self.result}.")
         encoder = Encoder(self.tuned_config)
         require(
             encoder.tokenizer.has_own_template or self.written.tokenizer.chat_template == "none",
