@@ -1,13 +1,16 @@
 """Every difference between the supported versions of torch, transformers, PEFT and bitsandbytes."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from ctypes import c_longlong
 from functools import partial
 from typing import Any
 
 import bitsandbytes
 import peft
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 from transformers import PreTrainedModel
 
@@ -36,6 +39,19 @@ def causal_flash_attention(
     output = varlen_attn(q, k, v, *lengths, **options)
     assert isinstance(output, Tensor)
     return output
+
+
+@contextmanager
+def sharding_integers() -> Iterator[None]:
+    """Older FSDP makes each shard a trainable parameter and then freezes it, which fails for packed bytes."""
+    constructor: Any = nn.Parameter.__new__
+    defaults = constructor.__defaults__
+    if torch.__version__ < "2.13":
+        constructor.__defaults__ = (None, False)
+    try:
+        yield
+    finally:
+        constructor.__defaults__ = defaults
 
 
 def reset_sharded(root: Any) -> None:

@@ -14,7 +14,7 @@ import torch
 from lightning import Callback, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
-from ltune.config import Config, ExportConfig
+from ltune.config import AdapterConfig, Config, ExportConfig
 from ltune.config.earlier import as_it_began
 from ltune.config.files import with_absolute_paths
 from ltune.config.length import count_steps
@@ -30,6 +30,7 @@ from ltune.model.precision import choose_dtype
 from ltune.model.quantizer import quantization_warnings
 from ltune.model.weights import gather_weights
 from ltune.run import resume
+from ltune.run.atomic import writing
 from ltune.run.checkpoint_io import read_checkpoint
 from ltune.run.checkpoints import Checkpoints
 from ltune.run.folder import Record, RunFolder
@@ -61,6 +62,21 @@ def _with_date(config: Config, date: str | None) -> Config:
     return replace(config, tokenizer=replace(config.tokenizer, template_date=config.tokenizer.template_date or date))
 
 
+def _same_adapter(config: Config, settings: dict[str, Any]) -> AdapterConfig | None:
+    """The one that the run began with, if the config still names it. A path that is gone has stayed relative."""
+    adapter, before = config.model.adapter, settings.get("model.adapter.name_or_path")
+    if adapter and before in (adapter.name_or_path, str(Path(adapter.name_or_path).absolute())):
+        return replace(adapter, name_or_path=str(before))
+    return None
+
+
+def _scratch_beside(output_dir: str) -> TemporaryDirectory[str]:
+    """On the run's disk, which has room for a run."""
+    nearby = next(path for path in Path(output_dir).parents if path.is_dir())
+    with writing(nearby):
+        return TemporaryDirectory(prefix=".ltune-", dir=nearby)
+
+
 class Job:
     """The DataModule, Module and Trainer of one `fit` or `validate`. Building it writes nothing."""
 
@@ -70,9 +86,7 @@ class Job:
             config = replace(config, checkpoint=replace(config.checkpoint, every="never"))
         assert config.output_dir
         self.checkpoint = resume.find_checkpoint(ckpt_path, RunFolder(config.output_dir)) if ckpt_path else None
-        self._scratch = (
-            TemporaryDirectory(prefix="ltune-") if training and trainer_options.get("fast_dev_run") else None
-        )
+        self._scratch = _scratch_beside(config.output_dir) if training and trainer_options.get("fast_dev_run") else None
         if self._scratch:  # it goes through every stage, and must leave nothing that passes for a result
             config = replace(config, output_dir=self._scratch.name, export=ExportConfig())
         assert config.output_dir
@@ -84,8 +98,9 @@ class Job:
         if self._saved:
             settings = self._saved["ltune"]["run"]["settings"]
             config = as_it_began(_with_date(config, settings["tokenizer.template_date"]), settings)
-        self._named_adapter = adapter = config.model.adapter
-        if self.checkpoint and adapter and adapter.name_or_path == settings.get("model.adapter.name_or_path"):
+        self._named_adapter = config.model.adapter
+        if self.checkpoint and (named := _same_adapter(config, settings)):
+            self._named_adapter, config = named, replace(config, model=replace(config.model, adapter=named))
             config = from_copy(config, RunFolder(self.checkpoint.resolve().parent.parent))
         self.config, self.data = config, DataModule(config)
         self.module = Module(config, **{key: self._options[key] for key in MODULE_OPTIONS})
@@ -142,7 +157,9 @@ class Job:
 
     def _check_folder(self) -> None:
         folder, elsewhere = self.folder, "Choose another --output_dir."
-        if not (folder.record.exists() or (self.checkpoint and self.checkpoint.resolve().parent == folder.checkpoints)):
+        if folder.record.exists():
+            folder.read_record()
+        elif not (self.checkpoint and self.checkpoint.resolve().parent == folder.checkpoints.resolve()):
             for path in {*folder.parts} - {folder.config, folder.checkpoints, folder.last}:
                 require(not path.exists(), f"{path} is not a run's, and a run would replace it. {elsewhere}")
         require(
@@ -154,7 +171,7 @@ class Job:
             f"{folder.path} holds a finished run, and no checkpoint to resume from. {elsewhere} "
             "To go on from its weights, name them in model.adapter or model.name_or_path.",
         )
-        inputs = {path: key for path, key in inputs_of(self.config).items() if path != folder.parent}
+        inputs = {path: key for path, key in inputs_of(self.config).items() if path != folder.parent.resolve()}
         for path in {*folder.parts} - {folder.tokenizer}:
             spare_inputs(path, inputs, elsewhere)
         read_metrics(folder.metrics)
@@ -246,7 +263,7 @@ class Job:
             asdict(config) | {"trainer": trainer_section},
             inherited,
             self.checkpoint,
-            lambda network: rehearse(Run(self.folder.path, config), network),
+            lambda network: rehearse(Run(self.folder.path, config, replace(record)), network),
         )
         trainer.callbacks.insert(0, opening)  # type: ignore[attr-defined]
 

@@ -92,6 +92,15 @@ def flagged(**flags):
         ({"query": "Q2", "response": "A2", "history": [["Q1", "A1"]]}, chat("Q1", "A1", "Q2", "A2")),
         ({"input": "Q", "output": {"city": "Lima", "é": [1.5, None]}}, chat("Q", '{"city": "Lima", "é": [1.5, null]}')),
         ({"input": "Q", "output": [{"city": "Lima"}]}, chat("Q", '[{"city": "Lima"}]')),
+        ({"instruction": "Q", "input": "[]", "output": "[]"}, chat("Q\n\n[]", "[]")),
+        ({"prompt": "Q", "completion": [{"role": "model", "parts": [{"text": "A"}]}]}, chat("Q", "A")),
+        ({"prompt": "Q", "completion": [{"type": "text", "text": "A"}]}, chat("Q", "A")),
+        ({"prompt": "Q", "completion": {"from": "USD", "value": 3}}, chat("Q", '{"from": "USD", "value": 3}')),
+        (chat("Q", "A") | {"systemPrompt": "S"}, chat("Q", "A", system="S")),
+        (chat("Q", "A") | {"toolConfig": {"functionCallingConfig": {"mode": "NONE"}}}, chat("Q", "A")),
+        (chat("Q", {"parts": ["a", "b"], "total": 2}), chat("Q", '{"parts": ["a", "b"], "total": 2}')),
+        (chat("Q", [1, 2]), chat("Q", "[1, 2]")),
+        (flagged(department="sales"), flagged()),
         (chat("Q", {"city": "Lima"}), chat("Q", '{"city": "Lima"}')),
         (chat("Q", "A") | {"images": [], "kto_tag": True, "weight": 1}, chat("Q", "A")),
         *(
@@ -114,7 +123,8 @@ def test_a_row_trains_as_it_was_meant(work, row, meant):
         (chat("Q", "A") | {"loss_weight": 0}, "loss_weight"),
         (chat("Q", "A") | {"rejected_response": "B"}, "rejected_response"),
         (flagged(do_not_train=True), "do_not_train"),
-        (chat([{"text": "Q", "inlineData": {"data": "x"}, "image": "x"}], "A"), "image"),
+        (chat([{"text": "Q", "inlineData": {"data": "x"}, "id": "x"}], "A"), "inlineData"),
+        (chat("Q", "A") | {"masked": True}, "masked"),
         ({"input_ids": [5, 6, 7, 8], "seq_lengths": [2, 2]}, "seq_lengths"),
     ],
 )
@@ -154,7 +164,7 @@ def test_a_rows_own_variables_and_documents_reach_the_template(work):
     [
         (r"{Title}\n{Body (text)}", "T\nB"),
         ("{Title}", "T"),
-        (r'{"a": 1} {} \\n \text {Title}', r'{"a": 1} {} \n \text T'),
+        (r'{"a": 1} {} \\n \\text {Title}', r'{"a": 1} {} \n \text T'),
     ],
 )
 def test_a_pattern_from_a_flag_is_filled_in(work, pattern, prompt):

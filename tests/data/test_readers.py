@@ -266,12 +266,12 @@ def test_an_encoding_is_read_as_it_was_saved(work, word, saved, named):
 def test_a_sheets_values_are_text_and_several_sheets_need_a_choice(work):
     values = [7, 0.1 + 0.2, datetime.datetime(2024, 1, 5), True]
     rows = [["prompt", "response"], *(["Q", value] for value in values)]
-    path = work.write("a.xlsx", workbook(Old=[rows[0], ["Q", "#N/A"]], New=rows))
+    path = work.write("a.xlsx", workbook(Old=[rows[0], ["Q", "#N/A"], ["Q", "=1+1"]], New=rows))
     assert answers(work, {"path": path, "sheet": "New"}) == ["7", "0.3", "2024-01-05", "TRUE"]
     for options, message in [
         ({}, "has the sheets Old, New"),
         ({"sheet": "Nw"}, "Did you mean New"),
-        ({"sheet": "Old"}, "B2 is #N/A"),
+        ({"sheet": "Old"}, "B2 is #N/A\n.*without a value: in B3"),
         ({"sheet": "New", "encoding": "gbk"}, "has no encoding"),
         ({"encoding": "gkb"}, "no encoding gkb"),
     ]:
@@ -295,6 +295,16 @@ def test_a_folder_is_read_by_split_and_its_files_are_listed(work, names):
         "inspect", "--config", work.config({"data.train": "data"})
     )
     assert "README.txt" in work.stderr
+
+
+def test_a_split_that_is_not_there_is_refused_and_any_name_can_be_one(work):
+    for name, word in (("train_sft-0", "A"), ("train_gen-0", "B")):
+        work.write(f"data/{name}.jsonl", [{"prompt": "Q", "response": word}])
+    assert answers(work, {"path": "data", "split": "train_sft"}) == ["A"]
+    with pytest.raises(UserError, match="named for the split train_nope"):
+        answers(work, {"path": "data", "split": "train_nope"})
+    with pytest.raises(UserError, match="no files of the split validation"):
+        work.data({"data.val": "data"}).readers("val")
 
 
 def test_brackets_in_the_working_directory_are_no_pattern(work, monkeypatch):

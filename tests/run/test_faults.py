@@ -4,9 +4,10 @@ import errno
 import os
 import re
 import resource
+import signal
+import time
 from pathlib import Path
 
-import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -91,13 +92,25 @@ def test_two_runs_cannot_write_one_folder(work):
         assert "Another run is writing" in work.fit_error(None, "--ckpt_path", "last")
 
 
-@pytest.mark.parametrize(("name", "times", "code", "saves"), [("SIGTERM", 1, 143, True), ("SIGINT", 2, 130, False)])
-def test_the_real_process_exits_with_the_signals_code(work, name, times, code, saves):
-    options = named("Signal", step=2, name=name, times=times) | {"trainer.max_epochs": 4}
+def test_a_second_ctrl_c_ends_the_real_process_at_once(work):
+    options = named("Signal", step=2, name="SIGINT", times=2) | {"trainer.max_epochs": 4}
     process = work.start(*work.arguments(options), env=IMPORTS_TESTS)
     _, errors = process.communicate(timeout=120)
-    assert process.returncode == code and (work.path / "run/checkpoints/last.ckpt").exists() == saves
+    assert process.returncode == 130
+    assert not (work.path / "run/checkpoints/last.ckpt").exists()
     assert not re.search(r"Traceback|Warning|\.py:\d+", errors), errors
+
+
+def test_a_hang_up_that_takes_the_output_with_it_still_saves(work):
+    process = work.start(*work.arguments({"trainer.max_steps": 10**6}))
+    while len(column(work.path / "run", "step")) < 2:
+        assert process.poll() is None
+        time.sleep(0.1)
+    process.send_signal(signal.SIGHUP)
+    process.stdout.close()
+    process.stderr.close()
+    assert process.wait(timeout=60) == 143
+    assert torch.load("run/checkpoints/last.ckpt")["global_step"] == column(work.path / "run", "step")[-1]
 
 
 def test_kill_9_at_any_moment_leaves_a_checkpoint_that_resumes(work):

@@ -104,6 +104,17 @@ def test_scores_stay_with_the_weights_that_earned_them(work):
     assert not any("Exact match" in page.read_text() for page in pages)
 
 
+def test_a_refused_resume_changes_nothing_and_new_validation_data_gets_no_old_scores(work):
+    run = work.fit(options := {"data.val": "train.jsonl", "checkpoint.every": 1})
+    work.write("run/merged/mine.txt", "mine")
+    before = contents(run)
+    earlier = ("--ckpt_path", run / "checkpoints/step-000002.ckpt")
+    assert "export.merge could not" in work.fit_error(options | {"export.merge": True}, *earlier)
+    assert contents(run) == before
+    work.fit(options | {"data.val": work.write("other.jsonl", sums(2))}, *earlier)
+    assert "On `other.jsonl`:\n\n| Validation | after step 3 |" in (run / "adapter/README.md").read_text()
+
+
 def test_a_trial_run_leaves_and_pushes_nothing(work, hub, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     run = work.fit({"trainer.fast_dev_run": True, "export.repo_id": "me/tuned", "data.val_size": 2})
@@ -153,6 +164,8 @@ def test_a_run_keeps_the_adapter_that_it_started_from(work):
     scores = json.loads(work.ltune("evaluate", second, *EVALUATE))
     assert scores["tuned"]["loss"] == pytest.approx(column(second, "val/loss")[-1], rel=1e-5)
     assert scores["trained_on"] == 10
+    (work.path / "link").symlink_to(work.path)
+    work.ltune("fit", "--config", "second.yaml", "--output_dir", "link/second", "--ckpt_path", "last")
     copy = shutil.copytree(second, work.path / "copy")
     work.ltune("fit", "--config", "copy/config.yaml", "--ckpt_path", "copy/checkpoints/step-000001.ckpt")
     assert_same_run(copy, second)

@@ -87,6 +87,8 @@ def main() -> None:
             raise
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if sys.argv[1:2] == ["fit"]:  # but the run is not done
+            sys.exit(1)
     except Exception:
         ranks.let_leader_report()
         raise

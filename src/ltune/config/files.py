@@ -8,6 +8,7 @@ import textwrap
 from functools import cache, reduce
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile, ZipFile
 
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser, Namespace
@@ -149,6 +150,16 @@ def parse_config(values: dict[str, Any]) -> Config:
         raise short_error(error) from None
 
 
+def _is_new_name(output_dir: str, checkpoint: Path) -> bool:
+    """The first release has its folder's name in checkpoints alone. Unpickling one would import torch."""
+    try:
+        with ZipFile(checkpoint) as archive:
+            settings = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
+    except (OSError, BadZipFile, StopIteration):
+        return False
+    return output_dir.encode() not in settings and not Path(output_dir, "run.json").exists()
+
+
 def run_folder_keys(path: str | Path, values: dict[str, Any]) -> dict[str, Any]:
     """What a run's own config.yaml means without saying it: the folder that holds it, and the keys that it predates."""
     folder = Path(path).resolve().parent
@@ -164,7 +175,8 @@ def run_folder_keys(path: str | Path, values: dict[str, Any]) -> dict[str, Any]:
     implied = {
         k: v for k, v in BEFORE_THESE_KEYS.items() if not written and flat.keys().isdisjoint({k, k.rpartition(".")[0]})
     }
-    is_edited = written and values.get("output_dir") not in (None, written)
+    named = values.get("output_dir")
+    is_edited = named and (named != written if written else _is_new_name(str(named), folder / "checkpoints/last.ckpt"))
     return implied | ({} if is_edited else {"output_dir": str(folder)})
 
 

@@ -23,6 +23,8 @@ from ltune.data.tokenizer import Tokenizer
 from ltune.hub import known_stop_ids, load_architecture, max_positions
 from ltune.types import Example, Sequence, Vocabulary
 
+_ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
+"""A chat model's base stopped on these, and the model often still does."""
 _CHARACTERS_FOR_A_TOKEN = 16
 """A generous guess, which is checked."""
 
@@ -160,7 +162,8 @@ class Encoder:
         if min(counts) < 2 * data.cutoff_len:
             return text
         unread[is_trained] += (len(text) - 2 * size) * sum(counts) // (2 * size)
-        return text[:size] + text[-size:]
+        # Templates split an answer at this tag.
+        return text[:size] + "\n</think>\n" * ("</think>" in text[size - 7 : 7 - size]) + text[-size:]
 
     def _document(self, text: str) -> list[int]:
         """Plain text may hold control tokens on purpose. It ends in one stop token: its own, or EOS."""
@@ -172,8 +175,8 @@ class Encoder:
     def _controls(self) -> Controls:
         library, template = self.tokenizer.library, self.template
         stop_ids = {*self._model_stops, library.eos_token_id, *(template.stop_ids if template else ())}
-        stops = [self.tokenizer.markers[token] for token in stop_ids & self.tokenizer.markers.keys()]
-        markers = template.control_tokens if template else []
+        stops = [text for token, text in self.tokenizer.markers.items() if token in stop_ids or text in _ENDS_OF_TEXT]
+        markers = [*template.control_tokens, *filter(None, [library.bos_token])] if template else []
         return Controls(stops or [library.eos_token], markers, sanitizes_control_tokens(library) or not template)
 
     def dialogue(self, conversation: Conversation) -> Dialogue:

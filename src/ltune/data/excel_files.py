@@ -1,6 +1,7 @@
 """A sheet of an .xlsx workbook. A cell is its value as text, whatever its display format."""
 
 import warnings
+import zlib
 from collections.abc import Collection, Iterator
 from contextlib import closing
 from datetime import datetime, time
@@ -8,7 +9,6 @@ from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
-from xml.etree.ElementTree import ParseError
 from zipfile import BadZipFile
 
 from ltune.data.grids import PREVIEW_ROWS, Cells, find_header, name_cells
@@ -48,15 +48,23 @@ def _read_cells(path: Path, sheet: str | None, width: int) -> Iterator[tuple[int
 
     try:
         with warnings.catch_warnings(action="ignore"):  # of styles and extensions, which hold no data
-            workbook = load_workbook(path, read_only=True, data_only=True)
-        with closing(workbook):
-            for line, row in enumerate(_choose_sheet(path, workbook, sheet).iter_rows(), 1):
+            values, formulas = (load_workbook(path, read_only=True, data_only=only) for only in (True, False))
+        with closing(values), closing(formulas):
+            chosen = _choose_sheet(path, values, sheet)
+            written = _choose_sheet(path, formulas, chosen.title)
+            for line, (row, sources) in enumerate(zip(chosen.iter_rows(), written.iter_rows(), strict=True), 1):
+                pairs = zip(row, sources, strict=True)
+                blank = next(
+                    (s for c, s in pairs if s.data_type == "f" and (c.value, c.data_type) == (None, "n")), None
+                )
                 cells = [unescape(_text(cell)) for cell in row]
                 if error := next((cell for cell in row if cell.data_type == "e"), None):
                     yield line, BadRow("a formula's error", f"{error.coordinate} is {error.value}")
+                elif blank:
+                    yield line, BadRow("a formula without a value", f"in {blank.coordinate}; save the file in Excel")
                 elif "".join(cells).strip():
                     yield line, cells + [""] * (width - len(cells))
-    except (OSError, BadZipFile, KeyError, ValueError, ParseError) as error:
+    except (OSError, BadZipFile, KeyError, ValueError, SyntaxError, EOFError, zlib.error) as error:
         raise UserError(f"Cannot read {path} as an Excel workbook: {first_line(error)}. Save it as .xlsx.") from None
 
 

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ltune.data.records import as_list
+from ltune.data.json_files import parse_json
+from ltune.data.records import as_list, as_text
 from ltune.data.rows import BadRow
 
 
@@ -10,15 +11,14 @@ def _first(raw: dict[str, Any], *names: str) -> Any:
     return next((raw[name] for name in names if name in raw), None)
 
 
-def _part(part: Any, is_answer: bool) -> Any:
-    if not isinstance(part, dict):
-        return part
+def _part(part: Any, is_answer: bool) -> dict[str, str]:
+    part = part if isinstance(part, dict) else {"text": part}
     kind = part.get("type", "text")
     if kind in ("thinking", "reasoning"):
-        return {"type": kind, "text": _first(part, kind, "text")} if is_answer else ""
-    if kind not in ("text", "input_text", "output_text") or isinstance(part.get("text"), dict):
+        return {"type": kind, "text": as_text(_first(part, kind, "text"), "a part")} if is_answer else {"text": ""}
+    if kind not in ("text", "input_text", "output_text"):
         raise BadRow("content that is not text")
-    return part.get("text")
+    return {"text": as_text(part.get("text"), "a part")}
 
 
 def _call(call: Any) -> Any:
@@ -33,17 +33,15 @@ def as_first_seen(raw: Any) -> Any:
     role, content = str(_first(raw, "role", "from")).strip().lower(), _first(raw, "content", "value")
     if role == "chatbot" or isinstance(content, dict) or raw.get("weight") not in (None, 0, 1):
         raise BadRow("invalid message", "data.rules: 1 cannot read it")
+    if isinstance(content, list):
+        content = [_part(part, role in ("assistant", "gpt", "chatgpt", "model", "bot")) for part in content]
     calls = [*as_list(raw.get("tool_calls"), "tool_calls"), *filter(None, [raw.get("function_call")])]
     if role == "function_call":
-        role, content, calls = (
-            "assistant",
-            "",
-            as_list(content if content.lstrip()[:1] == "[" else f"[{content}]", role),
-        )
-    is_answer = role in ("assistant", "gpt", "chatgpt", "model", "bot")
+        written = parse_json("".join(part["text"] for part in content) if isinstance(content, list) else str(content))
+        role, content, calls = "assistant", "", written if isinstance(written, list) else [written]
     return {
         "role": role,
-        "content": [_part(part, is_answer) for part in content] if isinstance(content, list) else content,
+        "content": content,
         "reasoning": next(filter(None, map(raw.get, ("reasoning_content", "reasoning", "thinking"))), None),
         "tool_calls": list(map(_call, calls)),
         **({"weight": 0} if raw.get("weight") == 0 or raw.get("train") is False else {}),

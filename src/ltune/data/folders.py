@@ -36,20 +36,21 @@ def _split_of(relative: Path) -> str | None:
 
 
 def _of_split(source: Source, part: str, splits: dict[Path, str | None]) -> list[Path]:
-    asked = source.split and (_split_of(Path(source.split)) or source.split)
-    wanted = {"train": ["train", None], "val": ["validation", "test", None]}[part]
-    wanted = [asked] if asked and asked != "train" else ["train", None] if asked else wanted
-    present = sorted(set(filter(None, splits.values())))
+    asked, present = source.split, sorted(set(filter(None, splits.values())))
+    if asked and not any(re.fullmatch(words, asked) for words in _SPLITS.values()):  # such as train_sft
+        files = [path for path in splits if re.search(rf"(^|[-._ /]){re.escape(asked)}[-._ /0-9]", path.as_posix())]
+        require(files, f"data.{part}: no file in {source.path} is named for the split {asked}. Check the spelling.")
+        return files
+    wanted = ["validation", "test", None] if part == "val" else ["train", None]
+    if asked:
+        wanted = ["train", None] if _split_of(Path(asked)) == "train" else [_split_of(Path(asked))]
     for split in wanted:
         if files := [path for path, found in splits.items() if found == split]:
             return files
-    # A folder of one kind of file is what its user means, whatever the names say.
-    require(
-        not asked and len(present) == 1,
+    raise UserError(
         f"data.{part}: {source.path} has no files of the split {wanted[0]}. It has: {', '.join(present) or 'none'}. "
-        "Name a file, or set the source's split.",
+        f"Name a file, or choose one, as in {{path: {source.path}, split: {next(iter(present), 'train')}}}."
     )
-    return list(splits)
 
 
 def find_files(source: Source, part: str, rules: int) -> list[Path]:

@@ -8,7 +8,15 @@ from typing import Any
 from ltune.config.data import NEWEST_RULES
 from ltune.data.first_rules import as_first_seen
 from ltune.data.keys import Keys, as_flag, is_empty, is_harmless, refusal, snake
-from ltune.data.messages import TRAINING_FLAGS, is_message, read_conversation, read_system, unwrap_tools
+from ltune.data.messages import (
+    TRAINING_FLAGS,
+    is_content,
+    is_message,
+    is_turn,
+    read_conversation,
+    read_system,
+    unwrap_tools,
+)
 from ltune.data.records import Conversation, Passage, Record, Text, Tokenized, as_json, as_list, as_text, parsed
 from ltune.data.rows import BadRow, column_key
 from ltune.data.selectors import is_pattern, names_in, optional, required, select
@@ -17,8 +25,8 @@ from ltune.types import IGNORE
 PASSAGE = ("input", "output_summarize", "output_predict")
 CONTEXTS = ("input", "context")
 _MASKS = ("loss_mask", "completion_mask", "assistant_masks")
-_SYSTEMS = ("system", "system_prompt", "system_instruction", "systemInstruction")
-_TOOLS = ("tools", "functions", "tool_config", "toolConfig")
+_SYSTEMS = ("system", "system_prompt", "system_instruction")
+_TOOLS = ("tools", "functions", "tool_config")
 _PREFERENCE = "it marks preferences, and objective next_token would learn from the wrong answers or from none"
 _STOPS = {
     r"(image|video|audio)s?(_(url|path)s?)?|pixel_values|attachments": "ltune trains on text only",
@@ -103,13 +111,18 @@ class Shape:
         row = {
             name: value for name, value in row.items() if snake(name) not in keys.ignore or snake(name) in self._taken
         }
-        free = {name: value for name, value in row.items() if snake(name) not in self._taken and not is_empty(value)}
-        known = {name: value for name, value in free.items() if self.reads(name, value)}
-        for name, value in free.items():
-            if name not in known and not (is_harmless(name) and not isinstance(value, list)):
+        known = {}
+        for name, value in row.items():
+            if snake(name) in self._taken:
+                continue
+            if self.reads(name, value):
+                known[snake(name) if keys.strict else name] = value
+            elif not is_empty(value) and not (is_harmless(name) and not isinstance(value, list)):
                 if keys.strict and (problem := self._problem(snake(name), value, row)):
                     raise refusal(name, problem)
                 keys.passed_over |= {name} - set(self.ignored)
+        for spellings in (_SYSTEMS, _TOOLS):
+            keys.passed_over.update([name for name in spellings if not is_empty(known.get(name))][1:])
         return self._record(row, known, system_prompt, keys), keys.passed_over
 
     def _problem(self, key: str, value: Any, row: dict[str, Any]) -> str | None:
@@ -118,8 +131,12 @@ class Shape:
             return None if as_flag(value) else _PREFERENCE
         if self.is_named and not isinstance(value, bool) and not _is_structured(value):
             return None
-        if key in (*TRAINING_FLAGS, "sample_weight"):
-            return None if as_flag(value) else f"it is {value!r}, and ltune gives all rows one weight. Remove the row"
+        if key in (*TRAINING_FLAGS, "sample_weight", "masked"):
+            return (
+                None
+                if as_flag(value) is (key != "masked")
+                else f"it is {value!r}, and ltune gives all rows one weight. Remove the row"
+            )
         is_the_chosen = "messages" in self.columns and optional(row, "chosen") == optional(
             row, self.columns["messages"]
         )
@@ -210,8 +227,10 @@ class Shape:
         response = select(row, self.columns["response"], self.rules)
         if self.rules > 1 and isinstance(response, dict | list):
             turns = response if isinstance(response, list) else [response]
-            if turns and all(is_message(turn) and turn.keys() & {"content", "value", "tool_calls"} for turn in turns):
+            if any(map(is_turn, turns)):
                 return messages + turns
+            if is_content(response):
+                return [*messages, {"role": "assistant", "content": response}]
             response = as_json(response, "the response")
         elif isinstance(response, list) and response and isinstance(response[0], dict):
             return messages + response

@@ -16,8 +16,8 @@ _HARMLESS = re.compile(
     r"created|metadata|(thought_)?signature|cache_control|annotations|citations|finish_reason|eot|ipython"
 )
 _TELLING = re.compile(
-    "loss|weight|train|mask|learn|skip|ignore|exclude|label|reward|prefix|refusal|reason|think|thought|"
-    "content|text|value|part|image|audio|video|file|document|attach|tool|function|call|arg"
+    "(^|_)(loss|weight|train|mask|learn|skip|ignore?|exclude?|label|reward|prefix|refusal|reason|think|thought|content|"
+    "text|value|part|image|audio|video|file|document|attach|tool|function|call|arg|data)(s|ed|ing|able|u?ments?)?(_|$)"
 )
 """Words that, inside a message, speak of what it says or of whether it is learned."""
 

@@ -1,5 +1,6 @@
 """Chat messages as OpenAI, ShareGPT, Anthropic, Bedrock, Gemini and Cohere write them, read into one form."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +21,10 @@ TRAINING_FLAGS = (
 _TEXTS = ("text", "input_text", "output_text")
 _CALLS = ("tool_use", "tool_call", "function_call")
 _RESULTS = ("tool_result", "function_response")
+_PART_TYPES = re.compile(
+    "|".join((*_TEXTS, *_CALLS, *_RESULTS, "json", "(redacted_)?thinking", "reasoning(_content)?", "refusal"))
+    + "|(input_)?(image|audio|video|file|document)(_url)?|(inline|file)_data"
+)
 _CALL_IDS = ("id", "tool_use_id", "tool_call_id", "call_id")
 
 
@@ -34,6 +39,11 @@ class _Content:
 
 def is_message(value: Any) -> bool:
     return isinstance(value, dict) and bool({"role", "from"} & set(map(snake, value)))
+
+
+def is_turn(value: Any) -> bool:
+    """A message of a known speaker, and so not data that happens to have such a key."""
+    return is_message(value) and str(value.get("role", value.get("from"))).strip().lower() in _ROLES and len(value) > 1
 
 
 def _opened(raw: Any, what: str, keys: Keys) -> Fields:
@@ -58,7 +68,9 @@ def _call(call: Fields, keys: Keys) -> dict[str, Any]:
 
 
 def _result(result: Fields, keys: Keys) -> Message:
-    message = {"role": "tool", "content": _text_only(result.take("content", "response"), "a tool's result", keys)}
+    response = result.take("response")  # Gemini's is always data
+    content = as_json(response, "a result") if isinstance(response, dict) else response or result.take("content")
+    message = {"role": "tool", "content": _text_only(content, "a tool's result", keys)}
     links = {"name": result.take("name"), "tool_call_id": result.take(*_CALL_IDS)}
     # No template shows that a call failed, so that is left to be reported.
     for outcome, success in (("status", "success"), ("is_error", False)):
@@ -94,11 +106,29 @@ def _add_part(content: _Content, part: Fields, keys: Keys) -> None:
     part.close()
 
 
+def _is_part(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return isinstance(value, str | None)
+    names = set(map(snake, value))
+    if "type" in names:
+        return bool(_PART_TYPES.fullmatch(str(value.get("type"))))
+    return any(map(_PART_TYPES.fullmatch, names))
+
+
+def is_content(value: Any) -> bool:
+    """Whether an answer is typed parts, rather than data."""
+    parts = value if isinstance(value, list) else [value]
+    return bool(parts) and all(isinstance(part, dict) and "type" in part and _is_part(part) for part in parts)
+
+
 def _content(value: Any, keys: Keys) -> _Content:
-    if isinstance(value, dict) and not (value.get("type") in _TEXTS or "parts" in value):
+    """Parts are read. Other objects and lists are data, and become JSON text."""
+    if isinstance(value, dict) and "parts" in value and value.keys() <= {"parts", "role", "content_type"}:
+        value = as_list(value["parts"], "parts")
+    elif (isinstance(value, dict) and not is_content(value)) or (
+        isinstance(value, list) and value and not any(map(_is_part, value))
+    ):
         return _Content(as_json(value, "a message's content"))
-    if isinstance(value, dict):
-        value = as_list(value["parts"], "parts") if "parts" in value else [value]
     content = _Content()
     for part in value if isinstance(value, list) else [value]:
         if isinstance(part, dict):
@@ -150,6 +180,11 @@ def _messages(raw: Any, keys: Keys) -> list[tuple[Message, bool]]:
     if speaker == "function_call":
         value, written = "", parsed(value, "a function_call")
         calls += written if isinstance(written, list) else [written]
+    is_list_of_texts = isinstance(value, list) and value and all(isinstance(part, str) for part in value)
+    if is_list_of_texts and role in ("assistant", "tool") and "parts" not in raw:
+        raise BadRow(
+            "a list of texts", "it may be parts of one text, or data. Join them, or write the list as JSON text"
+        )
     content = _content(value, keys)
     content.calls += [_call(_opened(call, "tool call", keys), keys) for call in calls]
 
@@ -183,10 +218,15 @@ def _link_tool_results(messages: list[Message]) -> None:
             message.setdefault("name", call["function"]["name"])
 
 
+def _listed(tools: dict[str, Any]) -> Any:
+    """Bedrock's `toolConfig` holds the tools. Gemini's only says how they are to be chosen."""
+    return tools.get("tools", [] if "function_calling_config" in map(snake, tools) else [tools])
+
+
 def unwrap_tools(raw: Any) -> list[Any]:
     """The definitions inside Bedrock's and Gemini's wrappers, with each schema under `parameters`."""
     raw, tools = parsed(raw, "tools"), []
-    for entry in as_list(raw.get("tools", [raw]) if isinstance(raw, dict) else raw, "tools"):
+    for entry in as_list(_listed(raw) if isinstance(raw, dict) else raw, "tools"):
         inner = {snake(key): value for key, value in entry.items()} if isinstance(entry, dict) else {}
         for tool in as_list(inner.get("function_declarations"), "tools") or [inner.get("tool_spec", entry)]:
             if isinstance(tool, dict) and (key := next((k for k in tool if snake(k) == "input_schema"), None)):

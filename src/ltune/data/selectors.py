@@ -20,7 +20,7 @@ def _pieces(selector: str, rules: int) -> list[str]:
     if rules == 1:
         return _FIELD_OF_FIRST_RULES.split(selector)
     pieces = _FIELD.split(selector)
-    pieces[::2] = [re.sub(r"\\\\?(n|t(?![a-z]))", lambda match: _ESCAPES[match[0]], text) for text in pieces[::2]]
+    pieces[::2] = [re.sub(r"\\\\?[nt]", lambda match: _ESCAPES[match[0]], text) for text in pieces[::2]]
     return pieces
 
 

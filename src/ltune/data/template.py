@@ -90,13 +90,12 @@ class ChatTemplate:
 
     @property
     def control_tokens(self) -> list[str]:
-        """The special tokens that frame a turn. Reasoning tags are left out: answers hold them on purpose."""
+        """The markers that frame a turn. Reasoning tags are left out: answers hold them on purpose."""
         chat = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
         text = self.render(chat[1:])
         with suppress(BadRow):
             text += self.render(chat)
-        special = {entry.content for entry in self._tokenizer.library.added_tokens_decoder.values() if entry.special}
-        return [marker for marker in set(self._markers(text)) & special if "think" not in marker.lower()]
+        return [marker for marker in set(self._markers(text)) if "think" not in marker.lower()]
 
     @cached_property
     def shows_documents(self) -> bool:

@@ -90,8 +90,8 @@ def build_schedule(options: OptimizerConfig, steps: int) -> Callable[[int], floa
     factor = scheduler.lr_lambdas[0]
 
     def share(done: int) -> float:
-        if done < warmup and not options.starts_at_zero:
-            return (done + 1) / warmup
+        if done < warmup and not options.starts_at_zero and not factor(0):
+            return factor(done + 1) if done + 1 < warmup else 1.0
         # Some schedules divide by the length of their decay, which is 0 when warm-up fills the run.
         return factor(min(done, max(steps - 1, 0)))
 

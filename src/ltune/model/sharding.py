@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from ltune.compat import reset_sharded
+from ltune.compat import reset_sharded, sharding_integers
 from ltune.config import Config
 from ltune.errors import require
 from ltune.model.heap import returning_large_blocks
@@ -50,7 +50,7 @@ def load_sharded(
     for turn in range(turns := int(strategy.reduce(torch.tensor(mine, device=device), reduce_op="max"))):
         if turn == strategy.local_rank % turns:
             network = Network.load(config, vocabulary, host, dtype, workbench=device)
-            with returning_large_blocks():
+            with returning_large_blocks(), sharding_integers():
                 _shard(network, config, strategy.device_mesh["data_parallel"], device)
                 gc.collect()
         strategy.barrier()

@@ -16,7 +16,7 @@ from ltune.run.atomic import write_text, writing
 from ltune.types import Vocabulary
 
 RECORD_VERSION = 2
-"""Version 1 lacks `output_dir` and `tokenizer`, and its scores and exports do not say whose weights they are."""
+"""Version 1 lacks the last three facts, and its scores and exports do not say whose weights they are."""
 
 
 @dataclass
@@ -50,6 +50,8 @@ class Record:
     """
     exported_step: int | None = None
     """The step of the weights in adapter/ or model/. None while the run is unfinished."""
+    validated_from: int = 0
+    """Scores before this step were measured on other validation data."""
     output_dir: str | None = None
     """As config.yaml was given it. Where that still stands, it means this folder, wherever it is now."""
     tokenizer: dict[str, str] = field(default_factory=dict)
@@ -136,7 +138,7 @@ class RunFolder:
             values["vocabulary"] = Vocabulary(**stored)
             return Record(**values)
         except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
-            raise UserError(f"{self.record} is damaged ({first_line(error)}). Restore it from a copy.") from None
+            raise UserError(f"{self.record} is damaged, or not ltune's ({first_line(error)}). Restore it.") from None
 
     def write_record(self, record: Record) -> None:
         write_text(self.record, json.dumps(asdict(record) | {"vocabulary": record.vocabulary._asdict()}) + "\n")

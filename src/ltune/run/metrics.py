@@ -19,6 +19,8 @@ def _read_cells(path: Path) -> list[dict[str, str]]:
     """Also as a spreadsheet saves them again. A last line that a crash cut short is left out."""
     try:
         text = path.read_text(encoding="utf-8-sig") if path.exists() else ""
+        first, last = text.partition("\n")[0], text.rpartition("\n")[2]
+        text += "\n" * all(first.count(mark) <= last.count(mark) for mark in ",;")
         reader = csv.DictReader(text[: text.rfind("\n") + 1].splitlines(), delimiter=";" if "step;" in text else ",")
         rows = [{name: value.replace(",", ".") for name, value in row.items() if name and value} for row in reader]
         for row in filter(None, rows):

@@ -82,9 +82,10 @@ class Opening(Callback):
         base = f" over a base in {quantization.type}" if quantization else ""
         log.info(f"Model       {trained:,} weights train{base}; computing in {self._record.dtype} on {devices}")
         log.info(f"Speed-ups   {pl_module.plan}")
-        if self._checkpoint:
-            self._inherit(self._checkpoint)
+        self._rehearse(network)
         data = trainer.datamodule  # type: ignore[attr-defined]
+        if self._checkpoint:
+            self._inherit(self._checkpoint, data.val_fingerprint)
         folder.write_record(self._record)  # first, since it is what marks the other files as a run's
         if folder.config.exists() and not _is_as_written(folder.config):
             set_aside(folder.config)
@@ -98,15 +99,17 @@ class Opening(Callback):
             folder.prompts.unlink(missing_ok=True)
         else:
             write_prompts(folder.prompts, data.train_set.prompts)
-        self._rehearse(network)
 
-    def _inherit(self, checkpoint: Path) -> None:
+    def _inherit(self, checkpoint: Path, val_fingerprint: str | None) -> None:
         """A resumed run keeps what it measured before its first update, and its best step, in a new folder too."""
         folder, record, origin = self._folder, self._record, RunFolder(checkpoint.resolve().parent.parent)
         saved = read_checkpoint(checkpoint)
         best = saved["ltune"]["best_step"]
         records = (home.read_record() for home in (folder, origin) if home.record.exists())
-        if earlier := next((found for found in records if found.id == record.id), None):
+        if saved["ltune"]["best_on"] != val_fingerprint:
+            record.validated_from = saved["global_step"] + 1
+        elif earlier := next((found for found in records if found.id == record.id), None):
+            record.validated_from = earlier.validated_from
             is_same = earlier.preview.get("after_step") == str(saved["global_step"])
             record.baseline = earlier.baseline
             record.preview = {key: text for key, text in earlier.preview.items() if is_same or "after" not in key}

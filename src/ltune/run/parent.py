@@ -35,7 +35,7 @@ def from_copy(config: Config, folder: RunFolder) -> Config:
 
 
 def keep_copy(config: Config, folder: RunFolder, inherited: Prompts) -> None:
-    if not config.model.adapter or (source := Path(adapter_folder(config.model))) == folder.parent:
+    if not config.model.adapter or (source := Path(adapter_folder(config.model)).resolve()) == folder.parent.resolve():
         return
     with replacing(folder.parent) as partial:
         partial.mkdir()

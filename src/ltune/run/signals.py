@@ -2,9 +2,9 @@
 
 import os
 import signal
+import stat
 import threading
 import time
-from contextlib import suppress
 from types import FrameType
 
 import torch
@@ -25,6 +25,13 @@ def requeue_signal(trainer: Trainer) -> int | None:
     return signal.SIGUSR1 if "SLURM_JOB_ID" in os.environ else None
 
 
+def _stop_printing() -> None:
+    """A hang-up takes the terminal, or the `tee`, with it. Writing to either would end the run before it has saved."""
+    for descriptor in (1, 2):
+        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
 class StopRequest:
     def __init__(self) -> None:
         self._signal, self._time = 0, 0.0
@@ -41,9 +48,13 @@ class StopRequest:
     def _handle(self, number: int, _: FrameType | None) -> None:
         if not self._signal:
             self._signal, self._time = number, time.monotonic()
+            if number == getattr(signal, "SIGHUP", None):
+                _stop_printing()
             if is_first():
-                with suppress(OSError):  # after a hang-up there is no terminal
+                try:
                     os.write(2, b"\nFinishing this update and saving. Ctrl-C now would stop at once, unsaved.\n")
+                except OSError:
+                    _stop_printing()
         elif number == signal.SIGINT and (
             "LOCAL_RANK" not in os.environ or time.monotonic() - self._time > _ECHO_SECONDS
         ):

@@ -6,6 +6,7 @@ import json
 import logging
 import shlex
 import shutil
+import struct
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -138,7 +139,8 @@ def _check_gguf_place(run: Run, output: Path) -> None:
     """ltune's own file has the run's name, or a Modelfile that names it."""
     if output.is_file():
         with output.open("rb") as file:
-            is_ours = run.folder.path.name.encode() in file.read(512)
+            name = run.folder.path.name.encode()
+            is_ours = b"general.name" + struct.pack("<IQ", 8, len(name)) + name in file.read(1024)  # a GGUF string
         beside = output.with_name("Modelfile")
         is_ours |= beside.is_file() and beside.read_bytes().startswith(f'FROM ./{output.name}\nTEMPLATE """'.encode())
         require(is_ours, f"{output} is not an earlier export, so it is not replaced. Choose another --output.")

@@ -10,7 +10,7 @@ from lightning import Callback, Trainer
 from torch.distributed.fsdp import FSDPModule
 
 from ltune.data.module import DataModule
-from ltune.errors import UserError
+from ltune.errors import UserError, first_line
 from ltune.run.folder import RunFolder
 from ltune.run.metrics import validation_scores
 from ltune.ship.generate import Sampling, generate
@@ -56,8 +56,8 @@ class Preview(Callback):
         sampling = Sampling(min(2 * longest + 16, _MAX_TOKENS) if len(asked) == 1 else longest + 2)
         try:
             answers = dict(generate(module.network, [question.prompt for question in asked], sampling))
-        except UserError as error:  # a sample answer is not worth a run
-            log.warning(f"There is no sample answer: {error}")
+        except (UserError, RuntimeError, MemoryError) as error:  # a sample answer is not worth a run
+            log.warning(f"There is no sample answer: {first_line(error)}")
             return
         texts = [decode(answers[n].ids) + ("" if answers[n].stopped else " [...]") for n in range(len(asked))]
         record = self._folder.read_record()

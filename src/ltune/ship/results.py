@@ -50,7 +50,8 @@ def comparison(title: str, columns: dict[str, dict[str, Any]]) -> Table:
 
 def validation_table(run: Run) -> Table:
     """Before training, and at the last validation up to the exported step."""
-    rows = [row for row in read_metrics(run.folder.metrics) if "val/loss" in row and row["step"] <= run.step]
+    rows = [row for row in read_metrics(run.folder.metrics) if "val/loss" in row]
+    rows = [row for row in rows if run.record.validated_from <= row["step"] <= run.step]
     columns = {"before": run.record.baseline} | ({f"after step {rows[-1]['step']:.0f}": rows[-1]} if rows else {})
     return comparison(
         "Validation",

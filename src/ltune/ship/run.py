@@ -21,7 +21,7 @@ from ltune.model.selfcheck import choose_levers
 from ltune.model.towers import auto_class
 from ltune.model.weights import digest_of, read_tensors, restore_weights, stored_tensors
 from ltune.run.checkpoint_io import read_checkpoint
-from ltune.run.folder import RunFolder
+from ltune.run.folder import Record, RunFolder
 from ltune.run.parent import from_copy
 from ltune.run.resume import find_checkpoint, identify_adapter, identify_base
 
@@ -31,9 +31,9 @@ log = logging.getLogger(__name__)
 class Run:
     """The result of a `fit`, with the template, system prompt and columns that it was trained with."""
 
-    def __init__(self, path: str | Path, written: Config | None = None) -> None:
+    def __init__(self, path: str | Path, written: Config | None = None, record: Record | None = None) -> None:
         self.folder = RunFolder(Path(path).expanduser().resolve())
-        self.record = self.folder.read_record()
+        self.record = record or self.folder.read_record()
         self.written = written or read_config(self.folder.config)
         """The config as it stands in the folder."""
 

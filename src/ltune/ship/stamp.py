@@ -52,13 +52,13 @@ def is_current(run: Run, folder: Path) -> bool:
 
 
 def is_edited(run: Run, folder: Path) -> bool:
-    """Without a stamp, a card counts as edited if it has a line that ltune would not write, its title aside."""
+    """Without a stamp, a card counts as edited if it has a line that ltune would not write."""
     text = _text(folder / _CARD)
     if stamp := _read(folder):
         return bool(text) and stamp.get("card") != xxhash.xxh3_64_hexdigest(text.encode())
     ours = card_text(run, whole_model=not (folder / "adapter_config.json").exists()).splitlines()
-    lines = [line for line in text.splitlines() if line not in ours]
-    return [line[:2] for line in lines if not re.fullmatch(r"(Rows|Steps|Tokens) {3}.*", line)] not in ([], ["# "])
+    added = set(text.splitlines()) - set(ours)
+    return not all(any(line.startswith(f"{old} Training started from") for line in ours) for old in added)
 
 
 def write_card(run: Run, folder: Path, whole_model: bool) -> None:
