@@ -10,6 +10,7 @@ from itertools import chain, product
 from pathlib import Path
 
 import pytest
+import transformers
 
 from ltune.config import Config, DataConfig, ModelConfig, TokenizerConfig
 from ltune.data.encode import Encoder
@@ -18,6 +19,7 @@ from ltune.data.rows import BadRow
 from ltune.data.summary import spans
 from ltune.data.template import ChatTemplate
 from tests.support.models import tiny
+from tests.support.reference import DOCS
 from tests.support.runs import chat
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
@@ -116,9 +118,11 @@ def test_each_case_is_right_or_refused_and_plain_chat_is_right(name):
 
 
 def test_the_docs_give_the_counts():
+    if f"transformers {transformers.__version__}" not in (DOCS / "data.md").read_text():
+        pytest.skip("the docs count them on another version")
     counts = Counter(case for name in NAMES for case in CASES if is_right(name, case))
     rows = [f"| {case} | {counts[case]} | {len(NAMES) - counts[case]} |" for case in CASES]
-    assert "\n".join(rows) in (Path(__file__).parents[2] / "docs/data.md").read_text()
+    assert "\n".join(rows) in (DOCS / "data.md").read_text()
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from tests.model.test_fast_path import build, measured, sequences
 from tests.model.test_update import batch
 from tests.support.families import shrunk
 from tests.support.models import tiny
-from tests.support.runs import FULL, SGD, assert_same_run, column, relative_error, saved_config, weights
+from tests.support.runs import FULL, SGD, assert_same_run, column, relative_error, saved_config, slow, weights
 
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 TOWER = re.compile("vision|visual|projector")
@@ -55,7 +55,7 @@ def short_answers(monkeypatch):
     monkeypatch.setattr("ltune.ship.preview._MAX_TOKENS", 2)
 
 
-@pytest.mark.parametrize("model_type", ["gemma3", "gemma4", "mistral3", "qwen3_5", "llama4"])
+@pytest.mark.parametrize("model_type", ["gemma3", "qwen3_5", *slow("gemma4", "mistral3", "llama4")])
 def test_a_tower_gets_no_adapter_and_is_kept(work, model_type):
     base = shutil.copytree(shrunk(model_type), work.path / "base")
     work.write("base/preprocessor_config.json", "{}")
@@ -104,7 +104,7 @@ def test_an_adapter_of_the_language_model_alone_can_be_trained_on(work):
     assert Run(second).record.baseline["val/loss"] == pytest.approx(column(first, "val/loss")[-1], rel=1e-5)
 
 
-@pytest.mark.parametrize("model_type", ["gemma3", "qwen3_5", "qwen3_moe"])
+@pytest.mark.parametrize("model_type", ["qwen3_moe", *slow("gemma3", "qwen3_5")])
 def test_a_run_from_before_these_keys_goes_on_as_it_began(work, model_type):
     options = VALIDATED | {"model.name_or_path": str(shrunk(model_type))}
     old = work.fit(options | {"model.load_as": "causal_lm", "model.quantization.experts": False}, name="old")
@@ -112,6 +112,8 @@ def test_a_run_from_before_these_keys_goes_on_as_it_began(work, model_type):
     config = yaml.safe_load((run / "config.yaml").read_text())
     del config["model"]["load_as"], config["model"]["quantization"]["experts"]
     (run / "config.yaml").write_text(yaml.safe_dump(config))
+    record = json.loads((run / "run.json").read_text()) | {"format_version": 1, "output_dir": None}
+    (run / "run.json").write_text(json.dumps(record))
     checkpoint = torch.load(run / "checkpoints/step-000001.ckpt")
     for keys in (checkpoint["ltune"]["run"]["settings"], checkpoint["ltune"]["run"]["identity"]["model"]):
         del keys["model.load_as"], keys["model.quantization.experts"]
@@ -123,7 +125,7 @@ def test_a_run_from_before_these_keys_goes_on_as_it_began(work, model_type):
     assert "model.load_as" in work.fit_error(options | {"model.load_as": "published"}, "--ckpt_path", "last")
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss", "qwen3_5_moe"])
+@pytest.mark.parametrize("model_type", ["qwen3_moe", *slow("gpt_oss", "qwen3_5_moe")])
 def test_experts_in_4_bits(work, model_type):
     is_wrapper = model_type == "qwen3_5_moe"
     auto = AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM
@@ -244,7 +246,7 @@ def mxfp4():
     return shrunk("gpt_oss"), stored, plain, {"quant_method": "mxfp4"}
 
 
-@pytest.mark.parametrize("make", [fp8, mxfp4])
+@pytest.mark.parametrize("make", [fp8, *slow(mxfp4)])
 def test_fp8_and_mxfp4_train_as_the_weights_that_they_stand_for(work, make):
     folder, stored, plain, quantization = make()
     run = whole_life(work, SGD | relabelled(folder, "stored", stored, quantization))

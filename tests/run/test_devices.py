@@ -18,7 +18,18 @@ from tests.model.test_llama2vec import ROWS
 from tests.support.callbacks import named
 from tests.support.families import shrunk
 from tests.support.models import tiny
-from tests.support.runs import FULL, SGD, Workspace, assert_same_run, column, free_port, relative_error, sums, weights
+from tests.support.runs import (
+    FULL,
+    SGD,
+    Workspace,
+    assert_same_run,
+    column,
+    free_port,
+    relative_error,
+    slow,
+    sums,
+    weights,
+)
 
 pytestmark = pytest.mark.xdist_group("ranks")
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
@@ -176,7 +187,7 @@ def test_sharded_ranks_load_in_turns_and_sigterm_saves_and_exits_143(work):
     assert (work.path / f"run/checkpoints/step-{len(column(work.path / 'run', 'step')):06d}.ckpt").exists()
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [0, *slow(1)])
 def test_when_one_rank_dies_the_other_exits(work, victim):
     processes = started(work)
     processes[victim].kill()

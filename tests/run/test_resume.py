@@ -140,6 +140,7 @@ def test_the_best_step_is_shipped_also_after_a_resume(work):
         "data.val": "val.jsonl",
         "trainer.val_check_interval": 1,
         "export.weights": "best",
+        "optimizer.warmup_steps": 1,
         "checkpoint.keep": 1,
         "trainer.max_epochs": 3,
     }

@@ -52,12 +52,13 @@ def test_a_fresh_process_generates_the_new_token_and_stops(work):
         "model.name_or_path": str(tiny(chat=False, tie_word_embeddings=True)),
         "export.merge": True,
         "trainer.max_steps": 60,
+        "optimizer.warmup_steps": 6,
         "checkpoint.every": "never",
     }
     run = work.fit(
         options
         | NEW_TOKENS
-        | {"optimizer.lr": 0.03, "data.train": work.write("a.jsonl", [{"prompt": "Hi", "response": "<yes>"}])}
+        | {"optimizer.lr": 0.02, "data.train": work.write("a.jsonl", [{"prompt": "Hi", "response": "<yes>"}])}
     )
     assert "stopped by itself after 2 tokens" in work.stderr
     code = (

@@ -48,6 +48,11 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def slow(*values):
+    """Further cases of a parameter, which only `-m slow` runs."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
 def sums(count):
     return [
         {"prompt": f"What is {n} plus 7?" + " Hello" * (n % 4), "response": f"It is {n + 7}." + " there" * (n % 3)}

@@ -17,6 +17,7 @@ from peft import PeftModel
 from torch import Tensor
 from transformers import AutoModelForImageTextToText, GenerationConfig
 
+from ltune.compat import save_adapter
 from ltune.errors import UserError, require
 from ltune.hub import find_file, load_architecture
 from ltune.model.heap import returning_large_blocks
@@ -69,7 +70,7 @@ def write_weights(run: Run, network: Network, weights: Mapping[str, Tensor], out
     generation = _generation_config(network.language_model.generation_config, run)
     with replacing_export(run, output) as partial:
         if isinstance(model, PeftModel):
-            model.save_pretrained(str(partial), state_dict=state, save_embedding_layers=False)
+            save_adapter(model, str(partial), state)
             _name_base(partial / "adapter_config.json", run)
         else:
             towers = {name: p.cpu() for name, p in model.named_parameters() if not p.requires_grad}  # never sharded
