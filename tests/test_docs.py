@@ -49,4 +49,7 @@ def test_the_commands_on_a_page_run(work, hub, monkeypatch, page):
     for command in commands:
         with suppress(SystemExit) if "--print_config" in command else nullcontext():
             work.ltune(*command)
-        assert work.stdout or "--output" in command, command
+        result = (
+            (work.path / command[command.index("--output") + 1]).read_text() if "--output" in command else work.stdout
+        )
+        assert result, command
