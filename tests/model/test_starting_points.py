@@ -19,7 +19,12 @@ def baseline(run):
 
 @pytest.mark.parametrize(
     ("merge", "quantization", "on_hub"),
-    [(False, "nf4", False), (False, "nf4", True), (True, None, False), (True, "int8", True)],
+    [
+        (False, "nf4", False),
+        (True, "int8", True),
+        pytest.param(False, "nf4", True, marks=pytest.mark.slow),
+        pytest.param(True, None, False, marks=pytest.mark.slow),
+    ],
 )
 def test_a_run_starts_where_the_adapter_ended_and_still_resumes_and_ships(work, hub, merge, quantization, on_hub):
     common = VAL | {"model.name_or_path": str(tiny(chat=False)), "model.quantization": quantization}

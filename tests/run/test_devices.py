@@ -59,21 +59,24 @@ CASES = {
 
 
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    """Every case on one process, and on two torchrun nodes under each strategy."""
+def ranks(request, tmp_path_factory):
+    """The cases of the selected tests on one process, and on two torchrun nodes under each strategy."""
+    items = [item for item in request.session.items if "ranks" in item.fixturenames]
+    selected = [item.callspec.params.get("case") for item in items]
+    cases = {name: options for name, options in CASES.items() if name in ("adam", *selected)}
     work = Workspace(tmp_path_factory.mktemp("ranks"))
     for name, rows in {"train": sums(9), "val": sums(5), "passages": ROWS}.items():
         work.write(f"{name}.jsonl", rows)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(work.path)
         commands = []
-        for name, options in CASES.items():
+        for name, options in cases.items():
             work.fit(COMMON | options | named("Spy", path=f"{name}.spy"), name=name)
         for strategy in STRATEGIES:
             two = COMMON | {"trainer.strategy": strategy, "trainer.num_nodes": 2, "trainer.devices": 1}
             commands += [
                 work.arguments(two | options | named("Spy", path=f"{name}-{strategy}.spy"), name=f"{name}-{strategy}")
-                for name, options in CASES.items()
+                for name, options in cases.items()
             ]
             commands.append(
                 work.arguments(
@@ -109,7 +112,9 @@ def ranks(tmp_path_factory):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize("case", [case for case in CASES if case not in ("adam", "bfloat16")])
+@pytest.mark.parametrize(
+    "case", ["lora-clipped", "full", "llama4", *slow("lora", "full-clipped", "stream", "llama2vec")]
+)
 def test_two_ranks_give_one_process_update(ranks, case, strategy):
     one, two = ranks.path / case, ranks.path / f"{case}-{strategy}"
     for name in ("tokens", "train/loss", "grad_norm", "val/loss"):
@@ -127,8 +132,9 @@ def test_two_ranks_give_one_process_update(ranks, case, strategy):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_in_bfloat16_ranks_agree_up_to_rounding(ranks, strategy):
-    one, two = ranks.path / "bfloat16", ranks.path / f"bfloat16-{strategy}"
+@pytest.mark.parametrize("case", slow("bfloat16"))
+def test_in_half_precision_ranks_agree_up_to_rounding(ranks, case, strategy):
+    one, two = ranks.path / case, ranks.path / f"{case}-{strategy}"
     assert column(two, "grad_norm") == pytest.approx(column(one, "grad_norm"), rel=0.03)
     assert {tensor.dtype for tensor in weights(two).values()} == {torch.float32}
 
@@ -142,7 +148,7 @@ def test_ranks_whose_copies_would_not_fit_together_load_in_turns():
     assert loading_turns(2**40, 8, 250 * 2**30) == 8
 
 
-@pytest.mark.parametrize("case", ["lora", "full"])
+@pytest.mark.parametrize("case", ["lora-clipped", "full"])
 def test_fsdp_shards_are_half_size(ranks, case):
     whole, *halves = (
         json.loads((ranks.path / name).read_text())["elements"]

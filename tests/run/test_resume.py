@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from ltune.errors import Stopped
 from tests.support.callbacks import named
 from tests.support.models import TEMPLATE, tiny
-from tests.support.runs import FULL, assert_same_run, column, saved_config, sums, weights
+from tests.support.runs import FULL, assert_same_run, column, saved_config, slow, sums, weights
 
 EVERY_STEP = {"checkpoint.every": 1, "checkpoint.keep": 99, "trainer.max_epochs": 2, "model.lora": {"dropout": 0.2}}
 MIXED = {"data.train": [{"path": "train.jsonl", "fraction": 1.5}, {"path": "text.jsonl", "max_examples": 2}]}
@@ -32,7 +32,7 @@ def stop(work, options, step, *flags, name="run", signal="SIGTERM"):
     return caught.value.code
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", ["validation", "stream", "8-bit", *slow("steps", "accumulation", "limit", "packing")])
 def test_from_every_step(work, case):
     work.write("text.jsonl", [{"text": "Hello there! " * n} for n in (5, 9, 20)])
     options = EVERY_STEP | CASES[case]
