@@ -16,7 +16,7 @@ import torch
 from workloads import MODEL, python
 
 from ltune.config import Config, DataConfig, ModelConfig
-from ltune.data.module import DataModule
+from ltune.data.datamodule import DataModule
 from ltune.data.summary import summarize
 from ltune.model.memory import peak_memory
 from ltune.run.parent import NO_PROMPTS

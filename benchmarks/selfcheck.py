@@ -11,12 +11,12 @@ import torch
 from workloads import DEVICE, MODEL
 
 from ltune.config import Config, DataConfig, ModelConfig
-from ltune.data.encode import Encoder
+from ltune.data.tokens.encode import Encoder
 from ltune.doctor.random_inputs import write_model
 from ltune.doctor.shapes import SMALL
 from ltune.model.network import Network
-from ltune.model.probes import probing
-from ltune.model.selfcheck import Judge
+from ltune.model.planning.probes import probing
+from ltune.model.planning.selfcheck import Judge
 
 LEVERS = frozenset({"flatten", "share_prefixes", "fused_loss", "fused_lora"})
 _HEADS = {

@@ -16,12 +16,12 @@ from transformers import AutoTokenizer
 from workloads import DEVICE, MODEL, NAMES, make_config, run_ltune, run_trl, try_trl, write_case
 
 from ltune.config import Config
-from ltune.data.module import DataModule
+from ltune.data.datamodule import DataModule
 from ltune.doctor import shapes
 from ltune.doctor.random_inputs import write_model
 from ltune.doctor.rates import necessary_work, product_rate
+from ltune.model.device import fast_dtype
 from ltune.model.network import Network
-from ltune.model.precision import fast_dtype
 
 
 def timed_work(config: Config, steps: int) -> float:

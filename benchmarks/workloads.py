@@ -14,9 +14,9 @@ import torch
 
 from ltune.config import CheckpointConfig, Config, DataConfig, ModelConfig, OptimizerConfig
 from ltune.config.files import dump_yaml
-from ltune.data.module import DataModule
+from ltune.data.datamodule import DataModule
+from ltune.model.device import fast_dtype
 from ltune.model.network import Network
-from ltune.model.precision import fast_dtype
 from ltune.run.metrics import read_metrics
 from ltune.types import IGNORE
 

@@ -25,11 +25,11 @@ from ltune.errors import UserError
 
 if TYPE_CHECKING:
     from ltune.config.files import read_config
-    from ltune.data.module import DataModule
-    from ltune.job import fit
+    from ltune.data.datamodule import DataModule
+    from ltune.inference.embed import embed
     from ltune.model.module import Module
-    from ltune.ship.embed import embed
-    from ltune.ship.run import Run
+    from ltune.run.loader import Run
+    from ltune.training.job import fit
 
 __version__ = "0.1.0"
 __all__ = [
@@ -58,11 +58,11 @@ logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gem
 
 _HOMES = {
     "read_config": "config.files",
-    "DataModule": "data.module",
-    "fit": "job",
+    "DataModule": "data.datamodule",
+    "fit": "training.job",
     "Module": "model.module",
-    "embed": "ship.embed",
-    "Run": "ship.run",
+    "embed": "inference.embed",
+    "Run": "run.loader",
 }
 
 

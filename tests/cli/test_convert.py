@@ -5,7 +5,7 @@ import json
 import pytest
 import yaml
 
-from ltune.config.foreign import OPTIONS
+from ltune.config.recipes.foreign import OPTIONS
 from ltune.config.schema import flatten
 from tests.support.models import tiny
 from tests.support.runs import chat, column, jsonl

@@ -109,7 +109,7 @@ def test_the_scores_of_a_read_only_run_are_printed(work, finished, monkeypatch):
     def forbidden(*_, **__):
         raise OSError(errno.EROFS, "Read-only file system")
 
-    monkeypatch.setattr("ltune.run.atomic._sync", forbidden)
+    monkeypatch.setattr("ltune.atomic._sync", forbidden)
     assert "Perplexity" in work.ltune("evaluate", finished, "--max_new_tokens", 1)
     assert "The scores are not saved" in work.stderr
 

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from ltune.config import Config, DataConfig, ModelConfig
-from ltune.data.encode import Encoder
-from ltune.data.messages import read_conversation
-from ltune.data.tokenizer import Tokenizer
+from ltune.data.shapes.messages import read_conversation
+from ltune.data.tokens.encode import Encoder
+from ltune.data.tokens.tokenizer import Tokenizer
 from ltune.errors import UserError
 from tests.support.models import tiny
 from tests.support.runs import chat, trained_text
@@ -200,7 +200,7 @@ def test_a_token_that_the_user_added_may_be_in_the_text(work):
 @pytest.mark.parametrize("sentencepiece", [False, True])
 @pytest.mark.parametrize("text", ["What is 12 plus 7?\n  It's café. ", "没有空格12", "a"])
 def test_a_long_text_in_parts_has_the_tokens_of_the_whole(work, monkeypatch, sentencepiece, text):
-    monkeypatch.setattr("ltune.data.tokenizer._PART", 1500)
+    monkeypatch.setattr("ltune.data.tokens.tokenizer._PART", 1500)
     tokenizer = work.data({"model.name_or_path": str(tiny(sentencepiece=sentencepiece))}).encoder.tokenizer
     text *= 9000 // len(text)
     assert tokenizer.encode(text) == tokenizer.library(text, add_special_tokens=False).input_ids

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ltune.config import DataConfig
-from ltune.data.detect import prompt_shape
+from ltune.data.shapes.detect import prompt_shape
 from ltune.errors import UserError
 from tests.support.runs import chat, trained_text
 

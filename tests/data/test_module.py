@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ltune.data.encode import Encoder
 from ltune.data.packing import best_fit
+from ltune.data.tokens.encode import Encoder
 from ltune.errors import UserError
 from ltune.types import Position, count_tokens
 from tests.support.runs import jsonl, sums

@@ -16,10 +16,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from ltune.data import json_files, rows
-from ltune.data.csv_files import read_csv
-from ltune.data.json_files import read_json
-from ltune.data.text_files import TextFile
+from ltune.data.reading import json_files, rows
+from ltune.data.reading.csv_files import read_csv
+from ltune.data.reading.json_files import read_json
+from ltune.data.reading.text_files import TextFile
 from ltune.errors import UserError
 from tests.support.runs import jsonl, sums, trained_text
 

@@ -13,11 +13,11 @@ import pytest
 import transformers
 
 from ltune.config import Config, DataConfig, ModelConfig, TokenizerConfig
-from ltune.data.encode import Encoder
-from ltune.data.messages import read_conversation
-from ltune.data.rows import BadRow
+from ltune.data.reading.rows import BadRow
+from ltune.data.shapes.messages import read_conversation
 from ltune.data.summary import spans
-from ltune.data.template import ChatTemplate
+from ltune.data.tokens.encode import Encoder
+from ltune.data.tokens.template import ChatTemplate
 from tests.support.models import tiny
 from tests.support.reference import DOCS
 from tests.support.runs import chat

@@ -13,9 +13,9 @@ from ltune.doctor.checks import all_checks
 from ltune.doctor.findings import examine
 from ltune.doctor.trial import Site
 from ltune.doctor.worker import Worker
+from ltune.inference import generate
 from ltune.model import module
 from ltune.run import checkpoint_io
-from ltune.ship import generate
 from tests.support.models import tiny
 
 CPU = torch.device("cpu")
@@ -76,7 +76,7 @@ def test_a_planted_fault_fails(checks, monkeypatch, name):
 
 
 def test_a_speed_up_that_the_start_up_check_refuses_is_left_off(checks, monkeypatch):
-    monkeypatch.setattr("ltune.model.fused_lora._Settings.scale", property(lambda _: 3.0))
+    monkeypatch.setattr("ltune.model.speed.fused_lora._Settings.scale", property(lambda _: 3.0))
     finding = examine("", checks["speed-up fused_lora"])
     assert (finding.status, finding.detail[:23]) == ("left off", "its results differ from")
 

@@ -10,12 +10,12 @@ import torch
 from ltune import compat
 from ltune.config import Config, DataConfig, ModelConfig, OptimizerConfig, QuantizationConfig
 from ltune.errors import is_out_of_memory
-from ltune.model.footprint import footprint
+from ltune.model.device import fast_dtype
 from ltune.model.network import Network
+from ltune.model.objectives.scores import Scores
 from ltune.model.optim import build_optimizer, restore_paged
-from ltune.model.precision import fast_dtype
-from ltune.model.scores import Scores
-from ltune.model.selfcheck import has_flash_attention
+from ltune.model.planning.footprint import footprint
+from ltune.model.planning.selfcheck import has_flash_attention
 from tests.model.test_fast_path import CPU, LEVERS, VOCABULARY, sequences
 from tests.support.models import tiny
 from tests.support.reference import DOCS
@@ -128,11 +128,11 @@ def test_a_resumed_paged_optimizer_has_its_state_in_paged_buffers(monkeypatch):
 
 
 def test_mps_is_let_through_when_it_is_asked_for(work, monkeypatch):
-    monkeypatch.setattr("ltune.run.trainer.MPSAccelerator.is_available", lambda: True)
+    monkeypatch.setattr("ltune.training.trainer.MPSAccelerator.is_available", lambda: True)
     assert work.fit({"trainer.accelerator": "auto", "trainer.devices": 1}).exists()
     assert "MPS" not in work.stderr
     assert "on MPS. Use adamw" in work.fit_error({"trainer.accelerator": "mps", "optimizer.name": "adamw_8bit"})
-    monkeypatch.setattr("ltune.run.trainer.Trainer", lambda **options: sys.exit(options["accelerator"]))
+    monkeypatch.setattr("ltune.training.trainer.Trainer", lambda **options: sys.exit(options["accelerator"]))
     with pytest.raises(SystemExit, match="mps"):
         work.fit({"trainer.accelerator": "mps"}, name="mps")
     assert "never run on MPS" in work.stderr

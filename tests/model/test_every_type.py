@@ -31,7 +31,7 @@ def train_and_merge(work, folder):
 
 @pytest.mark.parametrize("model_type", TYPES)
 def test_a_type_trains_as_the_plain_path_does_or_is_refused(work, record_property, monkeypatch, model_type):
-    monkeypatch.setattr("ltune.ship.merge._STOP_TOKENS", 4)
+    monkeypatch.setattr("ltune.exporting.merge._STOP_TOKENS", 4)
     try:
         folder = shrunk(model_type)
     except Exception as error:

@@ -15,10 +15,11 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from ltune import compat
 from ltune.config import Config, DataConfig, LoraConfig, ModelConfig, QuantizationConfig, SpeedConfig
 from ltune.errors import UserError
-from ltune.model import loss, network
+from ltune.model import network
 from ltune.model.network import Network
-from ltune.model.probes import probing, rows_are_isolated
-from ltune.model.selfcheck import choose_levers, has_flash_attention
+from ltune.model.planning.probes import probing, rows_are_isolated
+from ltune.model.planning.selfcheck import choose_levers, has_flash_attention
+from ltune.model.speed import cross_entropy
 from ltune.types import IGNORE, Sequence, Vocabulary
 from tests.support.families import shrunk
 from tests.support.models import tiny, tokenizer
@@ -183,7 +184,7 @@ def test_other_quantizations_equal_their_dequantized_model(options):
     "options", [{"lora": None, "quantization": None}, {"vocabulary": VOCABULARY._replace(size=1300)}]
 )
 def test_the_loss_is_the_same_over_several_chunks_of_the_vocabulary(monkeypatch, architecture, options):
-    monkeypatch.setattr(loss, "chunk_logits", lambda device: 1)
+    monkeypatch.setattr(cross_entropy, "chunk_logits", lambda device: 1)
     built = build(architecture, **{"vocabulary": VOCABULARY._replace(size=1300)} | options)
     assert "fused_loss" in built.levers
     fast = measured(built)
@@ -233,7 +234,7 @@ def test_the_check_sees_errors_in_adapters_that_start_at_zero_and_leaves_no_trac
     config = Config(ModelConfig(str(tiny())), DataConfig("unused"))
     built = Network.load(config, VOCABULARY, CPU, torch.float32)
     before, state = {name: p.clone() for name, p in built.trainable().items()}, torch.get_rng_state()
-    monkeypatch.setattr("ltune.model.fused_lora._Settings.scale", property(lambda _: 1.0))
+    monkeypatch.setattr("ltune.model.speed.fused_lora._Settings.scale", property(lambda _: 1.0))
     assert choose_levers(built, config.model) == LEVERS - {"fused_lora"}
     torch.testing.assert_close(built.trainable(), before, rtol=0, atol=0)
     assert (

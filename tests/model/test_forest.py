@@ -5,9 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ltune.model.attention import Layout, _attend
 from ltune.model.batches import Budget, deal, split
-from ltune.model.forest import plant
+from ltune.model.speed.attention import Layout, _attend
+from ltune.model.speed.forest import plant
 from ltune.types import Sequence, count_tokens
 
 

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ltune
-from ltune.data.llama2vec import without_stop_words
+from ltune.data.tokens.llama2vec import without_stop_words
 from tests.support.runs import FULL, SGD, column, relative_error, trained_text, weights
 
 ROWS = [

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from ltune.config import Config, DataConfig, ModelConfig
-from ltune.model.footprint import Footprint, fit_memory
 from ltune.model.memory import free_memory
+from ltune.model.planning.footprint import Footprint, fit_memory
 from tests.support.models import tiny
 
 CPU = torch.device("cpu")

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import ltune
-from ltune.ship.generate import Sampling, complete, generate
+from ltune.inference.generate import Sampling, complete, generate
 from tests.support.models import tiny
 from tests.support.runs import SGD, chat, column, relative_error, weights
 

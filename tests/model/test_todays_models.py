@@ -13,7 +13,7 @@ from bitsandbytes.nn.parametrize import replace_parameter_4bit
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
 
-from ltune.ship.run import Run
+from ltune.run.loader import Run
 from tests.model.test_fast_path import build, measured, sequences
 from tests.model.test_update import batch
 from tests.support.families import shrunk
@@ -51,8 +51,8 @@ def whole_life(work, options, auto=AutoModelForCausalLM):
 
 @pytest.fixture(autouse=True)
 def short_answers(monkeypatch):
-    monkeypatch.setattr("ltune.ship.merge._STOP_TOKENS", 2)
-    monkeypatch.setattr("ltune.ship.preview._MAX_TOKENS", 2)
+    monkeypatch.setattr("ltune.exporting.merge._STOP_TOKENS", 2)
+    monkeypatch.setattr("ltune.training.preview._MAX_TOKENS", 2)
 
 
 @pytest.mark.parametrize("model_type", ["gemma3", "qwen3_5", *slow("gemma4", "mistral3", "llama4")])
@@ -152,7 +152,7 @@ def test_a_pass_keeps_no_expert_at_full_size():
 
 def test_a_stack_too_large_for_one_kernel_is_packed_in_parts(monkeypatch):
     at_once = measured(build("mixtral"))
-    monkeypatch.setattr("ltune.model.experts._MOST_AT_ONCE", 3 * 96 * 64)
+    monkeypatch.setattr("ltune.model.loading.experts._MOST_AT_ONCE", 3 * 96 * 64)
     assert relative_error(measured(build("mixtral"))[1], at_once[1]) == 0
 
 

@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 
 import ltune
 from ltune.config.files import parse_config
+from ltune.model.device import choose_dtype
 from ltune.model.network import Network
-from ltune.model.precision import choose_dtype
 from tests.support.callbacks import named
 from tests.support.models import tiny
 from tests.support.runs import FULL, PLAIN, SGD, column, relative_error, sums, weights

@@ -9,8 +9,9 @@ import torch
 from lightning import Callback
 
 from ltune.compat import is_checkpointing
-from ltune.model import network, sharding
-from ltune.model.sharding import local
+from ltune.model import network
+from ltune.model.loading import sharding
+from ltune.model.loading.sharding import local
 
 
 def named(name, /, **arguments):

@@ -5,9 +5,9 @@ from dataclasses import MISSING, is_dataclass
 from pathlib import Path
 
 from ltune.config.files import dump_yaml
-from ltune.config.foreign import OPTIONS
+from ltune.config.recipes.foreign import OPTIONS
 from ltune.config.schema import describe, keys
-from ltune.ship.results import as_markdown
+from ltune.reports.results import as_markdown
 
 DOCS = Path(__file__).parents[2] / "docs"
 

@@ -14,7 +14,7 @@ from ltune.cli.main import run
 from ltune.cli.parser import ConfigCLI
 from ltune.config.files import parse_config
 from ltune.config.schema import flatten, nest
-from ltune.data.module import DataModule
+from ltune.data.datamodule import DataModule
 from ltune.data.summary import spans
 from ltune.errors import UserError
 from ltune.run.metrics import read_metrics

@@ -7,7 +7,7 @@ from contextlib import suppress
 from ltune.cli.arguments import Parser
 from ltune.cli.console import importing
 from ltune.cli.generate import add_model_options, sampling_from
-from ltune.data.records import Conversation, Message
+from ltune.data.shapes.records import Conversation, Message
 from ltune.errors import Stopped, UserError
 
 log = logging.getLogger(__name__)
@@ -22,9 +22,9 @@ def main(command: str, arguments: list[str]) -> None:
 
     with importing():
         from ltune.cli.streamer import Streamer
-        from ltune.ship.generate import complete
-        from ltune.ship.questions import prompt_ids
-        from ltune.ship.run import Run
+        from ltune.inference.generate import complete
+        from ltune.inference.prompts import prompt_ids
+        from ltune.run.loader import Run
 
     run, sampling = Run(options.run), sampling_from(options)
     network = run.load(tuned=not options.base)

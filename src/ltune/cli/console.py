@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from tqdm import tqdm
 
 from ltune.display import printable
-from ltune.run import ranks
+from ltune.training import ranks
 
 _CHATTY = (
     "lightning.pytorch.utilities.rank_zero",

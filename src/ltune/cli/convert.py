@@ -7,8 +7,8 @@ from dataclasses import fields
 
 from ltune.cli.arguments import Parser
 from ltune.config.files import dump_yaml, parse_config, read_yaml
-from ltune.config.foreign import SYSTEMS
-from ltune.config.recipes import Conversion, detect_system
+from ltune.config.recipes.conversion import Conversion, detect_system
+from ltune.config.recipes.foreign import SYSTEMS
 from ltune.errors import UserError, require
 
 log = logging.getLogger(__name__)

@@ -61,7 +61,7 @@ def main(command: str, arguments: list[str]) -> None:
     with importing():
         from ltune.doctor.machine import unused_gpu
         from ltune.doctor.visit import visiting
-        from ltune.ship.results import as_text
+        from ltune.reports.results import as_text
 
     show = partial(print, file=sys.stderr if options.json else sys.stdout, flush=True)
     with visiting(config, trainer) as visit:

@@ -18,9 +18,9 @@ def main(command: str, arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
 
     with importing():
-        from ltune.ship.evaluate import evaluate
-        from ltune.ship.results import as_text, evaluation_tables, read_evaluation
-        from ltune.ship.run import Run
+        from ltune.inference.evaluate import evaluate
+        from ltune.reports.results import as_text, evaluation_tables, read_evaluation
+        from ltune.run.loader import Run
 
     run = Run(options.run)
     results = evaluate(run, options.data, options.max_examples, options.max_new_tokens, options.batch_size)

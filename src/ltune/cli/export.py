@@ -37,10 +37,10 @@ def main(command: str, arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
 
     with importing():
-        from ltune.ship.export import export
-        from ltune.ship.push import check_access, push
-        from ltune.ship.run import Run
-        from ltune.ship.stamp import is_current
+        from ltune.exporting.export import export
+        from ltune.exporting.push import check_access, push
+        from ltune.reports.stamp import is_current
+        from ltune.run.loader import Run
 
     run, pushing = Run(options.run), options.push or options.repo_id
     require(options.format or pushing, "Say what to do: --format merged, --format gguf, --format adapter or --push.")

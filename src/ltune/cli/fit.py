@@ -8,10 +8,10 @@ from lightning.pytorch.cli import LightningArgumentParser
 from ltune.cli.parser import ConfigCLI
 from ltune.config.files import load_yaml
 from ltune.display import printable
-from ltune.job import Job
-from ltune.ship.export import deliver
-from ltune.ship.results import as_text, current_preview, validation_table
-from ltune.ship.run import Run
+from ltune.exporting.export import deliver
+from ltune.reports.results import as_text, current_preview, validation_table
+from ltune.run.loader import Run
+from ltune.training.job import Job
 
 
 class TrainerCLI(ConfigCLI):

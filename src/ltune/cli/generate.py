@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 from ltune.cli.arguments import Parser, source
 from ltune.cli.console import importing
 from ltune.config import Source
-from ltune.data.records import Conversation
+from ltune.data.shapes.records import Conversation
 from ltune.display import printable
 from ltune.errors import require
 
 if TYPE_CHECKING:
-    from ltune.ship.generate import Sampling
+    from ltune.inference.generate import Sampling
 
 
 def add_model_options(parser: Parser) -> None:
@@ -33,7 +33,7 @@ def add_model_options(parser: Parser) -> None:
 
 
 def sampling_from(options: Namespace) -> "Sampling":
-    from ltune.ship.generate import Sampling
+    from ltune.inference.generate import Sampling
 
     return Sampling(**{option.name: getattr(options, option.name) for option in fields(Sampling)})
 
@@ -56,12 +56,12 @@ def main(command: str, arguments: list[str]) -> None:
     require(options.input or options.prompt.strip(), "--prompt is empty.")
 
     with importing():
-        from ltune.run.atomic import write_text
+        from ltune.atomic import write_text
+        from ltune.display import progress_bar
+        from ltune.inference.generate import complete, generate
+        from ltune.inference.prompts import prompt_ids, read_prompts
+        from ltune.run.loader import Run
         from ltune.run.ownership import check_rows_file
-        from ltune.run.progress import progress_bar
-        from ltune.ship.generate import complete, generate
-        from ltune.ship.questions import prompt_ids, read_prompts
-        from ltune.ship.run import Run
 
     run, sampling = Run(options.run), sampling_from(options)
     decode = run.encoder.tokenizer.decode

@@ -79,8 +79,8 @@ def _interview(options: Namespace) -> None:
 
 def _data_section(name: str, pairs: list[str] | None) -> dict[str, Any]:
     """A dataset preset, a Hub id, or the user's file, whose shape is detected now."""
-    from ltune.data.reader import Reader
-    from ltune.data.sources import is_hub_id
+    from ltune.data.reading.reader import Reader
+    from ltune.data.reading.sources import is_hub_id
 
     require(
         all("=" in pair for pair in pairs or ()),

@@ -12,23 +12,23 @@ from typing import Any
 import numpy as np
 from lightning.pytorch.cli import LightningArgumentParser
 
+from ltune.atomic import replacing
 from ltune.cli.parser import ConfigCLI
 from ltune.config import Config
 from ltune.config.files import with_absolute_paths
 from ltune.config.length import count_steps
-from ltune.data.module import DataModule
-from ltune.data.rows import counted, listing
+from ltune.data.datamodule import DataModule
+from ltune.data.reading.rows import counted, listing
 from ltune.data.summary import Summary, really_dropped, spans, summarize
 from ltune.display import printable
 from ltune.errors import require
-from ltune.model.estimate import Estimate, estimate
 from ltune.model.optim import nothing_to_learn
-from ltune.run.atomic import replacing
+from ltune.model.planning.estimate import Estimate, estimate
+from ltune.reports.results import as_text
+from ltune.run.lineage import inherited_prompts
 from ltune.run.ownership import check_rows_file
-from ltune.run.slurm import device_count
-from ltune.run.trainer import device_kind
-from ltune.ship.lineage import inherited_prompts
-from ltune.ship.results import as_text
+from ltune.training.slurm import device_count
+from ltune.training.trainer import device_kind
 from ltune.types import Sequence
 
 _STREAM_ROWS = 10_000

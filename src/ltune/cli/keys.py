@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from ltune.config.files import Verbatim, check_sections, expand_quantization, load_yaml, read_yaml, run_folder_keys
-from ltune.config.foreign import hint_for
+from ltune.config.recipes.foreign import hint_for
 from ltune.config.schema import flatten, keys
 from ltune.errors import UserError, require
 

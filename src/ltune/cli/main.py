@@ -11,7 +11,7 @@ from typing import NoReturn
 from ltune import __version__
 from ltune.display import printable
 from ltune.errors import Stopped, UserError, did_you_mean, is_out_of_memory, require
-from ltune.run import ranks
+from ltune.training import ranks
 
 COMMANDS = {
     "doctor": "Check that this machine trains correctly, and measure how fast",

@@ -5,7 +5,7 @@ from typing import Any
 from transformers import TextStreamer
 
 from ltune.display import printable
-from ltune.ship.run import Run
+from ltune.run.loader import Run
 
 
 class Streamer(TextStreamer):

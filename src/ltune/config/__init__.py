@@ -2,7 +2,7 @@
 
 from ltune.config.data import DataConfig, Source, TokenizerConfig
 from ltune.config.model import AdapterConfig, LoraConfig, ModelConfig, QuantizationConfig, SpeedConfig
-from ltune.config.run import CheckpointConfig, Config, ExportConfig, OptimizerConfig
+from ltune.config.root import CheckpointConfig, Config, ExportConfig, OptimizerConfig
 
 __all__ = [
     "AdapterConfig",

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ltune.config.run import Config
+from ltune.config.root import Config
 
 BEFORE_THESE_KEYS: dict[str, Any] = {
     "model.load_as": "causal_lm",

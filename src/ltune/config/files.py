@@ -15,7 +15,7 @@ from jsonargparse import ArgumentError, ArgumentParser, Namespace
 
 from ltune.config.data import Sources
 from ltune.config.earlier import BEFORE_THESE_KEYS
-from ltune.config.run import Config
+from ltune.config.root import Config
 from ltune.config.schema import Key, describe, flatten, keys
 from ltune.errors import UserError, causes, require
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
 
 from docstring_parser import parse_from_object
 
-from ltune.config.run import Config
+from ltune.config.root import Config
 
 
 class Key(NamedTuple):

@@ -23,10 +23,10 @@ from huggingface_hub.constants import HF_HOME
 from tqdm import tqdm
 
 from ltune import __version__
-from ltune.data.encode import Encoded, Encoder
-from ltune.data.formats import Shape
-from ltune.data.reader import Reader, Selected
-from ltune.data.rows import SHOWN_ROWS, BadRow, Row, Tally
+from ltune.data.reading.reader import Reader, Selected
+from ltune.data.reading.rows import SHOWN_ROWS, BadRow, Row, Tally
+from ltune.data.shapes.shape import Shape
+from ltune.data.tokens.encode import Encoded, Encoder
 from ltune.errors import UserError
 from ltune.types import Example, Sequence, count_tokens
 

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from ltune.config import Config
 from ltune.data.cache import Store
-from ltune.data.records import Record
-from ltune.data.rows import listing
+from ltune.data.reading.rows import listing
+from ltune.data.shapes.records import Record
 from ltune.errors import UserError, require
 from ltune.types import Example
 

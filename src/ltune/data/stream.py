@@ -16,10 +16,10 @@ import xxhash
 
 from ltune.config import Source
 from ltune.data.cache import encode_rows
-from ltune.data.encode import Encoder
 from ltune.data.packing import Examples, Packed
-from ltune.data.reader import Reader, Selected
-from ltune.data.rows import BadRow, Tally, listing, unread_key
+from ltune.data.reading.reader import Reader, Selected
+from ltune.data.reading.rows import BadRow, Tally, listing, unread_key
+from ltune.data.tokens.encode import Encoder
 from ltune.errors import UserError, require
 from ltune.types import Example, Position, Step, count_tokens
 

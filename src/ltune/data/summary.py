@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from ltune.config.length import count_steps
 from ltune.data.corpus import HELD_OUT, Corpus
-from ltune.data.folders import some_of
-from ltune.data.module import DataModule
-from ltune.data.rows import counted, listing, unread_key
+from ltune.data.datamodule import DataModule
+from ltune.data.reading.folders import some_of
+from ltune.data.reading.rows import counted, listing, unread_key
 from ltune.types import Sequence, shared_length
 
 MAX_LABELS = 256

@@ -8,17 +8,17 @@ from typing import NamedTuple
 import torch
 
 from ltune.config import CheckpointConfig, Config, DataConfig, ExportConfig, ModelConfig, SpeedConfig
-from ltune.data.encode import Encoder
-from ltune.data.module import DataModule
+from ltune.data.datamodule import DataModule
+from ltune.data.tokens.encode import Encoder
 from ltune.doctor.random_inputs import random_rows, write_model, write_rows
 from ltune.doctor.rates import necessary_work, product_rate
 from ltune.doctor.shapes import NAMED
 from ltune.doctor.trial import LEVERS, Site
-from ltune.job import Job
-from ltune.model.estimate import estimate
+from ltune.model.device import PRECISION_OF
 from ltune.model.network import Network
-from ltune.model.precision import PRECISION_OF
+from ltune.model.planning.estimate import estimate
 from ltune.run.metrics import read_metrics
+from ltune.training.job import Job
 
 
 class Figures(NamedTuple):

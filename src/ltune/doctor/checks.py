@@ -8,20 +8,20 @@ from lightning import Callback, LightningModule, Trainer
 from transformers import AutoModelForCausalLM
 
 from ltune.config import Config
-from ltune.config.run import OptimizerName
-from ltune.data.encode import Encoder
+from ltune.config.root import OptimizerName
+from ltune.data.tokens.encode import Encoder
 from ltune.doctor.findings import Check, LeftOff, Wrong, within
 from ltune.doctor.reference import relative_error
 from ltune.doctor.shapes import MIXTURE
 from ltune.doctor.trial import LEVERS, LIMITS, ROWS, Site, Trial
 from ltune.errors import UserError
+from ltune.exporting.export import export
+from ltune.inference.generate import Sampling, generate
+from ltune.model.device import fast_dtype
+from ltune.model.loading.sharding import check_shardable
 from ltune.model.network import Network
-from ltune.model.precision import fast_dtype
-from ltune.model.selfcheck import NEEDS, examine_levers, has_flash_attention
-from ltune.model.sharding import check_shardable
-from ltune.ship.export import export
-from ltune.ship.generate import Sampling, generate
-from ltune.ship.run import Run
+from ltune.model.planning.selfcheck import NEEDS, examine_levers, has_flash_attention
+from ltune.run.loader import Run
 
 _DEFAULTS = {"model.quantization": {"type": "nf4"}, **{f"model.speed.{lever}": "auto" for lever in LEVERS}}
 _QUANTIZATIONS = {

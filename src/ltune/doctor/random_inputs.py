@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from ltune.atomic import replacing
 from ltune.errors import require
-from ltune.run.atomic import replacing
 from ltune.types import IGNORE
 
 Rows = list[dict[str, list[int]]]

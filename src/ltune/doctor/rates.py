@@ -6,10 +6,10 @@ from statistics import median
 
 import torch
 
-from ltune.model.experts import expert_stacks
-from ltune.model.forest import plant
+from ltune.model.loading.experts import expert_stacks
 from ltune.model.network import Network
 from ltune.model.shape import Shape
+from ltune.model.speed.forest import plant
 from ltune.types import Step
 
 

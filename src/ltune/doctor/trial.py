@@ -19,9 +19,9 @@ from ltune.doctor.findings import Wrong, within
 from ltune.doctor.random_inputs import random_rows, write_model, write_rows
 from ltune.doctor.reference import load_plain, relative_error, train_plainly
 from ltune.doctor.shapes import SMALL
-from ltune.job import fit
 from ltune.run.folder import RunFolder
 from ltune.run.metrics import read_metrics
+from ltune.training.job import fit
 
 STEPS, _BATCH = 3, 4
 ROWS = random_rows(STEPS * _BATCH, longest=60, shared=20)

@@ -18,9 +18,9 @@ from ltune.doctor.trial import LIMITS, Site
 from ltune.doctor.worker import Worker
 from ltune.errors import require
 from ltune.hub import load_architecture
-from ltune.model.precision import choose_dtype
-from ltune.run.slurm import device_count
-from ltune.run.trainer import device_kind
+from ltune.model.device import choose_dtype
+from ltune.training.slurm import device_count
+from ltune.training.trainer import device_kind
 
 _PATIENCE_SECONDS = 300
 _OWN_MODEL = "the config's model"

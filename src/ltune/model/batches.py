@@ -4,7 +4,7 @@ from bisect import bisect_left
 from itertools import pairwise
 from typing import NamedTuple
 
-from ltune.model.forest import MIN_SHARED
+from ltune.model.speed.forest import MIN_SHARED
 from ltune.types import Example, Sequence, count_tokens, shared_length
 
 _PREFIX_REUSE = 8

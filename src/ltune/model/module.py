@@ -18,15 +18,15 @@ from ltune.config import Config
 from ltune.config.length import count_steps
 from ltune.errors import UserError, is_out_of_memory, require
 from ltune.model import batches, memory
-from ltune.model.footprint import fit_memory, footprint, weight_bytes
+from ltune.model.device import choose_dtype, without_lightning_casts
+from ltune.model.loading.sharding import check_shardable, load_sharded, local, whole
 from ltune.model.network import Network
+from ltune.model.objectives.scores import Scores
 from ltune.model.optim import build_optimizer, build_schedule, restore_paged
-from ltune.model.plan import Plan, circumstances
-from ltune.model.precision import choose_dtype, without_lightning_casts
-from ltune.model.probes import probe_sequences
-from ltune.model.scores import Scores
-from ltune.model.selfcheck import choose_levers
-from ltune.model.sharding import check_shardable, load_sharded, local, whole
+from ltune.model.planning.footprint import fit_memory, footprint, weight_bytes
+from ltune.model.planning.plan import Plan, circumstances
+from ltune.model.planning.probes import probe_sequences
+from ltune.model.planning.selfcheck import choose_levers
 from ltune.model.weights import FORMAT_VERSION, gather_weights, restore_weights
 from ltune.types import Sequence, Step, count_tokens
 

@@ -15,18 +15,18 @@ from transformers import PreTrainedModel
 from ltune import compat
 from ltune.config import Config
 from ltune.hub import load_architecture
-from ltune.model import attention, batches
-from ltune.model.adapter import make_trainable
-from ltune.model.attention import Declined
-from ltune.model.compiling import compiled, set_compiled_norms
-from ltune.model.forest import plant
-from ltune.model.fused_lora import gated, has_fusable_layers, set_fused_lora
-from ltune.model.load import load_base, load_skeleton, resolve_load_as
-from ltune.model.loss import Fused, Head, Plain, Predictions
-from ltune.model.objectives import OBJECTIVES, Objective, Output
-from ltune.model.precision import autocast
-from ltune.model.towers import decoder_name
-from ltune.model.transfer import to_device
+from ltune.model import batches
+from ltune.model.device import autocast, to_device
+from ltune.model.loading.adapter import make_trainable
+from ltune.model.loading.base import load_base, load_skeleton, resolve_load_as
+from ltune.model.loading.towers import decoder_name
+from ltune.model.objectives.objective import OBJECTIVES, Objective, Output
+from ltune.model.speed import attention
+from ltune.model.speed.attention import Declined
+from ltune.model.speed.compiling import compiled, set_compiled_norms
+from ltune.model.speed.cross_entropy import Fused, Head, Plain, Predictions
+from ltune.model.speed.forest import plant
+from ltune.model.speed.fused_lora import gated, has_fusable_layers, set_fused_lora
 from ltune.types import Example, Sequence, Vocabulary
 
 Levers = frozenset[str]

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ltune.errors import UserError, require
+from ltune.model.loading.sharding import sliced_like, whole
 from ltune.model.network import Network
-from ltune.model.sharding import sliced_like, whole
 
 FORMAT_VERSION = 1
 """The version of the checkpoint format."""

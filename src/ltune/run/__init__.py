@@ -1,1 +1,1 @@
-"""What surrounds training: the run folder, checkpoints, signals, logs and ranks."""
+"""The run folder: what it holds, opening it, and whether a config may resume it."""

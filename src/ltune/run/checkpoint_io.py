@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
+from ltune.atomic import replacing
 from ltune.errors import UserError, require
 from ltune.model.weights import FORMAT_VERSION
-from ltune.run.atomic import replacing
 
 
 def read_checkpoint(path: Path, lazily: bool = True) -> dict[str, Any]:

@@ -11,8 +11,8 @@ import xxhash
 from filelock import FileLock, Timeout
 
 from ltune import __version__
+from ltune.atomic import write_text, writing
 from ltune.errors import UserError, first_line, require
-from ltune.run.atomic import write_text, writing
 from ltune.types import Vocabulary
 
 RECORD_VERSION = 2

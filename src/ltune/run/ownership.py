@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterable
 from itertools import count
 from pathlib import Path
 
+from ltune.atomic import link
 from ltune.config import Config
 from ltune.errors import require
-from ltune.run.atomic import link
 
 log = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from ltune.atomic import replacing
 from ltune.config import Config
 from ltune.errors import UserError
-from ltune.model.adapter import adapter_folder
-from ltune.run.atomic import replacing
+from ltune.model.loading.adapter import adapter_folder
 from ltune.run.folder import RunFolder
 
 Prompts = NDArray[np.uint64]

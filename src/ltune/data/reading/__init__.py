@@ -1,0 +1,1 @@
+"""From a source to rows: file formats, folders and the Hub."""

@@ -1,0 +1,114 @@
+"""One source, opened: its tables, their shapes, and the rows that `fraction` and `max_examples` select."""
+
+import math
+import os
+from collections.abc import Iterator
+from fractions import Fraction
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ltune.config import Config, Source
+from ltune.data.reading.rows import BadRow, Row, Tally
+from ltune.data.reading.sources import FileTable, Table, open_tables
+from ltune.data.shapes.detect import SAMPLE_ROWS, detect_shape, known_columns
+from ltune.data.shapes.shape import Shape
+from ltune.errors import UserError, require
+
+
+class Selected(NamedTuple):
+    table: int
+    index: int  # type: ignore[assignment]
+    """The row's index in the whole source."""
+    row: Row
+
+
+class Reader:
+    def __init__(self, config: Config, source: Source, part: str) -> None:
+        self.source, self._config = source, config
+        self.tables = open_tables(source, part, known_columns(source.columns, config.data.rules_version), config)
+        self._shapes: dict[int, Shape] = {}
+
+    @property
+    def files(self) -> list[str]:
+        """Those that a folder or a glob came to, by their names within it."""
+        names = [table.name for table in self.tables if isinstance(table, FileTable)]
+        if not names or Path(self.source.path).expanduser().is_file():
+            return []
+        root = os.path.commonpath([Path(name).parent for name in names])
+        return [os.path.relpath(name, root or ".") for name in names]
+
+    def shape(self, table: int) -> Shape:
+        if table not in self._shapes:
+            self._shapes[table] = self._detect(self.tables[table])
+        return self._shapes[table]
+
+    def _detect(self, table: Table) -> Shape:
+        sample = list(islice(table.rows(), SAMPLE_ROWS))
+        sound = [row.value for row in sample if isinstance(row.value, dict)]
+        if sound:
+            return detect_shape(table.name, sound, self.source.columns, self._config)
+        tally = Tally()
+        for row in sample:
+            assert isinstance(row.value, BadRow)
+            tally.drop(table.name, row.line, row.value)
+        raise UserError("\n  ".join([f"{table.name} has no rows that can be read.", *tally.errors]))
+
+    def check(self) -> Tally:
+        """The bad rows that show without a tokenizer."""
+        tally = Tally()
+        for table, _, (line, value) in self.select():
+            tally.read += 1
+            try:
+                if isinstance(value, BadRow):
+                    raise value
+                self.shape(table).read(value, None)
+            except BadRow as fault:
+                tally.drop(self.tables[table].name, line, fault)
+        return tally
+
+    @cached_property
+    def size(self) -> int | None:
+        """The rows in all tables, if known. For files, this reads them."""
+        sizes = [table.size for table in self.tables]
+        return None if None in sizes else sum(size or 0 for size in sizes)
+
+    def rows_for(self, fraction: float) -> int:
+        """floor(fraction x size), with the fraction as it was written: 0.29 of 100 rows is 29."""
+        require(
+            self.size is not None,
+            f"{self.source.path} is streamed and does not state its size, so fraction has no meaning. "
+            "Use max_examples.",
+        )
+        return math.floor(Fraction(str(fraction)) * (self.size or 0))
+
+    def select(self, fraction: float = 1) -> Iterator[Selected]:
+        """The first `fraction` of the rows, less those outside each table's sample. Above 1, each still comes once."""
+        limit = self.rows_for(fraction) if fraction < 1 else math.inf
+        start = 0
+        for number, table in enumerate(self.tables):
+            chosen = self._sample(number, limit - start)
+            last = min(limit - start - 1, math.inf if chosen is None else max(chosen, default=-1))
+            index = -1
+            for index, row in enumerate(table.rows()):
+                if index > last:
+                    break
+                if chosen is None or index in chosen:
+                    yield Selected(number, start + index, row)
+            start += index + 1 if chosen is None else table.size or 0
+            if start >= limit:
+                return
+
+    def _sample(self, number: int, room: float) -> set[int] | None:
+        count = self.source.max_examples
+        if count is None:
+            return None
+        size = self.tables[number].size
+        if size is None:  # a stream of unknown length offers only its start
+            return set(range(count))
+        size = int(min(size, room))
+        random = np.random.default_rng([self._config.data_seed, number])
+        return set(random.choice(size, min(count, size), replace=False).tolist())

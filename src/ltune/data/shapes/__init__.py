@@ -1,0 +1,1 @@
+"""From a row to a record: which columns and keys mean what."""

@@ -1,0 +1,1 @@
+"""From a record to tokens: the chat template, masking and truncation."""

@@ -1,0 +1,224 @@
+"""From records to token sequences: masking and truncation."""
+
+import json
+from collections import Counter
+from datetime import date, datetime
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from ltune.compat import sanitizes_control_tokens
+from ltune.config import Config
+from ltune.data.reading.rows import BadRow, Row, Unusable
+from ltune.data.shapes.keys import refusal
+from ltune.data.shapes.records import Conversation, Passage, Record, Text, Tokenized
+from ltune.data.shapes.shape import Shape
+from ltune.data.tokens.controls import Controls
+from ltune.data.tokens.dialogue import Dialogue
+from ltune.data.tokens.llama2vec import PassageEncoder
+from ltune.data.tokens.template import ChatTemplate
+from ltune.data.tokens.tokenizer import Tokenizer
+from ltune.hub import known_stop_ids, load_architecture, max_positions
+from ltune.types import Example, Sequence, Vocabulary
+
+_ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
+"""A chat model's base stopped on these, and the model often still does."""
+_CHARACTERS_FOR_A_TOKEN = 16
+"""A generous guess, which is checked."""
+
+
+class Encoded(NamedTuple):
+    """A row that is ready to train on."""
+
+    example: Example
+    cut: int = 0
+    """Tokens that truncation removed."""
+    cut_trained: int = 0
+    """Those of them that would have been trained."""
+    passed_over: tuple[str, ...] = ()
+    """The row's keys that nothing read."""
+    question: int = 0
+
+
+def _sequence(ids: list[int], trained: list[bool]) -> Sequence:
+    mask = np.array(trained, np.bool_)
+    mask[:1] = False
+    return Sequence(np.array(ids, np.int32), mask)
+
+
+class Encoder:
+    """Turns rows into examples. It holds no weights, and can be sent to worker processes."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        architecture = load_architecture(config.model)
+        self.max_positions = max_positions(architecture)
+        self.tokenizer = Tokenizer(config)
+        library = self.tokenizer.library
+        self._model_stops = known_stop_ids(config.model, architecture) or {library.eos_token_id}
+        self._embeddings = max(
+            len(library), 0 if config.model.from_scratch else architecture.get_text_config().vocab_size
+        )
+        today = config.tokenizer.template_date or date.today().isoformat()
+        self.date = today if "strftime_now" in str(library.chat_template) else None
+        self._passages = PassageEncoder(self.tokenizer, config.data) if config.objective == "llama2vec" else None
+        self.template = library.chat_template and ChatTemplate(
+            self.tokenizer,
+            config.tokenizer.chat_template_kwargs,
+            datetime.fromisoformat(today),
+            self._model_stops | {library.eos_token_id},
+        )
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes whenever the same row could be encoded differently."""
+        config, data = self.config, self.config.data
+        rules = "0.1.0" if data.rules_version == 1 else [data.rules_version, data.ignore_keys]  # as streams store it
+        parts = [
+            *(rules, self.tokenizer.identity, self.date, config.tokenizer.chat_template_kwargs),
+            *(sorted(self._model_stops), self._embeddings, config.objective, data.remove_stop_words),
+            *(data.system_prompt, data.cutoff_len, data.truncation, data.train_on, data.packing),
+        ]
+        return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())
+
+    def vocabulary(self, has_conversations: bool) -> Vocabulary:
+        library = self.tokenizer.library
+        stops, markers, new = [library.eos_token_id], [], set(self.tokenizer.added_ids)
+        if self.template and has_conversations:
+            stops = [*self.template.stop_ids, *stops]
+            markers = self.template.marker_ids
+            # A model that came without this template, or does not stop where it does, was not tuned on it.
+            if not self.tokenizer.has_own_template or stops[0] not in self._model_stops:
+                new |= set(markers) - {library.bos_token_id, library.eos_token_id}
+        stop_ids = tuple(dict.fromkeys([*stops, *sorted(self._model_stops)]))
+        return Vocabulary(
+            len(library),
+            library.pad_token_id,
+            stop_ids,
+            library.bos_token_id,
+            library.padding_side,
+            tuple(sorted(new)),
+            tuple(markers),
+        )
+
+    def __call__(self, source: str, shape: Shape, row: Row) -> Encoded | BadRow:
+        if isinstance(row.value, BadRow):
+            return row.value
+        try:
+            record, passed_over = shape.read_with_rest(row.value, self.config.data.system_prompt)
+            encoded = self.encode(record)
+        except BadRow as fault:
+            return fault
+        example = tuple(sequence._replace(source=source, line=row.line) for sequence in encoded.example)
+        return encoded._replace(example=example, passed_over=tuple(passed_over), question=self._question(record))
+
+    def _question(self, record: Record) -> int:
+        """A digest of what the row asks, whatever the run's template and system prompt."""
+        match record:
+            case Conversation(messages):
+                own = (m for m in messages if m["role"] != "system" or m["content"] != self.config.data.system_prompt)
+                asked: object = [m["content"] for m in own if m["role"] != "assistant"]
+            case Tokenized(ids, trained):
+                asked = ids if all(trained[1:]) else [token for token, t in zip(ids, trained, strict=True) if not t]
+            case _:
+                asked = record.text
+        return xxhash.xxh3_64_intdigest(json.dumps(asked).encode())
+
+    def encode(self, record: Record) -> Encoded:
+        data, unread = self.config.data, Counter[bool]()
+        match record:
+            case Passage():
+                assert self._passages
+                return Encoded(*self._passages.encode(record))
+            case Conversation(messages):
+                short = [
+                    m | {"content": self._shortened(m["content"], unread, m["role"] == "assistant")} for m in messages
+                ]
+                dialogue = self.dialogue(record._replace(messages=short))
+                sequences = [_sequence(*piece) for piece in dialogue.pieces()]
+                unread[True] += dialogue.unreached
+            case Text(text):
+                ids = self._document(text if data.packing else self._shortened(text, unread, True))
+                sequences = [_sequence(ids, [True] * len(ids))]
+            case Tokenized(ids, trained):
+                if ids and not 0 <= min(ids) <= max(ids) < self._embeddings:
+                    raise BadRow("invalid token ids", f"this model's are 0 to {self._embeddings - 1}")
+                sequences = [_sequence(ids, trained)]
+        is_whole_text = not isinstance(record, Conversation) and sequences[0].trained[1:].all()
+        if data.packing and is_whole_text and len(sequences[0].ids) > 1:
+            return Encoded(tuple(sequences))  # packing splits it across rows instead of cutting it
+        encoded = self._truncate(sequences, unread.total())
+        return encoded._replace(cut=encoded.cut + unread.total(), cut_trained=encoded.cut_trained + unread[True])
+
+    def _shortened(self, text: str, unread: Counter[bool], is_trained: bool) -> str:
+        """Without a middle that no cut would keep. `unread` gains an estimate of its tokens."""
+        data = self.config.data
+        size = max(_CHARACTERS_FOR_A_TOKEN * data.cutoff_len, 2**14)
+        if len(text) < 4 * size or data.rules_version == 1:
+            return text
+        counts = [len(self.tokenizer.encode(end)) for end in (text[:size], text[-size:])]
+        if min(counts) < 2 * data.cutoff_len:
+            return text
+        unread[is_trained] += (len(text) - 2 * size) * sum(counts) // (2 * size)
+        # Templates split an answer at this tag.
+        return text[:size] + "\n</think>\n" * ("</think>" in text[size - 7 : 7 - size]) + text[-size:]
+
+    def _document(self, text: str) -> list[int]:
+        """Plain text may hold control tokens on purpose. It ends in one stop token: its own, or EOS."""
+        body, stop = self._controls.without_stops(text) if self.config.data.rules_version > 1 else (text, "")
+        ids = self.tokenizer.encode_document(body + stop)
+        return ids if stop else self.tokenizer.terminated(ids)
+
+    @cached_property
+    def _controls(self) -> Controls:
+        library, template = self.tokenizer.library, self.template
+        stop_ids = {*self._model_stops, library.eos_token_id, *(template.stop_ids if template else ())}
+        stops = [text for token, text in self.tokenizer.markers.items() if token in stop_ids or text in _ENDS_OF_TEXT]
+        markers = [*template.control_tokens, *filter(None, [library.bos_token])] if template else []
+        return Controls(stops or [library.eos_token], markers, sanitizes_control_tokens(library) or not template)
+
+    def dialogue(self, conversation: Conversation) -> Dialogue:
+        variables, template = conversation.variables or {}, self.template
+        if self.config.data.rules_version > 1:
+            conversation = self._controls.cleaned(conversation)
+        if "documents" in variables and not (template and template.shows_documents):
+            raise refusal("documents", "the chat template cannot show them. Put their text in the prompt")
+        template = template.with_variables(variables) if template else None
+        return Dialogue(conversation, self.tokenizer, template, self.config.data)
+
+    def plain_text(self, ids: list[int]) -> str:
+        """A model's answer, as it can go back into a chat."""
+        return self._controls.removed(self.tokenizer.decode(ids))
+
+    def prompt(self, conversation: Conversation) -> tuple[str, list[int]]:
+        """What the model gets before it answers these messages: the text and its tokens."""
+        dialogue = self.dialogue(conversation)
+        return dialogue.prompt(dialogue.messages)
+
+    def _truncate(self, sequences: list[Sequence], unread: int) -> Encoded:
+        cutoff, side = self.config.data.cutoff_len, self.config.data.truncation
+        sequences = [sequence for sequence in sequences if sequence.trained.any()]
+        if not sequences:
+            raise Unusable("nothing to train on")
+        longest = max(len(sequence.ids) for sequence in sequences)
+        if longest <= cutoff:
+            return Encoded(tuple(sequences))
+        if side == "drop":
+            raise Unusable("longer than cutoff_len", f"{longest + unread} tokens")
+        kept = []
+        for sequence in sequences:
+            keep = np.arange(len(sequence.ids))[slice(cutoff) if side == "right" else slice(-cutoff, None)]
+            if sequence.ids[0] == self.tokenizer.library.bos_token_id:
+                keep[0] = 0
+            short = _sequence(sequence.ids[keep].tolist(), sequence.trained[keep].tolist())
+            if short.trained.any():
+                kept.append(short)
+        if not kept:
+            raise Unusable("the prompt fills cutoff_len", f"{longest + unread} tokens with the answer")
+        return Encoded(
+            tuple(kept),
+            cut=sum(len(s.ids) for s in sequences) - sum(len(s.ids) for s in kept),
+            cut_trained=int(sum(s.trained.sum() for s in sequences) - sum(s.trained.sum() for s in kept)),
+        )

@@ -1,0 +1,1 @@
+"""The files that leave a run: adapters, merged models and GGUF, on disk or on the Hub."""

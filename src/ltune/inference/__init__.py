@@ -1,0 +1,1 @@
+"""Using a run's model: answers, scores and embeddings."""

@@ -1,0 +1,77 @@
+"""Prompts for a run's model, made exactly as they were in training."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from ltune.config import Source
+from ltune.data.corpus import Corpus
+from ltune.data.reading.rows import BadRow, Tally
+from ltune.data.reading.sources import open_tables
+from ltune.data.shapes.detect import known_columns, prompt_shape
+from ltune.data.shapes.records import Conversation
+from ltune.data.tokens.encode import Encoder
+from ltune.errors import UserError, require
+from ltune.run.loader import Run
+
+
+class Question(NamedTuple):
+    source: str
+    line: int
+    text: str
+    """The last message before the answer."""
+    prompt: list[int]
+    answer: list[int]
+    """Without the stop token."""
+
+
+def questions(corpus: Corpus, encoder: Encoder) -> Iterator[Question]:
+    """The last trained answer of each conversation, whole, whatever `cutoff_len` is."""
+    for source, line, record in corpus.records(encoder.config.data.system_prompt):
+        if isinstance(record, Conversation) and (answers := record.answers()):
+            dialogue = encoder.dialogue(record)
+            history = dialogue.messages[: answers[-1]]
+            prompt, span = dialogue.turn(history, dialogue.messages[answers[-1]])
+            if len(prompt) < (encoder.max_positions or len(prompt) + 1):
+                yield Question(source, line, history[-1]["content"], prompt, span[:-1])
+
+
+def prompt_ids(run: Run, conversation: Conversation, system: str | None = None) -> list[int]:
+    """A model that was trained on plain text continues the last message instead of answering it."""
+    messages = conversation.messages
+    if not run.record.is_chat:
+        require(not system, "This run was trained on plain text, which has no system prompt. Remove --system.")
+        return run.encoder.tokenizer.encode_document(messages[-1]["content"])
+    system = run.config.data.system_prompt if system is None else system
+    if system and messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": system}, *messages]
+    try:
+        return run.encoder.prompt(conversation._replace(messages=messages))[1]
+    except BadRow as fault:
+        raise UserError(f"This run's template cannot take the prompt: {fault}.") from None
+
+
+def read_prompts(run: Run, source: Source, system: str | None) -> list[Question]:
+    """The prompts in a file: in the run's columns, in a known shape, or in a column of their own.
+
+    Answers are left aside.
+    """
+    columns = run.config.data.sources("train")[0].columns
+    tally, found = Tally(), []
+    config = replace(run.config, data=replace(run.config.data, rules="auto", streaming=False))
+    rules = config.data.rules_version
+    for table in open_tables(source, "val", known_columns(columns, rules) | known_columns(None, rules), config):
+        shape = None
+        for line, row in table.rows():
+            try:
+                if isinstance(row, BadRow):
+                    raise row
+                shape = shape or prompt_shape(table.name, row, columns, config.data)
+                conversation = shape.read_prompt(row)
+                text = conversation.messages[-1]["content"]
+                found.append(Question(table.name, line, text, prompt_ids(run, conversation, system), []))
+            except BadRow as fault:
+                tally.drop(table.name, line, fault)
+    require(not tally.errors, "\n  ".join(["Bad rows:", *tally.errors]))
+    require(found, f"{source.path} holds no prompts.")
+    return found

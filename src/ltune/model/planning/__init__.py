@@ -1,0 +1,1 @@
+"""What a run decides at its start: which speed-ups hold, and what fits in memory."""

@@ -1,0 +1,103 @@
+"""A run's peak memory on one device, from the model's config and the data's lengths."""
+
+from collections.abc import Iterable
+from dataclasses import asdict
+from itertools import islice
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from ltune.config import Config
+from ltune.hub import load_architecture
+from ltune.model import batches, memory
+from ltune.model.device import choose_dtype
+from ltune.model.loading.prequantized import kept_as_stored
+from ltune.model.loading.quantizer import quantization_warnings
+from ltune.model.network import Network
+from ltune.model.planning.footprint import fit_memory, footprint
+from ltune.model.speed.forest import plant
+from ltune.types import Step, Vocabulary
+
+_SAMPLED_STEPS = 50
+_CUDA_CONTEXT = 2**29
+
+
+class Estimate(NamedTuple):
+    parts: dict[str, int]
+    """Bytes of `weights`, `optimizer` (with gradients), `activations` and `runtime` (the libraries themselves).
+
+    On a CPU, `loading` is what the peak is higher by while the model loads.
+    """
+    available: int
+    setting: str
+    warnings: list[str]
+
+    @property
+    def total(self) -> int:
+        return sum(self.parts.values())
+
+    def __str__(self) -> str:
+        parts = " + ".join(f"{name} {size / 2**30:.2f}" for name, size in self.parts.items() if size)
+        return (
+            f"Memory      about {self.total / 2**30:.2f} GiB of {self.available / 2**30:.1f} available = {parts}\n"
+            f"            {self.setting}"
+        )
+
+
+def estimate(
+    config: Config,
+    vocabulary: Vocabulary,
+    steps: Iterable[Step],
+    longest: int,
+    device: torch.device,
+    precision: str | int | None = None,
+    ranks: int = 1,
+    sharded: bool = False,
+    gpu_bytes: int | None = None,
+) -> Estimate:
+    """It takes the speed-ups that are not turned off to pass their check.
+
+    `gpu_bytes` stands in for a GPU that is not here.
+    """
+    if gpu_bytes:
+        device = torch.device("cuda")
+        precision = precision or ("bf16-mixed" if config.model.dtype == "auto" else None)
+    dtype = choose_dtype(config.model.dtype, precision, device)
+    runtime = _CUDA_CONTEXT if device.type == "cuda" else psutil.Process().memory_info().rss
+    available = gpu_bytes or runtime + memory.free_memory(device) // (ranks if device.type == "cpu" else 1)
+
+    skeleton = Network.load(config, vocabulary, torch.device("meta"), dtype)
+    levers = frozenset(name for name, switch in asdict(config.model.speed).items() if switch)
+    flatten, share = "flatten" in levers, {"flatten", "share_prefixes"} <= levers
+    needs = footprint(skeleton, config, levers, device, ranks, sharded, skeleton.trains_token_rows)
+    budget, checkpointing = fit_memory(config, needs, available - runtime - needs.weights, longest, device)
+    sample = list(islice(steps, _SAMPLED_STEPS + 1))
+    tokens = longest if len(sample) > _SAMPLED_STEPS else 0
+    for step in sample:
+        for batch in batches.split(batches.deal(step.examples, ranks)[0], budget, flatten, share):
+            rows = [sequence.ids for sequence in batch]
+            tokens = max(tokens, len(plant(rows, share).ids) if flatten else len(rows) * max(map(len, rows)))
+
+    parts = {
+        "weights": needs.weights,
+        "optimizer": needs.optimizer,
+        "activations": needs.activations(tokens, checkpointing),
+        "runtime": runtime,
+    }
+    warnings = []
+    if sum(parts.values()) > available:
+        warnings.append(
+            "This may not fit. Lower data.cutoff_len, quantize the model, or shard it with trainer.strategy: fsdp."
+        )
+    if device.type == "cpu" and not config.model.from_scratch:
+        # While the model loads, its file is mapped and counts as resident, though the system can drop it.
+        architecture = load_architecture(config.model)
+        stored = architecture.dtype or torch.float32
+        if (stored != dtype or config.model.quantization) and not kept_as_stored(config.model, architecture):
+            count = sum(p.numel() for p in skeleton.parameters() if not (config.model.lora and p.requires_grad))
+            parts["loading"] = max(stored.itemsize * count - parts["optimizer"] - parts["activations"], 0)
+    warnings += quantization_warnings(skeleton.language_model, config.model)
+    setting = f"{device.type}, {str(dtype).removeprefix('torch.')}, up to {tokens:,} tokens a pass"
+    setting += ", gradient checkpointing" if checkpointing else ""
+    return Estimate(parts, available, setting, warnings)

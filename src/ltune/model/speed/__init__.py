@@ -1,0 +1,1 @@
+"""The speed-ups. Each computes what the plain path does."""

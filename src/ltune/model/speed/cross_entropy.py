@@ -1,0 +1,177 @@
+"""A micro-batch's predictions, and their cross-entropy.
+
+`Fused` projects only the positions that are asked for, onto one chunk of the vocabulary at a time, and keeps a running
+softmax. Each chunk adds its share of the hidden states' gradient while its logits are at hand, so full logits never
+exist and a frozen head costs two products. A head that trains costs two more, in the backward pass.
+"""
+
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers import PreTrainedModel
+
+from ltune.model.device import compute_dtype
+
+
+def chunk_logits(device: torch.device) -> int:
+    """How many logits exist at once: what a CPU's cache holds, or enough to keep a GPU busy."""
+    return 2**26 if device.type == "cuda" else 2**20
+
+
+class Predictions(Protocol):
+    def logits(self, slots: Tensor) -> Tensor:
+        """[slots, vocabulary], in float32."""
+
+    def cross_entropy(self, slots: Tensor, targets: Tensor, repeats: Tensor) -> tuple[Tensor, Tensor]:
+        """The summed loss, and the right guesses, which are counted only without gradients. All inputs are [n]."""
+
+
+class Plain(NamedTuple):
+    all_logits: Tensor
+    """[tokens, vocabulary], as the model computed them."""
+
+    def logits(self, slots: Tensor) -> Tensor:
+        return self.all_logits.index_select(0, slots).float()
+
+    def cross_entropy(self, slots: Tensor, targets: Tensor, repeats: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.logits(slots)
+        loss = (functional.cross_entropy(logits, targets, reduction="none") * repeats).sum()
+        if torch.is_grad_enabled():
+            return loss, torch.zeros_like(loss)
+        return loss, ((logits.argmax(-1) == targets) * repeats).sum()
+
+
+class Head(NamedTuple):
+    """logits = softcap * tanh((hidden @ weight.T + bias) * multiplier / softcap)"""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    multiplier: float = 1.0
+    softcap: float | None = None
+    trained_rows: list[int] | None = None
+    """Set when only these rows of the weight train."""
+
+    @classmethod
+    def of(cls, model: PreTrainedModel) -> "Head":
+        """The start-up check finds out if a model does anything else to its logits."""
+        layer, config = model.get_output_embeddings(), model.config.get_text_config()
+        multiplier = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        softcap = getattr(config, "final_logit_softcapping", None)
+        tokens = getattr(layer, "token_adapter", None)
+        rows = tokens and [row for indices in tokens.token_indices.values() for row in indices]
+        bias = getattr(tokens.base_layer if tokens else layer, "bias", None)
+        return cls(layer.weight, bias, multiplier, softcap, rows)
+
+    def __call__(self, hidden: Tensor, chunk: slice = slice(None)) -> Tensor:
+        """[positions, hidden size] -> [chunk of the vocabulary, positions], in float32."""
+        logits = (self.weight[chunk].to(hidden.dtype) @ hidden.T).float()
+        logits = logits if self.bias is None else logits + self.bias[chunk, None]
+        logits = logits if self.multiplier == 1 else logits * self.multiplier
+        return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+
+    def slope(self, logits: Tensor) -> Tensor | None:
+        """The derivative of soft-capping."""
+        return 1 - (logits / self.softcap).square() if self.softcap else None
+
+    def chunks(self, hidden: Tensor) -> list[slice]:
+        """At most 16,384 tokens each, so that a chunk's sum cannot overflow float16."""
+        size = 512 * min(max(chunk_logits(hidden.device) // max(len(hidden), 1) // 512, 1), 32)
+        return [slice(start, start + size) for start in range(0, len(self.weight), size)]
+
+
+class Fused(NamedTuple):
+    hidden: Tensor
+    """[tokens, hidden size]"""
+    head: Head
+
+    def logits(self, slots: Tensor) -> Tensor:
+        return self.head(self.hidden.index_select(0, slots)).T
+
+    def cross_entropy(self, slots: Tensor, targets: Tensor, repeats: Tensor) -> tuple[Tensor, Tensor]:
+        hidden, head = self.hidden.index_select(0, slots).to(compute_dtype(self.hidden)), self.head
+        with torch.autocast(hidden.device.type, enabled=False):
+            losses, guesses = _CrossEntropy.apply(
+                hidden, head.weight, head.bias, head, targets, torch.is_grad_enabled()
+            )
+        return (losses * repeats).sum(), ((guesses == targets) * repeats).sum()
+
+
+def _take_targets(logits: Tensor, targets: Tensor, start: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Which positions have their target in this chunk, its row there, and its logit.
+
+    No branch, so no wait for a GPU.
+    """
+    rows = (targets - start).clamp(0, len(logits) - 1)[None]
+    return rows[0] == targets - start, rows, logits.gather(0, rows)[0]
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """Each position's loss and, without gradients, its likeliest token.
+
+    The target is kept out of the running sums. Its gradient, probability - 1, is then the sum of the others, and
+    half precision never has to take the difference of two nearly equal numbers.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head, targets: Tensor, learning: bool
+    ) -> tuple[Tensor, Tensor]:
+        highest = torch.full(targets.shape, -torch.inf, device=hidden.device)
+        others, target_logits = torch.zeros_like(highest), torch.zeros_like(highest)
+        guesses = torch.full_like(targets, -1)
+        pull = torch.zeros_like(hidden, dtype=torch.float32)  # the other tokens' rows, weighted as `others` is
+        for chunk in head.chunks(hidden):
+            logits = head(hidden, chunk)
+            if learning:
+                top, slope = logits.amax(0), head.slope(logits)
+            else:
+                top, where = logits.max(0)
+                guesses = torch.where(top > highest, where + chunk.start, guesses)
+            is_here, rows, found = _take_targets(logits, targets, chunk.start)
+            target_logits = torch.where(is_here, found, target_logits)
+            logits.scatter_(0, rows, found.masked_fill(is_here, -torch.inf)[None])
+
+            previous, highest = highest, torch.maximum(highest, top)
+            decay, weights = (previous - highest).exp_(), logits.sub_(highest).exp_()
+            others = others * decay + weights.sum(0)
+            if learning:
+                weights, rows = weights if slope is None else weights.mul_(slope), weight[chunk].to(hidden.dtype)
+                if hidden.dtype == pull.dtype:
+                    pull.mul_(decay[:, None]).addmm_(weights.T, rows)
+                else:
+                    pull.mul_(decay[:, None]).add_(weights.to(hidden.dtype).T @ rows)
+
+        total = others + (target_logits - highest).exp()
+        log_total, miss = highest + total.log(), others / total
+        if learning:
+            slope = head.slope(target_logits)
+            toward_target = miss if slope is None else miss * slope
+            ctx.head = head._replace(weight=weight.new_empty(0), bias=None)
+            grad_hidden = pull.div_(total[:, None]).sub_(toward_target[:, None] * weight[targets]).mul_(head.multiplier)
+            ctx.save_for_backward(grad_hidden, hidden, weight, bias, targets, log_total, miss)
+        ctx.mark_non_differentiable(guesses)
+        return log_total - target_logits, guesses
+
+    @staticmethod
+    def backward(ctx: Any, grad_losses: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        """`grad_losses` holds float16's loss scale, and is applied in float32 before anything is rounded."""
+        grad_hidden, hidden, weight, bias, targets, log_total, miss = ctx.saved_tensors
+        head = ctx.head._replace(weight=weight, bias=bias)
+        grad_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        grad_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
+        for chunk in head.chunks(hidden):
+            has_rows = head.trained_rows is None or any(chunk.start <= row < chunk.stop for row in head.trained_rows)
+            if grad_bias is None and not (grad_weight is not None and has_rows):
+                continue
+            logits = head(hidden, chunk)
+            slope, grad = head.slope(logits), logits.sub_(log_total).exp_()
+            is_here, rows, found = _take_targets(grad, targets, chunk.start)
+            grad.scatter_(0, rows, torch.where(is_here, -miss, found)[None]).mul_(grad_losses * head.multiplier)
+            grad = grad if slope is None else grad.mul_(slope)
+            if grad_weight is not None:
+                grad_weight[chunk] = grad.to(hidden.dtype) @ hidden
+            if grad_bias is not None:
+                grad_bias[chunk] = grad.sum(1)
+        return grad_hidden * grad_losses[:, None], grad_weight, grad_bias, None, None, None

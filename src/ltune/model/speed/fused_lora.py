@@ -1,0 +1,140 @@
+"""A LoRA layer as one autograd function.
+
+PEFT's layer makes three more tensors of the output's size, and its backward pass as many again. This one adds
+the adapter into the base's product in place, and keeps only its input and the rank-sized projection. What is cheap
+is made again in the backward pass: a dequantized weight, and the gated activation that feeds an MLP's last layer.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from ltune.model.device import compute_dtype
+from ltune.model.loading.quantized import QUANTIZED
+
+ADAPTER = "default"
+_GATED_MLP = {"gate_proj", "up_proj", "down_proj", "act_fn"}
+
+Gating = Callable[[Tensor, Tensor], Tensor]
+
+
+class _Settings(NamedTuple):
+    base: nn.Module
+    scale: float
+    dropout: float
+    gating: Gating | None
+    """Makes the layer's input from `x` and `gate`."""
+
+
+def _dense(base: Any, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """[out, in]"""
+    if isinstance(base, QUANTIZED):
+        return base.dequantize(weight).to(dtype)
+    return (weight.T if isinstance(base, Conv1D) else weight).to(dtype)
+
+
+class _LoraLinear(torch.autograd.Function):
+    """x and gate [tokens, in], a [rank, in], b [out, rank] -> [tokens, out]"""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        gate: Tensor | None,
+        a: Tensor,
+        b: Tensor,
+        bias: Tensor | None,
+        weight: Tensor,
+        settings: _Settings,
+    ) -> Tensor:
+        inputs = settings.gating(x.detach(), gate.detach()) if settings.gating and gate is not None else x
+        dense = _dense(settings.base, weight, x.dtype)
+        y = inputs @ dense.T if bias is None else torch.addmm(bias.to(x.dtype), inputs, dense.T)
+        kept = torch.rand_like(x, dtype=torch.float32) >= settings.dropout if settings.dropout else None
+        scaled_a = (a.T * (settings.scale / (1 - settings.dropout))).to(x.dtype).contiguous()
+        low = (inputs if kept is None else inputs * kept) @ scaled_a
+        ctx.settings = settings
+        ctx.save_for_backward(x, gate, a, b, weight, low, kept)
+        return y.addmm_(low, b.to(x.dtype).T)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, gate, a, b, weight, low, kept = ctx.saved_tensors
+        settings, inputs, grad_x, grad_gate = ctx.settings, x, None, None
+        if gate is not None:
+            with torch.enable_grad():
+                x, gate = x.detach().requires_grad_(), gate.detach().requires_grad_()
+                inputs = settings.gating(x, gate)
+        grad_low = (grad @ b.to(x.dtype)).mul_(settings.scale / (1 - settings.dropout))
+        grad_a, grad_b = grad_low.T @ (inputs if kept is None else inputs * kept), grad.T @ low
+        if any(ctx.needs_input_grad[:2]):
+            grad_x = grad @ _dense(settings.base, weight, x.dtype)
+            if kept is None:
+                grad_x.addmm_(grad_low, a.to(x.dtype))
+            else:
+                grad_x.addcmul_(grad_low @ a.to(x.dtype), kept)
+            if gate is not None:
+                grad_x, grad_gate = torch.autograd.grad(inputs, (x, gate), grad_x)
+        grad_bias = grad.sum(0, dtype=torch.float32) if ctx.needs_input_grad[4] else None
+        return grad_x, grad_gate, grad_a, grad_b, grad_bias, None, None
+
+
+def _forward(layer: Any, x: Tensor, gate: Tensor | None = None, gating: Gating | None = None) -> Tensor:
+    base, result_dtype = layer.base_layer, compute_dtype(x)
+    dropout = getattr(layer.lora_dropout[ADAPTER], "p", 0.0) if layer.training else 0.0
+    rows = [t if t is None else t.flatten(0, -2).to(getattr(base, "compute_dtype", result_dtype)) for t in (x, gate)]
+    weights = layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight, base.bias, base.weight
+    with torch.autocast(x.device.type, enabled=False):
+        y = _LoraLinear.apply(*rows, *weights, _Settings(base, layer.scaling[ADAPTER], dropout, gating))
+    return y.unflatten(0, x.shape[:-1]).to(result_dtype)
+
+
+def gated(activation: nn.Module, x: Tensor, gate: Tensor) -> Tensor:
+    return activation.forward(gate) * x
+
+
+def _gated_forward(mlp: Any, gating: Gating, x: Tensor) -> Tensor:
+    return _forward(mlp.down_proj, gate=mlp.gate_proj(x), x=mlp.up_proj(x), gating=gating)
+
+
+def _is_fusable(layer: Any) -> bool:
+    """A plain LoRA layer on a linear one. DoRA, embeddings and experts stay with PEFT."""
+    return (
+        isinstance(layer, LoraLayer)
+        and isinstance(layer.base_layer, nn.Linear | Conv1D)
+        and not (layer.lora_variant or layer.lora_bias.get(ADAPTER) or layer.base_layer.weight.requires_grad)
+    )
+
+
+def is_gated_mlp(module: Any) -> bool:
+    """Its forward names its four parts and nothing else: no dropout or clamp, which a short check would miss."""
+    code = getattr(type(module).forward, "__code__", None)
+    return (
+        code is not None
+        and set(code.co_names) == _GATED_MLP
+        and _is_fusable(module.down_proj)
+        and not list(module.act_fn.parameters())
+    )
+
+
+def has_fusable_layers(model: nn.Module) -> bool:
+    return any(map(_is_fusable, model.modules()))
+
+
+def set_fused_lora(model: nn.Module, enabled: bool, gating: Callable[..., Tensor] = gated) -> None:
+    """The fused forward passes are set on the instances, so removing them leaves PEFT's own."""
+    for module in model.modules():
+        if _is_fusable(module):
+            forward = partial(_forward, module)
+        elif is_gated_mlp(module):
+            forward = partial(_gated_forward, module, partial(gating, module.act_fn))
+        else:
+            continue
+        vars(module).pop("forward", None)
+        if enabled:
+            module.forward = forward

@@ -1,0 +1,1 @@
+"""A run's figures for people: tables, the model card and the report."""

@@ -1,0 +1,95 @@
+"""`report.html`: one page that needs no network and runs no script."""
+
+import json
+import math
+from contextlib import suppress
+from importlib.resources import files
+from itertools import islice
+from statistics import fmean
+from typing import Any
+
+from jinja2 import Environment
+
+from ltune.atomic import write_text
+from ltune.reports.results import current_preview, evaluation_tables, read_evaluation, validation_table
+from ltune.run.loader import Run
+from ltune.run.metrics import read_metrics
+
+Points = list[tuple[float, float]]
+_LEFT, _TOP, _WIDTH, _HEIGHT = 52, 10, 290, 160
+_MAX_POINTS = 400
+_SHOWN_ANSWERS = 25
+
+
+def _thinned(points: Points) -> Points:
+    size = -(-len(points) // _MAX_POINTS)
+    groups = (points[at : at + size] for at in range(0, len(points), size))
+    return [(group[-1][0], fmean(value for _, value in group)) for group in groups]
+
+
+def _chart(title: str, series: dict[str, Points]) -> dict[str, Any] | None:
+    finite = {name: [point for point in points if math.isfinite(point[1])] for name, points in series.items()}
+    lines = {name: _thinned(points) for name, points in finite.items() if points}
+    if not lines:
+        return None
+    last, highest = (max(point[axis] for points in lines.values() for point in points) or 1 for axis in (0, 1))
+    unit = 10.0 ** math.floor(math.log10(highest / 4))
+    spacing = next(unit * n for n in (1, 2, 5, 10) if 4 * unit * n >= highest)
+    top = math.ceil(highest / spacing) * spacing
+
+    def place(step: float, value: float) -> tuple[float, float]:
+        return round(_LEFT + _WIDTH * step / last, 1), round(_TOP + _HEIGHT * (1 - value / top), 1)
+
+    return {
+        "title": title,
+        "lines": {name: [place(*point) for point in points] for name, points in lines.items()},
+        "y_ticks": [(place(0, n * spacing)[1], f"{n * spacing:g}") for n in range(round(top / spacing) + 1)],
+        "x_ticks": [(place(step, 0)[0], f"{step:,}") for step in sorted({0, int(last) // 2, int(last)})],
+    }
+
+
+def _answers(run: Run, evaluated: bool) -> list[dict[str, Any]]:
+    if evaluated and run.folder.predictions.exists():
+        with suppress(ValueError), run.folder.predictions.open(encoding="utf-8", newline="\n") as file:
+            spacing = max(sum(1 for _ in file) // _SHOWN_ANSWERS, 1)
+            file.seek(0)
+            return [json.loads(line) for line in islice(file, 0, spacing * _SHOWN_ANSWERS, spacing)]
+    preview = current_preview(run)
+    if not {"before", "after"} <= preview.keys():
+        return []
+    return [
+        {
+            "prompt": preview["prompt"],
+            "reference": preview["expected"],
+            "base": preview["before"],
+            "tuned": preview["after"],
+        }
+    ]
+
+
+def write_report(run: Run) -> None:
+    rows, evaluation = read_metrics(run.folder.metrics), read_evaluation(run)
+
+    def column(name: str) -> Points:
+        return [(row["step"], row[name]) for row in rows if name in row]
+
+    baseline = [(0.0, run.record.baseline["val/loss"])] if run.record.baseline else []
+    timed = [row for row in rows if row.get("step_seconds")]
+    charts = [
+        _chart("Loss", {"train": column("train/loss"), "validation": baseline + column("val/loss")}),
+        _chart("Learning rate", {"": column("lr")}),
+        _chart("Tokens a second", {"": [(row["step"], row.get("tokens", 0) / row["step_seconds"]) for row in timed]}),
+    ]
+    source = files("ltune.reports").joinpath("page.html.jinja").read_text(encoding="utf-8")
+    page = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(source)
+    tables = [*(evaluation_tables(evaluation) if evaluation else []), validation_table(run)]
+    html = page.render(
+        run=run,
+        minutes=sum(row["step_seconds"] for row in timed) / 60,
+        peak=max((row.get("peak_memory_bytes", 0) for row in rows), default=0) / 2**30,
+        charts=[chart for chart in charts if chart],
+        tables=[table for table in tables if table],
+        answers=_answers(run, evaluation is not None),
+        config=run.folder.config.read_text(encoding="utf-8"),
+    )
+    write_text(run.folder.report, html)

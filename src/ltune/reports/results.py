@@ -1,0 +1,104 @@
+"""A run's figures as small tables of text, for the terminal, the model card and the report."""
+
+import json
+import logging
+from typing import Any
+
+from ltune.data.reading.rows import counted
+from ltune.display import printable
+from ltune.run.loader import Run
+from ltune.run.metrics import read_metrics
+
+log = logging.getLogger(__name__)
+
+Table = list[list[str]]
+"""The first row is the header."""
+
+_NUMBERS = {
+    "loss": "Loss",
+    "perplexity": "Perplexity",
+    "next_token": "Next-token loss",
+    "summarize": "Summarize loss",
+    "predict": "Predict loss",
+}
+_SHARES = {
+    "token_accuracy": "Token accuracy",
+    "exact_match": "Exact match",
+    "rouge_l": "ROUGE-L",
+    "macro_f1": "Macro F1",
+    "invalid_label": "Invalid labels",
+    "stopped": "Stops by itself",
+}
+
+
+def _cell(scores: dict[str, Any], key: str) -> str:
+    if scores.get(key) is None:
+        return "-"
+    if key in _NUMBERS:
+        return f"{scores[key]:.4f}" if scores[key] < 1e6 else f"{scores[key]:.3g}"
+    interval = scores.get(f"{key}_interval")
+    return f"{scores[key]:.1%}" + (f" ({interval[0]:.1%} to {interval[1]:.1%})" if interval else "")
+
+
+def comparison(title: str, columns: dict[str, dict[str, Any]]) -> Table:
+    names = {
+        key: name for key, name in (_NUMBERS | _SHARES).items() if any(s.get(key) is not None for s in columns.values())
+    }
+    rows = [[name, *(_cell(scores, key) for scores in columns.values())] for key, name in names.items()]
+    return [[title, *columns], *rows] if rows else []
+
+
+def validation_table(run: Run) -> Table:
+    """Before training, and at the last validation up to the exported step."""
+    rows = [row for row in read_metrics(run.folder.metrics) if "val/loss" in row]
+    rows = [row for row in rows if run.record.validated_from <= row["step"] <= run.step]
+    columns = {"before": run.record.baseline} | ({f"after step {rows[-1]['step']:.0f}": rows[-1]} if rows else {})
+    return comparison(
+        "Validation",
+        {
+            when: {k.removeprefix("val/"): v for k, v in scores.items() if k.startswith("val/")}
+            for when, scores in columns.items()
+            if scores
+        },
+    )
+
+
+def read_evaluation(run: Run) -> dict[str, Any] | None:
+    """The last `evaluate`, if it was of the run's present weights."""
+    if not run.folder.evaluation.exists():
+        return None
+    try:
+        results = json.loads(run.folder.evaluation.read_bytes())
+        weights = results.get("weights", run.digest if run.record.format_version == 1 else None)
+        return results if (results["step"], weights) == (run.step, run.digest) and evaluation_tables(results) else None
+    except (OSError, ValueError, TypeError, KeyError, AttributeError):
+        log.warning(
+            f"{run.folder.evaluation} is damaged, so its scores are left out. `ltune evaluate` writes it again."
+        )
+        return None
+
+
+def current_preview(run: Run) -> dict[str, str]:
+    """Without the last step's answers, if an earlier step was exported."""
+    preview = run.record.preview
+    return {key: text for key, text in preview.items() if "after" not in key or preview["after_step"] == str(run.step)}
+
+
+def evaluation_tables(results: dict[str, Any]) -> list[Table]:
+    tables = [comparison(counted(results["examples"], "example"), {name: results[name] for name in ("base", "tuned")})]
+    if confusions := results["tuned"].get("confusions"):
+        tables.append(
+            [["Expected", "Tuned model's answer", "Count"], *([str(v) for v in row.values()] for row in confusions)]
+        )
+    return tables
+
+
+def as_text(table: Table) -> str:
+    table = [list(map(printable, row)) for row in table]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+
+
+def as_markdown(table: Table) -> str:
+    rows = [table[0], ["---"] * len(table[0]), *table[1:]]
+    return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in rows)

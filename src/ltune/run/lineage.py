@@ -1,0 +1,47 @@
+"""Which prompts a model has been trained on, in its own run and in those before it."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from ltune.config import Config
+from ltune.data.datamodule import DataModule
+from ltune.data.reading.sources import is_hub_id
+from ltune.errors import UserError
+from ltune.run.folder import RunFolder
+from ltune.run.loader import Run
+from ltune.run.parent import NO_PROMPTS, Prompts, read_prompts
+
+
+def _own_prompts(run: Run) -> Prompts | None:
+    """A run that stored none is asked through its data, if that is at hand and as it was."""
+    options, stored = run.config.data, read_prompts(run.folder.prompts)
+    if stored is not None or options.streaming or any(is_hub_id(source.path) for source in options.sources("train")):
+        return stored
+    with suppress(UserError):
+        data = DataModule(run.tuned_config)
+        data.encoder = run.encoder
+        return data.train_set.prompts if data.fingerprint == run.record.data_fingerprint else None
+    return None
+
+
+def inherited_prompts(config: Config, below: tuple[Path, ...] = ()) -> Prompts:
+    """Those behind `model.adapter`, as far as a run folder tells. `below` are the runs that ask."""
+    if not config.model.adapter:
+        return NO_PROMPTS
+    adapter = Path(config.model.adapter.name_or_path)
+    if (copied := read_prompts(adapter / RunFolder(adapter).prompts.name)) is not None:
+        return copied
+    with suppress(UserError):
+        if adapter == RunFolder(adapter.parent).adapter and adapter not in below:
+            parent = Run(adapter.parent)
+            own, earlier = _own_prompts(parent), inherited_prompts(parent.config, (*below, adapter))
+            return earlier if own is None else np.union1d(own, earlier)
+    return NO_PROMPTS
+
+
+def trained_prompts(run: Run) -> Prompts | None:
+    """None if nothing is known."""
+    own, inherited = _own_prompts(run), inherited_prompts(run.config)
+    return np.union1d(own, inherited) if own is not None else inherited if len(inherited) else None

@@ -1,1 +1,0 @@
-"""From a run folder to answers, scores and files that others can load."""

@@ -1,0 +1,1 @@
+"""One `fit`: the Trainer, its callbacks, signals and ranks."""

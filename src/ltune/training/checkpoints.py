@@ -1,0 +1,123 @@
+"""When checkpoints are saved and which ones stay. Every one lies between two updates, after that step's validation."""
+
+import logging
+import math
+import shlex
+from typing import Any, NoReturn
+
+from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+
+from ltune.atomic import link
+from ltune.config import Config
+from ltune.data.datamodule import DataModule
+from ltune.errors import Stopped, UserError, require
+from ltune.run.folder import RunFolder
+from ltune.training import slurm
+from ltune.training.loop_state import count_logger_steps_in_updates, place_between_updates
+from ltune.training.metrics import Stopwatch
+from ltune.training.signals import StopRequest, requeue_signal
+
+log = logging.getLogger(__name__)
+
+
+class Checkpoints(Checkpoint):
+    def __init__(self, config: Config, folder: RunFolder, data: DataModule, stopwatch: Stopwatch) -> None:
+        self._config, self._folder, self._data, self._stopwatch = config, folder, data, stopwatch
+        self._stop = StopRequest()
+        self._settled = 0
+        """The last step that has had its chance to be saved."""
+        self._saved: int | None = None
+        self.run: dict[str, Any] = {}
+        """What each checkpoint says about its run. See `resume.describe`."""
+        self.best_step: int | None = None
+        self.best_loss = math.inf
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        best = {"best_step": self.best_step, "best_loss": self.best_loss, "best_on": self._data.val_fingerprint}
+        checkpoint["ltune"] = {"run": self.run, **best}
+        place_between_updates(checkpoint, self._data.position)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._settled = checkpoint["global_step"]
+        saved = checkpoint["ltune"]
+        if self._config.export.weights == "best" and saved["best_on"] == self._data.val_fingerprint:
+            self.best_step, self.best_loss = saved["best_step"], saved["best_loss"]
+
+    def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._stop.listen(trainer)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._stop.listen(trainer)
+        best = self.best_step
+        if best is not None and not trainer.strategy.broadcast(self._folder.checkpoint(best).exists()):
+            log.warning(f"The checkpoint of step {best}, the best so far, is gone. The search starts again.")
+            self.best_step, self.best_loss = None, math.inf
+        mine = (trainer.global_step, self.run["identity"]["data"])
+        require(
+            trainer.strategy.reduce_boolean_decision(trainer.strategy.broadcast(mine) == mine),
+            "The ranks see different data or checkpoints. "
+            "Put the data and output_dir where every node sees the same files.",
+        )
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        count_logger_steps_in_updates(trainer)
+        self._between_updates(trainer, epoch_ended=False)
+        if self._config.data.streaming and not trainer.strategy.reduce_boolean_decision(not batch.fault):
+            if step := trainer.global_step:
+                self._save(trainer)
+            saved = f"\nStep {step} is saved. Resume with:\n  {self._resume_command}" * bool(step)
+            raise UserError((batch.fault or "Another rank could not read the stream.") + saved)
+
+    @property
+    def _resume_command(self) -> str:
+        return f"ltune fit --config {shlex.quote(str(self._folder.config))} --ckpt_path last"
+
+    def on_validation_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if number := self._stop.agreed(trainer):
+            if trainer.sanity_checking:
+                self._end(trainer, number)
+            # The validation is finished so that the run stays exact, but it may outlast the time that is left.
+            if self._saved != trainer.global_step:
+                self._save(trainer)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        loss = float(trainer.callback_metrics["val/loss"])
+        if self._config.export.weights == "best" and not trainer.sanity_checking and loss < self.best_loss:
+            self.best_step, self.best_loss = trainer.global_step, loss
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._between_updates(trainer, epoch_ended=self._data.position.step == 0)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._config.checkpoint.every != "never" and self._saved != trainer.global_step:
+            self._save(trainer)
+
+    def _between_updates(self, trainer: Trainer, epoch_ended: bool) -> None:
+        step, every, number = trainer.global_step, self._config.checkpoint.every, self._stop.agreed(trainer)
+        is_due = step % every == 0 if isinstance(every, int) else every == "epoch" and epoch_ended
+        if (number and step) or (step > self._settled and (is_due or step == self.best_step)):
+            self._stopwatch.pause()
+            self._save(trainer)
+            self._stopwatch.resume()
+        self._settled = step
+        if number:
+            log.info(f"Stopped after step {step}. Resume with:\n  {self._resume_command}")
+            self._end(trainer, number)
+
+    def _end(self, trainer: Trainer, number: int) -> NoReturn:
+        if number == requeue_signal(trainer):
+            if trainer.is_global_zero:
+                slurm.requeue()
+            trainer.strategy.barrier()  # srun may end all tasks when the first one exits
+        raise Stopped(number)
+
+    def _save(self, trainer: Trainer) -> None:
+        step, folder = trainer.global_step, self._folder
+        trainer.save_checkpoint(folder.checkpoint(step), weights_only=False)
+        self._saved = step
+        if trainer.is_global_zero:
+            link(folder.checkpoint(step), folder.last)
+            earlier = [saved for saved in folder.saved_steps() if saved <= step]
+            for old in set(earlier[: -self._config.checkpoint.keep]) - {self.best_step}:
+                folder.checkpoint(old).unlink()

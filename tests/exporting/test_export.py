@@ -1,0 +1,171 @@
+"""Merged models, model cards and the Hub."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import ModelCard
+from transformers import AutoModelForCausalLM
+
+from ltune.model.network import Network
+from ltune.run.loader import Run
+from tests.support.hub import TOKEN
+from tests.support.models import tiny
+from tests.support.runs import FULL
+
+NEW_TOKENS = {"tokenizer.chat_template": "chatml", "tokenizer.add_tokens": ["<yes>"]}
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        ({}, {}),
+        ({}, {"model.quantization": "int8"}),
+        ({}, {"model.quantization": None}),
+        ({}, FULL),
+        ({}, {"model.lora": {"use_dora": True}}),
+        ({"architecture": "gpt2"}, {}),
+        ({"architecture": "gpt2"}, {"model.lora": {"target_modules": ["c_attn"], "use_dora": True, "bias": "all"}}),
+        ({"architecture": "gemma2"}, {"model.lora": {"modules_to_save": ["embed_tokens", "lm_head"]}}),
+        ({"architecture": "mixtral"}, {}),
+        ({"tie_word_embeddings": True}, {"model.lora": {"target_modules": ["q_proj", "lm_head"]}}),
+        ({"chat": False}, NEW_TOKENS),
+        ({"chat": False, "tie_word_embeddings": True}, NEW_TOKENS),
+    ],
+)
+def test_the_merged_model_has_the_trained_models_logits(work, model, options):
+    run = work.fit({"model.name_or_path": str(tiny(**model)), "data.val": "train.jsonl", **options})
+    assert "Logits differ" in work.ltune("export", run, "--format", "merged")
+    merged = AutoModelForCausalLM.from_pretrained(run / "merged", attn_implementation="eager")
+    ids = torch.arange(merged.config.vocab_size)[None, -60:]
+    with Run(run).load().inference() as trained:
+        torch.testing.assert_close(merged(ids).logits, trained(ids).logits, rtol=1e-4, atol=1e-4)
+    assert "quantization_config" not in (run / "merged/config.json").read_text()
+
+
+def test_a_fresh_process_generates_the_new_token_and_stops(work):
+    options = {
+        "model.name_or_path": str(tiny(chat=False, tie_word_embeddings=True)),
+        "export.merge": True,
+        "trainer.max_steps": 60,
+        "optimizer.warmup_steps": 6,
+        "checkpoint.every": "never",
+    }
+    run = work.fit(
+        options
+        | NEW_TOKENS
+        | {"optimizer.lr": 0.02, "data.train": work.write("a.jsonl", [{"prompt": "Hi", "response": "<yes>"}])}
+    )
+    assert "stopped by itself after 2 tokens" in work.stderr
+    code = (
+        "import sys, transformers as t\n"
+        "tokenizer, model = (c.from_pretrained(sys.argv[1]) for c in (t.AutoTokenizer, t.AutoModelForCausalLM))\n"
+        "inputs = tokenizer.apply_chat_template([{'role': 'user', 'content': 'Hi'}], add_generation_prompt=True, "
+        "return_tensors='pt')\n"
+        "print(tokenizer.decode(model.generate(**inputs)[0]))"
+    )
+    output = subprocess.run(
+        [sys.executable, "-c", code, run / "merged"], capture_output=True, text=True, check=True
+    ).stdout
+    assert output.endswith("assistant\n<yes><|im_end|>\n")
+
+
+def test_merging_into_the_original_weights_reports_its_difference(work):
+    run = work.fit()
+    outputs = [
+        work.ltune("export", run, "--format", "merged", "--base", base, "--output", base)
+        for base in ("dequantized", "original")
+    ]
+    exact, original = (float(re.search(r"at most (\S+)", output)[1]) for output in outputs)
+    assert exact < 1e-4 < 1e-2 < original
+
+
+def test_an_export_is_not_replaced_unasked_and_a_failed_one_leaves_nothing(work, monkeypatch):
+    run = work.fit({"export.merge": True})
+    assert "Add --overwrite" in work.refused("export", run, "--format", "merged")
+    work.ltune("export", run, "--format", "merged", "--overwrite")
+    before = sorted(run.rglob("*"))
+    monkeypatch.setattr(
+        "ltune.exporting.merge._dense_weight", lambda layer: torch.zeros(layer.out_features, layer.in_features)
+    )
+    for flags in (["--overwrite"], ["--output", run / "other"]):
+        with pytest.raises(RuntimeError, match="not the trained one"):
+            work.ltune("export", run, "--format", "merged", *flags)
+    assert sorted(run.rglob("*")) == before
+
+
+@pytest.mark.parametrize("folder", ["adapter", "merged"])
+@pytest.mark.parametrize("on_hub", [False, True])
+def test_the_card_is_valid_names_no_local_path_and_its_snippet_runs(work, hub, monkeypatch, capsys, folder, on_hub):
+    commit = hub.add_folder("team/base", tiny(chat=False)).commit
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    options = {
+        "model.name_or_path": "team/base" if on_hub else str(tiny(chat=False)),
+        "data.val_size": 2,
+        "data.system_prompt": 'Say "hi"',
+    }
+    run = work.fit(
+        options | NEW_TOKENS | {"export.merge": True, "export.readme": work.write("notes.md", "My own notes.")}
+    )
+    card = ModelCard.load(run / folder / "README.md")
+    assert (card.data.base_model, card.data.pipeline_tag) == ("team/base" if on_hub else None, "text-generation")
+    assert all(
+        text in card.text
+        for text in ("My own notes.", "`train.jsonl`", "| optimizer.lr | 0.01 |", "| Loss |", commit * on_hub)
+    )
+    assert not any(secret in card.content for secret in (str(work.path), str(tiny().parent), TOKEN))
+    assert not any(TOKEN.encode() in path.read_bytes() for path in run.rglob("*") if path.is_file())
+    expected = work.ltune("generate", run, "--prompt", "Hello!", "--max_new_tokens", 64)
+    monkeypatch.chdir(run / folder)
+    exec(re.search(r"```python\n(.*?)```", card.text, re.DOTALL)[1], {})
+    assert capsys.readouterr().out == re.sub(r"<yes>|<\|im_start\|>|<s>|<unk>", "", expected)
+
+
+def test_a_push_is_private_and_a_failed_one_can_be_repeated(work, hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    hub.refuses_commits = True
+    message = work.fit_error({"export.repo_id": "me/tuned"})
+    assert "quota" in message and f"ltune export {work.path}/run --push" in message
+    hub.refuses_commits = False
+    assert "without --format" in work.refused("export", "run", "--push", "--gguf_type", "q8_0")
+    assert "Pushed to" in work.ltune("export", "run", "--push")
+    repo = hub.find("me/tuned", "main")
+    assert repo.private and repo.files == {path.name: path.read_bytes() for path in Path("run/adapter").iterdir()}
+    repo.files["notes.md"] = b"mine"
+    work.ltune("export", "run", "--format", "merged", "--push")
+    assert repo.files.keys() == {"notes.md", *(path.name for path in Path("run/merged").iterdir())}
+    work.fit({"export.repo_id": "open", "export.private": False, "export.merge": True}, name="open")
+    assert not hub.find("me/open", "main").private and "architectures" in json.loads(
+        hub.find("me/open", "main").files["config.json"]
+    )
+
+
+def test_access_is_checked_before_weights_load(work, hub, monkeypatch):
+    monkeypatch.setattr("ltune.model.network.load_base", None)
+    assert "needs a Hub token" in work.fit_error({"export.repo_id": "me/tuned"})
+    monkeypatch.setenv("HF_TOKEN", "hf_wrong")
+    assert "cannot write to me/tuned" in work.fit_error({"export.repo_id": "me/tuned"})
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    hub.add("them/theirs", {}, private=True, writable=False)
+    hub.add("me/public", {})
+    assert "refused access" in work.fit_error({"export.repo_id": "them/theirs"})
+    assert "exists and is public" in work.fit_error({"export.repo_id": "me/public"})
+
+
+def test_a_model_that_the_gpu_cannot_hold_is_exported_from_the_cpu(work, monkeypatch):
+    run, load = work.fit(), Network.load
+
+    def cramped(config, vocabulary, device, dtype):
+        if device.type == "cuda":
+            monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+            raise torch.OutOfMemoryError
+        return load(config, vocabulary, device, dtype)
+
+    monkeypatch.setattr(Network, "load", cramped)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    work.ltune("export", run, "--format", "merged")
+    assert "does not fit on the GPU" in work.stderr and (run / "merged/model.safetensors").exists()
