@@ -18,7 +18,7 @@ from ltune.model.network import Network
 from ltune.model.planning.probes import probing
 from ltune.model.planning.selfcheck import Judge
 
-LEVERS = frozenset({"flatten", "share_prefixes", "fused_loss", "fused_lora"})
+SPEED_UPS = frozenset({"flatten", "share_prefixes", "fused_loss", "fused_lora"})
 _HEADS = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 2,
@@ -36,7 +36,7 @@ def passes(model: str, dtype: torch.dtype, seeds: int) -> int:
     config = Config(ModelConfig(model), DataConfig("unused"))
     network = Network.load(config, Encoder(config).vocabulary(True), DEVICE, dtype)
     with probing(network):  # in half precision, a judge may use the two seeds after its own
-        return sum(not Judge(network, config.model, seed=3 * n).objection(LEVERS) for n in range(seeds))
+        return sum(not Judge(network, config.model, seed=3 * n).objection(SPEED_UPS) for n in range(seeds))
 
 
 def main() -> None:

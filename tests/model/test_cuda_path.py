@@ -16,7 +16,7 @@ from ltune.model.objectives.scores import Scores
 from ltune.model.optim import build_optimizer, restore_paged
 from ltune.model.planning.footprint import footprint
 from ltune.model.planning.selfcheck import has_flash_attention
-from tests.model.test_fast_path import CPU, LEVERS, VOCABULARY, sequences
+from tests.model.test_fast_path import CPU, SPEED_UPS, VOCABULARY, sequences
 from tests.support.models import tiny
 from tests.support.reference import DOCS
 from tests.support.trace import META, Trace, allow_meta
@@ -24,14 +24,14 @@ from tests.support.trace import META, Trace, allow_meta
 CUDA = torch.device("cuda", 0)
 
 
-def traced(monkeypatch, folder, levers, dtype=torch.bfloat16, vocabulary=VOCABULARY, checkpointing=False, **options):
+def traced(monkeypatch, folder, speed_ups, dtype=torch.bfloat16, vocabulary=VOCABULARY, checkpointing=False, **options):
     """One micro-batch, as the training step runs it."""
     network = Network.load(Config(ModelConfig(str(folder), **options), DataConfig("unused")), vocabulary, CPU, dtype)
     for layer in network.modules():
         if hasattr(layer, "quant_state"):
             layer.weight = torch.nn.Parameter(layer.weight.data, requires_grad=False)
             layer.quant_state.to(META)
-    network.to(META).use(frozenset(levers))
+    network.to(META).use(frozenset(speed_ups))
     network.set_checkpointing(checkpointing)
     scores = Scores(network.objective.weights).to(META)
     allow_meta(monkeypatch)
@@ -49,7 +49,7 @@ def traced(monkeypatch, folder, levers, dtype=torch.bfloat16, vocabulary=VOCABUL
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "mistral", "gemma2"])
 def test_a_micro_batch_never_waits_for_the_device(monkeypatch, architecture, dtype, flash, checkpointing):
     options = {"checkpointing": checkpointing, "quantization": QuantizationConfig(double_quant=checkpointing)}
-    trace = traced(monkeypatch, tiny(architecture), LEVERS | ({"varlen"} if flash else set()), dtype, **options)
+    trace = traced(monkeypatch, tiny(architecture), SPEED_UPS | ({"varlen"} if flash else set()), dtype, **options)
     assert trace.blocking == []
     suits_flash = architecture != "gemma2" and (architecture != "mistral" or compat.flash_has_windows())
     assert any("varlen_attn_backward" in name for name in trace.calls) == (flash and suits_flash)
@@ -65,7 +65,7 @@ def test_the_trace_sees_waits():
 
 
 def test_the_docs_give_a_layers_operator_calls(monkeypatch):
-    two, three = (traced(monkeypatch, tiny(num_hidden_layers=n), LEVERS | {"varlen"}).calls.total() for n in (2, 3))
+    two, three = (traced(monkeypatch, tiny(num_hidden_layers=n), SPEED_UPS | {"varlen"}).calls.total() for n in (2, 3))
     page = (DOCS / "performance.md").read_text()
     if f"torch {torch.__version__.partition('+')[0]}" not in page:
         pytest.skip("the docs count them on another version")
@@ -76,10 +76,10 @@ def test_the_estimate_has_the_copies_that_trained_token_rows_make(monkeypatch):
     folder, plain = tiny(vocab_size=200_000, tie_word_embeddings=True), VOCABULARY._replace(size=200_000)
     measured, estimated = [], []
     for vocabulary in (plain, plain._replace(new_ids=(7,))):
-        measured.append(traced(monkeypatch, folder, LEVERS | {"varlen"}, vocabulary=vocabulary).peak)
+        measured.append(traced(monkeypatch, folder, SPEED_UPS | {"varlen"}, vocabulary=vocabulary).peak)
         config = Config(ModelConfig(str(folder)), DataConfig("unused"))
         skeleton = Network.load(config, vocabulary, META, torch.bfloat16)
-        estimated.append(footprint(skeleton, config, LEVERS, CUDA, 1, False, skeleton.trains_token_rows).workspace)
+        estimated.append(footprint(skeleton, config, SPEED_UPS, CUDA, 1, False, skeleton.trains_token_rows).workspace)
     assert estimated[1] - estimated[0] == pytest.approx(measured[1] - measured[0], rel=0.15)
 
 

@@ -18,7 +18,7 @@ from ltune.errors import UserError
 from ltune.model import network
 from ltune.model.network import Network
 from ltune.model.planning.probes import probing, rows_are_isolated
-from ltune.model.planning.selfcheck import choose_levers, has_flash_attention
+from ltune.model.planning.selfcheck import choose_speed_ups, has_flash_attention
 from ltune.model.speed import cross_entropy
 from ltune.types import IGNORE, Sequence, Vocabulary
 from tests.support.families import shrunk
@@ -27,7 +27,7 @@ from tests.support.runs import SGD, relative_error, weights
 
 CPU = torch.device("cpu")
 VOCABULARY = Vocabulary(len(tokenizer()), pad_id=4, stop_ids=(4,))
-LEVERS = {"flatten", "share_prefixes", "fused_loss", "fused_lora"}
+SPEED_UPS = {"flatten", "share_prefixes", "fused_loss", "fused_lora"}
 FAST = [
     "llama",
     "mistral",
@@ -44,10 +44,10 @@ FAST = [
 ]
 
 
-def expected_levers(architecture):
+def expected_speed_ups(architecture):
     """Older versions of transformers cannot replace Falcon's attention."""
     is_fixed = architecture == "falcon" and not FalconForCausalLM._can_set_attn_implementation()
-    return LEVERS - {"flatten", "share_prefixes"} if is_fixed else LEVERS
+    return SPEED_UPS - {"flatten", "share_prefixes"} if is_fixed else SPEED_UPS
 
 
 def sequences():
@@ -65,7 +65,7 @@ def build(architecture="llama", device=CPU, dtype=torch.float32, vocabulary=VOCA
     for name, parameter in built.trainable().items():
         if "lora_B" in name:
             torch.nn.init.normal_(parameter, std=0.05)
-    choose_levers(built, config.model)
+    choose_speed_ups(built, config.model)
     return built
 
 
@@ -111,7 +111,7 @@ def assert_agree(ours, theirs, tolerance=1e-4):
 @pytest.mark.parametrize("architecture", FAST)
 def test_loss_and_gradients_equal_the_plain_libraries(architecture, nf4):
     built = build(architecture, quantization=QuantizationConfig() if nf4 else None)
-    assert built.levers == expected_levers(architecture)
+    assert built.speed_ups == expected_speed_ups(architecture)
     expected = reference(built, architecture, nf4)
     for checkpointing in (False, True):
         built.set_checkpointing(checkpointing)
@@ -121,7 +121,7 @@ def test_loss_and_gradients_equal_the_plain_libraries(architecture, nf4):
 @pytest.mark.parametrize("architecture", ["llama", "phi", "gemma2", "gpt2"])
 def test_full_fine_tuning_equals_the_plain_library(architecture):
     built = build(architecture, quantization=None, lora=None)
-    assert built.levers == LEVERS - {"fused_lora"}
+    assert built.speed_ups == SPEED_UPS - {"fused_lora"}
     assert_agree(measured(built), reference(built, architecture, nf4=False))
 
 
@@ -133,7 +133,7 @@ def test_dora_equals_the_plain_libraries():
 @pytest.mark.parametrize("architecture", ["bloom", "lfm2"])
 def test_a_model_that_would_leak_falls_back_and_is_still_right(architecture, caplog):
     built = build(architecture)
-    assert built.levers == {"fused_loss", "fused_lora"} and caplog.text.count("Training without") == 1
+    assert built.speed_ups == {"fused_loss", "fused_lora"} and caplog.text.count("Training without") == 1
     assert_agree(measured(built), reference(built, architecture, nf4=True))
     with pytest.raises(UserError, match=r"model.speed.flatten is true, but"):
         build(architecture, speed=SpeedConfig(flatten=True))
@@ -157,7 +157,7 @@ def test_every_way_of_running_gives_the_same(architecture, options):
 
 def test_compiled_layers_give_the_same():
     built = build(speed=SpeedConfig(compile=True))
-    assert "compile" in built.levers
+    assert "compile" in built.speed_ups
     built.set_checkpointing(True)
     assert_agree(measured(built), reference(built, "llama", nf4=True))
 
@@ -186,7 +186,7 @@ def test_other_quantizations_equal_their_dequantized_model(options):
 def test_the_loss_is_the_same_over_several_chunks_of_the_vocabulary(monkeypatch, architecture, options):
     monkeypatch.setattr(cross_entropy, "chunk_logits", lambda device: 1)
     built = build(architecture, **{"vocabulary": VOCABULARY._replace(size=1300)} | options)
-    assert "fused_loss" in built.levers
+    assert "fused_loss" in built.speed_ups
     fast = measured(built)
     with torch.no_grad():
         scores = built(sequences())
@@ -204,8 +204,8 @@ def test_the_check_catches_a_planted_leak(monkeypatch, caplog):
 
     plant = network.plant
     monkeypatch.setattr(network, "plant", leaky)
-    assert "flatten" not in build().levers and "differ from the plain path's" in caplog.text
-    assert "flatten" not in build(dtype=torch.bfloat16).levers
+    assert "flatten" not in build().speed_ups and "differ from the plain path's" in caplog.text
+    assert "flatten" not in build(dtype=torch.bfloat16).speed_ups
 
 
 @pytest.mark.parametrize("model_type", ["lfm2", "qwen3_5_text", "llama"])
@@ -213,8 +213,8 @@ def test_in_bfloat16_a_small_leak_is_found_and_a_right_path_passes_on_every_prob
     config = Config(ModelConfig(str(shrunk(model_type))), DataConfig("unused"))
     built = Network.load(config, VOCABULARY, CPU, torch.bfloat16)
     with probing(built):
-        assert {rows_are_isolated(built, frozenset(LEVERS), seed) for seed in range(4)} == {model_type == "llama"}
-    assert ("flatten" in choose_levers(built, config.model)) == (model_type == "llama")
+        assert {rows_are_isolated(built, frozenset(SPEED_UPS), seed) for seed in range(4)} == {model_type == "llama"}
+    assert ("flatten" in choose_speed_ups(built, config.model)) == (model_type == "llama")
 
 
 def test_a_model_that_sees_ahead_is_refused(work):
@@ -235,13 +235,13 @@ def test_the_check_sees_errors_in_adapters_that_start_at_zero_and_leaves_no_trac
     built = Network.load(config, VOCABULARY, CPU, torch.float32)
     before, state = {name: p.clone() for name, p in built.trainable().items()}, torch.get_rng_state()
     monkeypatch.setattr("ltune.model.speed.fused_lora._Settings.scale", property(lambda _: 1.0))
-    assert choose_levers(built, config.model) == LEVERS - {"fused_lora"}
+    assert choose_speed_ups(built, config.model) == SPEED_UPS - {"fused_lora"}
     torch.testing.assert_close(built.trainable(), before, rtol=0, atol=0)
     assert (
         torch.equal(state, torch.get_rng_state()) and built.training and all(p.grad is None for p in built.parameters())
     )
     with pytest.raises(UserError, match="fused_lora is true"):
-        choose_levers(built, replace(config.model, speed=SpeedConfig(fused_lora=True)))
+        choose_speed_ups(built, replace(config.model, speed=SpeedConfig(fused_lora=True)))
 
 
 def test_fused_dropout_has_the_gradient_of_its_own_mask():
@@ -309,7 +309,7 @@ def test_the_variable_length_call_is_given_the_forest(monkeypatch, architecture,
     monkeypatch.setattr(compat, "varlen_attn", spy := Mock(wraps=flash))
     monkeypatch.setattr(compat, "VARLEN_OPTIONS", inspect.signature(flash).parameters)
     built = build(architecture)
-    built.use(built.levers | {"varlen"})
+    built.use(built.speed_ups | {"varlen"})
     assert_agree(measured(built), reference(built, architecture, nf4=True))
     assert spy.called == ((architecture, flash) != ("mistral", flash_2_10))
 
@@ -317,7 +317,8 @@ def test_the_variable_length_call_is_given_the_forest(monkeypatch, architecture,
 def test_a_real_model_passes_the_check(smollm2):
     config = Config(ModelConfig(smollm2), DataConfig("unused"))
     assert (
-        choose_levers(Network.load(config, VOCABULARY._replace(size=49152), CPU, torch.float32), config.model) == LEVERS
+        choose_speed_ups(Network.load(config, VOCABULARY._replace(size=49152), CPU, torch.float32), config.model)
+        == SPEED_UPS
     )
 
 
@@ -326,8 +327,8 @@ def test_a_real_model_passes_the_check(smollm2):
 @pytest.mark.parametrize("architecture", FAST)
 def test_on_cuda_the_fast_path_passes_and_equals_the_plain_one(architecture, dtype):
     built = build(architecture, torch.device("cuda", 0), dtype)
-    assert built.levers - {"varlen"} == expected_levers(architecture)
-    assert ("varlen" in built.levers) == ("flatten" in built.levers and has_flash_attention(built.device, dtype))
+    assert built.speed_ups - {"varlen"} == expected_speed_ups(architecture)
+    assert ("varlen" in built.speed_ups) == ("flatten" in built.speed_ups and has_flash_attention(built.device, dtype))
     fast = measured(built)
     built.use(frozenset())
     assert_agree(fast, measured(built), 1e-4 if dtype == torch.float32 else 0.1)

@@ -66,8 +66,8 @@ def examples_of(sequences):
     st.sampled_from([None, 1, 3]),
     st.sampled_from([(True, True), (True, False), (False, False)]),
 )
-def test_micro_batches_hold_everything_once_within_the_budget(sequences, tokens, size, levers):
-    flatten, share = levers
+def test_micro_batches_hold_everything_once_within_the_budget(sequences, tokens, size, speed_ups):
+    flatten, share = speed_ups
     batches = split(examples_of(sequences), Budget(tokens, tokens, size), flatten, share)
     assert sorted(sequence.line for batch in batches for sequence in batch) == list(range(len(sequences)))
     for batch in batches:

@@ -71,8 +71,8 @@ class Spy(Callback):
             {f"{'trained' if p.requires_grad else 'frozen'} {p.dtype}" for p in network.parameters()}
         )
         self.facts["frequencies"] = [str(b.dtype) for name, b in network.named_buffers() if name.endswith(".inv_freq")]
-        self.facts["levers"], self.facts["checkpointing"] = (
-            sorted(network.levers),
+        self.facts["speed_ups"], self.facts["checkpointing"] = (
+            sorted(network.speed_ups),
             is_checkpointing(network.language_model),
         )
         Path(f"{self.path}.{trainer.global_rank}").write_text(json.dumps(self.facts))

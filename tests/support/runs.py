@@ -23,7 +23,8 @@ from tests.support.models import tiny
 SGD = {"optimizer.name": "sgd", "optimizer.lr": 0.1, "optimizer.warmup_steps": 0}
 """Adam would hide a wrongly scaled gradient."""
 PLAIN = {
-    f"model.speed.{lever}": False for lever in ("flatten", "share_prefixes", "fused_loss", "fused_lora", "compile")
+    f"model.speed.{speed_up}": False
+    for speed_up in ("flatten", "share_prefixes", "fused_loss", "fused_lora", "compile")
 }
 FULL = {"model.lora": None, "model.quantization": None}
 

@@ -127,8 +127,8 @@ def test_two_ranks_give_one_process_update(ranks, case, strategy):
     assert relative_error(*moved) < 1e-4
     exported = (load_file(next(run.glob("*/*model.safetensors"))) for run in (two, one))
     assert relative_error(*exported) < 1e-5
-    levers = json.loads((ranks.path / f"{case}-{strategy}.spy.1").read_text())["levers"]
-    assert ("flatten" in levers) == (case != "llama4")
+    speed_ups = json.loads((ranks.path / f"{case}-{strategy}.spy.1").read_text())["speed_ups"]
+    assert ("flatten" in speed_ups) == (case != "llama4")
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

@@ -185,7 +185,7 @@ def test_outside_a_step_the_model_is_a_plain_peft_model(work):
         max_epochs=1, accelerator="cpu", logger=False, enable_checkpointing=False, callbacks=Sample()
     )
     trainer.fit(module, datamodule=ltune.DataModule(config))
-    assert "flatten" in module.network.levers
+    assert "flatten" in module.network.speed_ups
     module.network.model.save_pretrained("adapter")
     plain = peft.PeftModel.from_pretrained(base, "adapter")
     assert torch.equal(module.network.model.generate(ids, max_new_tokens=8), plain.generate(ids, max_new_tokens=8))

@@ -10,6 +10,7 @@ from ltune.cli.arguments import Parser
 from ltune.cli.console import importing
 from ltune.config import Config
 from ltune.config.files import parse_config, read_yaml, with_absolute_paths
+from ltune.display import aligned
 from ltune.doctor.shapes import NAMED
 from ltune.errors import UserError, require
 
@@ -61,7 +62,6 @@ def main(command: str, arguments: list[str]) -> None:
     with importing():
         from ltune.doctor.machine import unused_gpu
         from ltune.doctor.visit import visiting
-        from ltune.reports.results import as_text
 
     show = partial(print, file=sys.stderr if options.json else sys.stdout, flush=True)
     with visiting(config, trainer) as visit:
@@ -86,7 +86,7 @@ def main(command: str, arguments: list[str]) -> None:
             findings.append(visit.benchmark(shape))
             show(findings[-1])
         if visit.figures:
-            show(f"\n{as_text(_rows(str(model), visit.figures))}")
+            show(f"\n{aligned(_rows(str(model), visit.figures))}")
 
     statuses = [finding.status for finding in findings]
     show("\n" + ", ".join(f"{statuses.count(status)} {status}" for status in ("right", "left off", "failed")) + ".")

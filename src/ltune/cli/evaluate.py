@@ -4,6 +4,7 @@ import json
 
 from ltune.cli.arguments import Parser, source
 from ltune.cli.console import importing
+from ltune.display import aligned
 
 
 def main(command: str, arguments: list[str]) -> None:
@@ -19,7 +20,7 @@ def main(command: str, arguments: list[str]) -> None:
 
     with importing():
         from ltune.inference.evaluate import evaluate
-        from ltune.reports.results import as_text, evaluation_tables, read_evaluation
+        from ltune.reports.results import evaluation_tables, read_evaluation
         from ltune.run.loader import Run
 
     run = Run(options.run)
@@ -28,5 +29,5 @@ def main(command: str, arguments: list[str]) -> None:
         print(json.dumps(results, indent=2))
         return
     places = [["Predictions", str(run.folder.predictions)], ["Report", str(run.folder.report)]]
-    scores, *others = map(as_text, [*evaluation_tables(results), *[places] * (read_evaluation(run) == results)])
+    scores, *others = map(aligned, [*evaluation_tables(results), *[places] * (read_evaluation(run) == results)])
     print("\n\n".join([f"{scores}\nIn brackets: 95% intervals.", *others]))

@@ -7,9 +7,9 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from ltune.cli.parser import ConfigCLI
 from ltune.config.files import load_yaml
-from ltune.display import printable
+from ltune.display import aligned, printable
 from ltune.exporting.export import deliver
-from ltune.reports.results import as_text, current_preview, validation_table
+from ltune.reports.results import current_preview, validation_table
 from ltune.run.loader import Run
 from ltune.training.job import Job
 
@@ -31,7 +31,7 @@ def _outcome(run: Run) -> str:
     places = [[run.result.name.capitalize(), f"{run.result} (step {run.step})"], ["Report", str(run.folder.report)]]
     command = "evaluate" if run.written.data.val or run.written.data.val_size else "chat"
     places.append(["Next", shlex.join(["ltune", command, str(run.folder.path)])])
-    parts = [as_text(validation_table(run)), _answers(run), as_text(places)]
+    parts = [aligned(validation_table(run)), _answers(run), aligned(places)]
     return "\n" + "\n\n".join(filter(None, parts))
 
 
@@ -41,7 +41,7 @@ def main(command: str, arguments: list[str]) -> None:
     if command == "validate":
         scores = job.validate()
         if job.trainer.is_global_zero:
-            print(as_text([[name, f"{value:.6f}"] for name, value in scores.items()]))
+            print(aligned([[name, f"{value:.6f}"] for name, value in scores.items()]))
     elif run := job.fit(load_yaml(cli.parser.dump(cli.config))["trainer"]):
         print(_outcome(run), flush=True)
         deliver(run)

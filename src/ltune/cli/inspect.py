@@ -20,11 +20,10 @@ from ltune.config.length import count_steps
 from ltune.data.datamodule import DataModule
 from ltune.data.reading.rows import counted, listing
 from ltune.data.summary import Summary, really_dropped, spans, summarize
-from ltune.display import printable
+from ltune.display import aligned, printable
 from ltune.errors import require
 from ltune.model.optim import nothing_to_learn
 from ltune.model.planning.estimate import Estimate, estimate
-from ltune.reports.results import as_text
 from ltune.run.lineage import inherited_prompts
 from ltune.run.ownership import check_rows_file
 from ltune.training.slurm import device_count
@@ -96,7 +95,7 @@ def _histogram(lengths: Any) -> str:
         [f"{start:>6,} to {start + width - 1:,}", f"{count:,}", "#" * -(-40 * int(count) // int(counts.max()))]
         for start, count in zip(starts, counts, strict=True)
     ]
-    return as_text([["Tokens", "Rows", ""], *rows])
+    return aligned([["Tokens", "Rows", ""], *rows])
 
 
 def _report(data: DataModule, summary: Summary, steps: int, memory: Estimate, samples: int, warnings: list[str]) -> str:
@@ -124,10 +123,10 @@ def _report(data: DataModule, summary: Summary, steps: int, memory: Estimate, sa
     parts = [
         f"These figures are for the stream's first {options.max_train_examples:,} rows." if options.streaming else "",
         printable("\n".join(summary.lines())),
-        as_text([["Source", "Read", "Kept", "Held out", "Tokens", "Dropped"], *sources]),
+        aligned([["Source", "Read", "Kept", "Held out", "Tokens", "Dropped"], *sources]),
         "\n".join(["Text in ⟦ ⟧ is trained. The rest is masked.", *_samples(data, samples)]) * bool(samples),
         _histogram(data.train_set.column("tokens")),
-        as_text(checks),
+        aligned(checks),
         str(memory),
         "\n".join(f"Warning: {printable(warning)}" for warning in warnings),
     ]

@@ -13,7 +13,7 @@ from ltune.data.tokens.encode import Encoder
 from ltune.doctor.random_inputs import random_rows, write_model, write_rows
 from ltune.doctor.rates import necessary_work, product_rate
 from ltune.doctor.shapes import NAMED
-from ltune.doctor.trial import LEVERS, Site
+from ltune.doctor.trial import SPEED_UPS, Site
 from ltune.model.device import PRECISION_OF
 from ltune.model.network import Network
 from ltune.model.planning.estimate import estimate
@@ -59,7 +59,7 @@ def measure(site: Site, config: Config, fast: bool) -> Figures:
     device, dtype, steps = site.device, getattr(torch, site.dtype), 5 if site.device.type == "cuda" else 3
     config = _workload(site, config, steps)
     if not fast:
-        config = replace(config, model=replace(config.model, speed=SpeedConfig(**dict.fromkeys(LEVERS, False))))
+        config = replace(config, model=replace(config.model, speed=SpeedConfig(**dict.fromkeys(SPEED_UPS, False))))
     data, precision = DataModule(config), PRECISION_OF[dtype]
     parts = estimate(config, data.vocabulary, data.epochs(), data.longest, device, precision).parts
     # On a GPU, the peak is what torch has allocated.

@@ -13,17 +13,17 @@ from ltune.data.tokens.encode import Encoder
 from ltune.doctor.findings import Check, LeftOff, Wrong, within
 from ltune.doctor.reference import relative_error
 from ltune.doctor.shapes import MIXTURE
-from ltune.doctor.trial import LEVERS, LIMITS, ROWS, Site, Trial
+from ltune.doctor.trial import LIMITS, ROWS, SPEED_UPS, Site, Trial
 from ltune.errors import UserError
 from ltune.exporting.export import export
 from ltune.inference.generate import Sampling, generate
 from ltune.model.device import fast_dtype
 from ltune.model.loading.sharding import check_shardable
 from ltune.model.network import Network
-from ltune.model.planning.selfcheck import NEEDS, examine_levers, has_flash_attention
+from ltune.model.planning.selfcheck import NEEDS, examine_speed_ups, has_flash_attention
 from ltune.run.loader import Run
 
-_DEFAULTS = {"model.quantization": {"type": "nf4"}, **{f"model.speed.{lever}": "auto" for lever in LEVERS}}
+_DEFAULTS = {"model.quantization": {"type": "nf4"}, **{f"model.speed.{speed_up}": "auto" for speed_up in SPEED_UPS}}
 _QUANTIZATIONS = {
     "nf4": {"type": "nf4"},
     "nf4, double": {"type": "nf4", "double_quant": True},
@@ -42,15 +42,15 @@ def _update(site: Site, changes: dict[str, Any], **trial: Any) -> str:
 
 def _objections(site: Site, config: Config) -> dict[str, str | None]:
     network = Network.load(config, Encoder(config).vocabulary(True), site.device, getattr(torch, site.dtype))
-    return examine_levers(network, config.model)
+    return examine_speed_ups(network, config.model)
 
 
-def _speed_up(site: Site, lever: str) -> str:
-    if lever == "varlen" and not has_flash_attention(site.device, getattr(torch, site.dtype)):
+def _speed_up(site: Site, speed_up: str) -> str:
+    if speed_up == "varlen" and not has_flash_attention(site.device, getattr(torch, site.dtype)):
         raise LeftOff("it needs half precision, and a GPU from Ampere on")
-    switches = {f"model.speed.{name}": True for name in (lever, NEEDS.get(lever)) if name in LEVERS}
+    switches = {f"model.speed.{name}": True for name in (speed_up, NEEDS.get(speed_up)) if name in SPEED_UPS}
     trial = Trial(site, {"model.dtype": site.dtype} | switches)
-    if reason := _objections(site, trial.config)[lever]:
+    if reason := _objections(site, trial.config)[speed_up]:
         raise LeftOff(reason)
     return trial.fit().compare()
 
@@ -115,7 +115,7 @@ def _two_devices(site: Site, strategy: str) -> str:
 def own_model(site: Site, config: Config) -> str:
     """The start-up check on the real weights."""
     objections = _objections(site, config)
-    if refused := [f"{lever}: {reason}" for lever, reason in objections.items() if reason]:
+    if refused := [f"{speed_up}: {reason}" for speed_up, reason in objections.items() if reason]:
         raise LeftOff("; ".join(refused))
     return f"it trains with {', '.join(objections) or 'the plain path'}"
 
@@ -128,7 +128,7 @@ def all_checks(site: Site) -> dict[str, Check]:
         **{f"quantization {name}": update(native | {"model.quantization": q}) for name, q in _QUANTIZATIONS.items()},
         # In half precision, rounding sends some tokens to other experts.
         "quantization of experts": update({"model.quantization": {"type": "nf4"}}, shape=MIXTURE),
-        **{f"speed-up {lever}": partial(_speed_up, site, lever) for lever in (*LEVERS, "varlen")},
+        **{f"speed-up {speed_up}": partial(_speed_up, site, speed_up) for speed_up in (*SPEED_UPS, "varlen")},
         **{f"defaults in {dtype}": update(_DEFAULTS | {"model.dtype": dtype}) for dtype in ("float32", site.dtype)},
         "gradient checkpointing": update(_DEFAULTS | native | {"model.gradient_checkpointing": True}),
         **{f"optimizer {name}": partial(_optimizer, site, name) for name in get_args(OptimizerName)},

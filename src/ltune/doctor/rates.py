@@ -6,9 +6,9 @@ from statistics import median
 
 import torch
 
+from ltune.model.dimensions import Dimensions
 from ltune.model.loading.experts import expert_stacks
 from ltune.model.network import Network
-from ltune.model.shape import Shape
 from ltune.model.speed.forest import plant
 from ltune.types import Step
 
@@ -27,7 +27,7 @@ def product_rate(device: torch.device, dtype: torch.dtype) -> float:
 def necessary_work(skeleton: Network, steps: Iterable[Step]) -> float:
     """Operations in these updates, with each shared prefix computed once and logits for trained tokens only."""
     model, stacks = skeleton.language_model, expert_stacks(skeleton.decoder)
-    shape, embeddings = Shape.of(model.config), set(model.get_input_embeddings().parameters())
+    shape, embeddings = Dimensions.of(model.config), set(model.get_input_embeddings().parameters())
     visited = model.config.get_text_config().num_experts_per_tok / len(next(iter(stacks.values()))) if stacks else 1
 
     def operations(weight: torch.Tensor) -> int:

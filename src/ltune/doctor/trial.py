@@ -25,13 +25,13 @@ from ltune.training.job import fit
 
 STEPS, _BATCH = 3, 4
 ROWS = random_rows(STEPS * _BATCH, longest=60, shared=20)
-LEVERS = tuple(asdict(SpeedConfig()))
+SPEED_UPS = tuple(asdict(SpeedConfig()))
 LIMITS = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 """The relative error that each dtype's rounding may cause."""
 _PLAINEST = {
     "model.dtype": "float32",
     "model.quantization": None,
-    **{f"model.speed.{lever}": False for lever in LEVERS},
+    **{f"model.speed.{speed_up}": False for speed_up in SPEED_UPS},
     "data.global_batch_size": _BATCH,
     "data.micro_batch_size": _BATCH - 1,
     "data.shuffle": False,

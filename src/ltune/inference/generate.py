@@ -12,9 +12,9 @@ from transformers import DynamicCache, DynamicLayer, GenerationConfig, PreTraine
 from ltune.errors import UserError, first_line, is_out_of_memory, require
 from ltune.hub import max_positions
 from ltune.inference.prefix_attention import after_prefix
+from ltune.model.dimensions import Dimensions
 from ltune.model.memory import free_memory
 from ltune.model.network import SINGLE_ROWS, Network
-from ltune.model.shape import Shape
 from ltune.types import Vocabulary, shared_length
 
 _MIN_SHARED = 16
@@ -75,14 +75,14 @@ def _shared_length(network: Network, prompts: list[list[int]]) -> int:
     """
     first = np.array(prompts[0], np.int32)
     length = min(min(shared_length(first, np.array(prompt, np.int32)), len(prompt) - 1) for prompt in prompts)
-    if len(prompts) < 2 or length < _MIN_SHARED or "flatten" not in network.levers:
+    if len(prompts) < 2 or length < _MIN_SHARED or "flatten" not in network.speed_ups:
         return 0
     layers = DynamicCache(config=network.language_model.config).layers
     return length if all(type(layer) is DynamicLayer for layer in layers) else 0
 
 
 def _rows_that_fit(network: Network, tokens: int) -> int:
-    shape = Shape.of(network.language_model.config)
+    shape = Dimensions.of(network.language_model.config)
     per_token = network.dtype.itemsize * (2 * shape.layers * shape.key_width + 16 * shape.hidden)
     return max(free_memory(network.device) // (3 * per_token * tokens), 1)
 
@@ -115,7 +115,7 @@ def generate(
     together = network.longest_together or limit
     is_stretched = network.longest_together and longest + sampling.max_new_tokens > together
     shared = 0 if penalizes or is_stretched else _shared_length(network, prompts)
-    alone = penalizes or SINGLE_ROWS in network.levers
+    alone = penalizes or SINGLE_ROWS in network.speed_ups
     size = 1 if alone else min(batch_size, _rows_that_fit(network, longest + sampling.max_new_tokens))
     order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
     # A row that may reach the model's limit would cut its neighbours short, or change their frequencies.

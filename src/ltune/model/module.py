@@ -26,7 +26,7 @@ from ltune.model.optim import build_optimizer, build_schedule, restore_paged
 from ltune.model.planning.footprint import fit_memory, footprint, weight_bytes
 from ltune.model.planning.plan import Plan, circumstances
 from ltune.model.planning.probes import probe_sequences
-from ltune.model.planning.selfcheck import choose_levers
+from ltune.model.planning.selfcheck import choose_speed_ups
 from ltune.model.weights import FORMAT_VERSION, gather_weights, restore_weights
 from ltune.types import Sequence, Step, count_tokens
 
@@ -91,13 +91,13 @@ class Module(LightningModule):
         else:
             self.network = Network.load(config, data.vocabulary, device, dtype)
         work = self._tokens_for_each_rank(data) * skeleton.language_model.num_parameters()
-        levers = choose_levers(self.network, config.model, work, strategy.reduce_boolean_decision)
+        speed_ups = choose_speed_ups(self.network, config.model, work, strategy.reduce_boolean_decision)
         needs = footprint(
-            skeleton, config, levers, device, self.trainer.world_size, sharded, self.network.trains_token_rows
+            skeleton, config, speed_ups, device, self.trainer.world_size, sharded, self.network.trains_token_rows
         )
         free = memory.free_memory(device) // (1 if device.type == "cuda" else self.trainer.num_devices)
         free = int(strategy.reduce(torch.tensor(free, device=device), reduce_op="min"))
-        self._adopt(Plan(levers, *fit_memory(config, needs, free, data.longest, device)))
+        self._adopt(Plan(speed_ups, *fit_memory(config, needs, free, data.longest, device)))
         self.scores = Scores(self.network.objective.weights)
         self.val_scores = Scores(self.network.objective.weights)
 
@@ -113,7 +113,7 @@ class Module(LightningModule):
 
     def _adopt(self, plan: Plan) -> None:
         self.plan = plan
-        self.network.use(plan.levers)
+        self.network.use(plan.speed_ups)
         self.network.set_checkpointing(plan.checkpointing)
         self.network.rest()
 

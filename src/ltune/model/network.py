@@ -29,10 +29,10 @@ from ltune.model.speed.forest import plant
 from ltune.model.speed.fused_lora import gated, has_fusable_layers, set_fused_lora
 from ltune.types import Example, Sequence, Vocabulary
 
-Levers = frozenset[str]
+SpeedUps = frozenset[str]
 """The speed-ups in use: keys of `model.speed`, and `varlen` for the CUDA attention kernel."""
 SINGLE_ROWS = "single_rows"
-"""Among the levers, the opposite of one: the model cannot even be trusted with a padded batch."""
+"""Among the speed-ups, the opposite of one: the model cannot even be trusted with a padded batch."""
 
 
 def _forget_last_pass(rotary: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
@@ -48,7 +48,7 @@ class Network(nn.Module):
         super().__init__()
         self.model, self.vocabulary, self.dtype = model, vocabulary, dtype
         self.objective: Objective = OBJECTIVES[config.objective]
-        self.levers: Levers = frozenset()
+        self.speed_ups: SpeedUps = frozenset()
         self.longest_together: int | None = None
         """A longer row would change the other rows of its batch."""
         self._own_forwards = {module for module in model.modules() if "forward" in vars(module)}
@@ -116,21 +116,23 @@ class Network(nn.Module):
     def trains_token_rows(self) -> bool:
         return any("trainable_tokens" in name for name in self.trainable())
 
-    def use(self, levers: Levers) -> None:
+    def use(self, speed_ups: SpeedUps) -> None:
         """Switch speed-ups on and off. It raises `Declined` for one that cannot apply to this model."""
         model, attending = self.language_model, self._attending
-        if "flatten" in levers and not (attending.is_backend_compatible() or attending._can_set_attn_implementation()):
+        if "flatten" in speed_ups and not (
+            attending.is_backend_compatible() or attending._can_set_attn_implementation()
+        ):
             raise Declined("its attention cannot be replaced")
-        if "fused_loss" in levers and isinstance(model.get_output_embeddings(), LoraLayer):
+        if "fused_loss" in speed_ups and isinstance(model.get_output_embeddings(), LoraLayer):
             raise Declined("its output layer has an adapter")
-        if "fused_lora" in levers and not has_fusable_layers(model):
+        if "fused_lora" in speed_ups and not has_fusable_layers(model):
             raise Declined("it has no plain LoRA layers")
         self.rest(False)
-        if ("flatten" in levers) != ("flatten" in self.levers):
-            attending.set_attn_implementation(attention.NAME if "flatten" in levers else self._plain_attention)
-        set_fused_lora(model, "fused_lora" in levers, compiled(gated) if "compile" in levers else gated)
-        set_compiled_norms(model, "compile" in levers)
-        self.levers = levers
+        if ("flatten" in speed_ups) != ("flatten" in self.speed_ups):
+            attending.set_attn_implementation(attention.NAME if "flatten" in speed_ups else self._plain_attention)
+        set_fused_lora(model, "fused_lora" in speed_ups, compiled(gated) if "compile" in speed_ups else gated)
+        set_compiled_norms(model, "compile" in speed_ups)
+        self.speed_ups = speed_ups
         self._patches = [
             (m, m.forward) for m in model.modules() if "forward" in vars(m) and m not in self._own_forwards
         ]
@@ -144,13 +146,13 @@ class Network(nn.Module):
                 del module.forward
             else:
                 module.forward = forward
-        if "flatten" in self.levers:
+        if "flatten" in self.speed_ups:
             self._attending.config._attn_implementation = self._plain_attention if resting else attention.NAME
         self._is_resting = resting
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """The levers are in place for these passes, forward and backward."""
+        """The speed-ups are in place for these passes, forward and backward."""
         was_resting = self._is_resting
         self.rest(False)
         try:
@@ -164,34 +166,36 @@ class Network(nn.Module):
     @contextmanager
     def inference(self) -> Iterator[PreTrainedModel]:
         """The model as `generate` needs it: ordinary attention, no dropout and no gradients."""
-        levers, training, was_resting = self.levers, self.training, self._is_resting
-        self.use(levers & {"fused_lora"})
+        speed_ups, training, was_resting = self.speed_ups, self.training, self._is_resting
+        self.use(speed_ups & {"fused_lora"})
         self.eval()
         try:
             with torch.no_grad(), autocast(self.device, self.dtype):
                 yield self.language_model
         finally:
-            self.use(levers)
+            self.use(speed_ups)
             self.train(training)
             self.rest(was_resting)
 
     def split(self, examples: list[Example], budget: batches.Budget) -> list[list[Sequence]]:
         """The micro-batches in which each sequence gets what it would get alone."""
-        budget = budget._replace(tokens=1) if SINGLE_ROWS in self.levers else budget
+        budget = budget._replace(tokens=1) if SINGLE_ROWS in self.speed_ups else budget
         alone = []
         if limit := self.longest_together:
             alone = [[sequence] for example in examples for sequence in example if len(sequence.ids) > limit]
             examples = [short for example in examples if (short := tuple(s for s in example if len(s.ids) <= limit))]
-        return alone + batches.split(examples, budget, "flatten" in self.levers, "share_prefixes" in self.levers)
+        return alone + batches.split(examples, budget, "flatten" in self.speed_ups, "share_prefixes" in self.speed_ups)
 
     def forward(self, sequences: list[Sequence]) -> dict[str, Tensor]:
         """The objective's sums over one micro-batch."""
         device = self.device
         with self.working(), autocast(device, self.dtype):
-            if "flatten" in self.levers:
-                forest = plant([sequence.ids for sequence in sequences], "share_prefixes" in self.levers)
+            if "flatten" in self.speed_ups:
+                forest = plant([sequence.ids for sequence in sequences], "share_prefixes" in self.speed_ups)
                 ids, positions = (to_device(row[None], device, torch.long) for row in (forest.ids, forest.positions))
-                kernel: attention.Kernel = "eager" if self._eager else "varlen" if "varlen" in self.levers else "sdpa"
+                kernel: attention.Kernel = (
+                    "eager" if self._eager else "varlen" if "varlen" in self.speed_ups else "sdpa"
+                )
                 with attention.attending(forest, device, kernel):
                     # With a mask given, transformers does not search the positions for packed sequences.
                     inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids)}
@@ -216,6 +220,6 @@ class Network(nn.Module):
 
     def _predict(self, inputs: dict[str, Tensor]) -> Predictions:
         model = self.language_model
-        if "fused_loss" in self.levers:
+        if "fused_loss" in self.speed_ups:
             return Fused(self.decoder(**inputs, use_cache=False)[0].flatten(0, 1), Head.of(model))
         return Plain(model(**inputs, use_cache=False).logits.flatten(0, 1))

@@ -5,14 +5,11 @@ import logging
 from typing import Any
 
 from ltune.data.reading.rows import counted
-from ltune.display import printable
+from ltune.display import Cells
 from ltune.run.loader import Run
 from ltune.run.metrics import read_metrics
 
 log = logging.getLogger(__name__)
-
-Table = list[list[str]]
-"""The first row is the header."""
 
 _NUMBERS = {
     "loss": "Loss",
@@ -40,7 +37,7 @@ def _cell(scores: dict[str, Any], key: str) -> str:
     return f"{scores[key]:.1%}" + (f" ({interval[0]:.1%} to {interval[1]:.1%})" if interval else "")
 
 
-def comparison(title: str, columns: dict[str, dict[str, Any]]) -> Table:
+def comparison(title: str, columns: dict[str, dict[str, Any]]) -> Cells:
     names = {
         key: name for key, name in (_NUMBERS | _SHARES).items() if any(s.get(key) is not None for s in columns.values())
     }
@@ -48,7 +45,7 @@ def comparison(title: str, columns: dict[str, dict[str, Any]]) -> Table:
     return [[title, *columns], *rows] if rows else []
 
 
-def validation_table(run: Run) -> Table:
+def validation_table(run: Run) -> Cells:
     """Before training, and at the last validation up to the exported step."""
     rows = [row for row in read_metrics(run.folder.metrics) if "val/loss" in row]
     rows = [row for row in rows if run.record.validated_from <= row["step"] <= run.step]
@@ -84,7 +81,7 @@ def current_preview(run: Run) -> dict[str, str]:
     return {key: text for key, text in preview.items() if "after" not in key or preview["after_step"] == str(run.step)}
 
 
-def evaluation_tables(results: dict[str, Any]) -> list[Table]:
+def evaluation_tables(results: dict[str, Any]) -> list[Cells]:
     tables = [comparison(counted(results["examples"], "example"), {name: results[name] for name in ("base", "tuned")})]
     if confusions := results["tuned"].get("confusions"):
         tables.append(
@@ -93,12 +90,6 @@ def evaluation_tables(results: dict[str, Any]) -> list[Table]:
     return tables
 
 
-def as_text(table: Table) -> str:
-    table = [list(map(printable, row)) for row in table]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in table)
-
-
-def as_markdown(table: Table) -> str:
+def as_markdown(table: Cells) -> str:
     rows = [table[0], ["---"] * len(table[0]), *table[1:]]
     return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in rows)

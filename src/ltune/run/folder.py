@@ -20,7 +20,7 @@ RECORD_VERSION = 2
 
 
 @dataclass
-class Record:
+class RunRecord:
     """The contents of `run.json`."""
 
     id: str
@@ -121,7 +121,7 @@ class RunFolder:
                     self.path.rmdir()
             lock.release()
 
-    def read_record(self) -> Record:
+    def read_record(self) -> RunRecord:
         require(
             self.record.is_file(),
             f"{self.path} is not a run folder: it has no readable run.json. Give the output_dir of a fit.",
@@ -136,9 +136,9 @@ class RunFolder:
                 k: tuple(v) if isinstance(v, list) else v for k, v in values["vocabulary"].items()
             }
             values["vocabulary"] = Vocabulary(**stored)
-            return Record(**values)
+            return RunRecord(**values)
         except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
             raise UserError(f"{self.record} is damaged, or not ltune's ({first_line(error)}). Restore it.") from None
 
-    def write_record(self, record: Record) -> None:
+    def write_record(self, record: RunRecord) -> None:
         write_text(self.record, json.dumps(asdict(record) | {"vocabulary": record.vocabulary._asdict()}) + "\n")

@@ -18,10 +18,10 @@ from ltune.model.loading.adapter import misfits
 from ltune.model.loading.prequantized import stored_quantization
 from ltune.model.loading.towers import auto_class
 from ltune.model.network import Network
-from ltune.model.planning.selfcheck import choose_levers
+from ltune.model.planning.selfcheck import choose_speed_ups
 from ltune.model.weights import digest_of, read_tensors, restore_weights, stored_tensors
 from ltune.run.checkpoint_io import read_checkpoint
-from ltune.run.folder import Record, RunFolder
+from ltune.run.folder import RunFolder, RunRecord
 from ltune.run.parent import from_copy
 from ltune.run.resume import find_checkpoint, identify_adapter, identify_base
 
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 class Run:
     """The result of a `fit`, with the template, system prompt and columns that it was trained with."""
 
-    def __init__(self, path: str | Path, written: Config | None = None, record: Record | None = None) -> None:
+    def __init__(self, path: str | Path, written: Config | None = None, record: RunRecord | None = None) -> None:
         self.folder = RunFolder(Path(path).expanduser().resolve())
         self.record = record or self.folder.read_record()
         self.written = written or read_config(self.folder.config)
@@ -174,5 +174,5 @@ class Run:
     def load_fast(self, tuned: bool = True) -> Network:
         """The same, with the speed-ups that pass the start-up check. That repays itself over many rows."""
         network = self.load(tuned)
-        choose_levers(network, replace(self.config.model, speed=replace(self.config.model.speed, compile=False)))
+        choose_speed_ups(network, replace(self.config.model, speed=replace(self.config.model.speed, compile=False)))
         return network.eval()

@@ -35,7 +35,7 @@ from ltune.model.weights import gather_weights
 from ltune.reports.card import read_notes
 from ltune.run import resume
 from ltune.run.checkpoint_io import read_checkpoint
-from ltune.run.folder import Record, RunFolder
+from ltune.run.folder import RunFolder, RunRecord
 from ltune.run.lineage import inherited_prompts
 from ltune.run.loader import Run
 from ltune.run.metrics import read_metrics
@@ -246,7 +246,7 @@ class Job:
         data, trainer = self.data, self.trainer
         dtype = choose_dtype(self.config.model.dtype, trainer.precision, trainer.strategy.root_device)
         base = run["identity"]["model"]["model.name_or_path"]
-        record = Record(
+        record = RunRecord(
             run["id"],
             base,
             str(dtype).removeprefix("torch."),

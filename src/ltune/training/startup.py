@@ -16,7 +16,7 @@ from ltune.errors import UserError
 from ltune.model.loading.prequantized import effective_quantization
 from ltune.model.network import Network
 from ltune.run.checkpoint_io import read_checkpoint
-from ltune.run.folder import Record, RunFolder
+from ltune.run.folder import RunFolder, RunRecord
 from ltune.run.ownership import set_aside
 from ltune.run.parent import Prompts, keep_copy, write_prompts
 
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def describe_data(
-    record: Record, data: DataModule, trainer: Trainer, accumulate_grad_batches: int, inherited: Prompts
+    record: RunRecord, data: DataModule, trainer: Trainer, accumulate_grad_batches: int, inherited: Prompts
 ) -> None:
     """Print the summary, and keep it in the record, with what the report and the exports need."""
     options, tokenizer = data.config.data, data.encoder.tokenizer
@@ -63,7 +63,7 @@ class Opening(Callback):
     def __init__(
         self,
         folder: RunFolder,
-        record: Record,
+        record: RunRecord,
         config: dict[str, Any],
         inherited: Prompts,
         checkpoint: Path | None,

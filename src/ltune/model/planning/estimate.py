@@ -68,9 +68,9 @@ def estimate(
     available = gpu_bytes or runtime + memory.free_memory(device) // (ranks if device.type == "cpu" else 1)
 
     skeleton = Network.load(config, vocabulary, torch.device("meta"), dtype)
-    levers = frozenset(name for name, switch in asdict(config.model.speed).items() if switch)
-    flatten, share = "flatten" in levers, {"flatten", "share_prefixes"} <= levers
-    needs = footprint(skeleton, config, levers, device, ranks, sharded, skeleton.trains_token_rows)
+    speed_ups = frozenset(name for name, switch in asdict(config.model.speed).items() if switch)
+    flatten, share = "flatten" in speed_ups, {"flatten", "share_prefixes"} <= speed_ups
+    needs = footprint(skeleton, config, speed_ups, device, ranks, sharded, skeleton.trains_token_rows)
     budget, checkpointing = fit_memory(config, needs, available - runtime - needs.weights, longest, device)
     sample = list(islice(steps, _SAMPLED_STEPS + 1))
     tokens = longest if len(sample) > _SAMPLED_STEPS else 0

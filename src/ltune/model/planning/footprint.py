@@ -10,12 +10,12 @@ from transformers.pytorch_utils import Conv1D
 
 from ltune.config import Config
 from ltune.model.batches import Budget
+from ltune.model.dimensions import Dimensions
 from ltune.model.loading.experts import expert_stacks
 from ltune.model.loading.prequantized import effective_quantization
 from ltune.model.loading.quantizer import quantized_weights
-from ltune.model.network import Levers, Network
+from ltune.model.network import Network, SpeedUps
 from ltune.model.optim import STATE_BYTES
-from ltune.model.shape import Shape
 from ltune.model.speed.cross_entropy import chunk_logits
 from ltune.model.speed.fused_lora import is_gated_mlp
 
@@ -71,7 +71,7 @@ def _dense_copies(skeleton: Network, config: Config) -> int:
 def footprint(
     skeleton: Network,
     config: Config,
-    levers: Levers,
+    speed_ups: SpeedUps,
     device: torch.device,
     ranks: int,
     sharded: bool,
@@ -80,15 +80,15 @@ def footprint(
     """`trains_token_rows` is the caller's to say, since only real weights show which markers are untrained."""
     shards, buckets = (ranks, 0) if sharded else (1, 4 * (ranks > 1))  # DDP keeps a second copy of the gradients
     model, size = skeleton.language_model, skeleton.dtype.itemsize
-    shape, head = Shape.of(model.config), model.get_output_embeddings()
+    shape, head = Dimensions.of(model.config), model.get_output_embeddings()
     trained = sum(p.numel() for p in skeleton.trainable().values())
     # PEFT writes trained rows into a copy of the whole head, and that copy gets a whole gradient.
     head_copies = 2 * head.weight.numel() * trains_token_rows
 
-    layer = _layer_bytes(skeleton, config, levers)
-    logits = 0 if "fused_loss" in levers else 3 * 4 * head.weight.shape[0]
+    layer = _layer_bytes(skeleton, config, speed_ups)
+    logits = 0 if "fused_loss" in speed_ups else 3 * 4 * head.weight.shape[0]
     casts = size * trained if size < 4 and shards == 1 else 0  # autocast's copies of float32 weights
-    chunks = 4 * 4 * chunk_logits(device) if "fused_loss" in levers else 0
+    chunks = 4 * 4 * chunk_logits(device) if "fused_loss" in speed_ups else 0
     slack = _HEAP_SLACK if device.type == "cpu" else 1
     return Footprint(
         weights=weight_bytes(skeleton, config) // shards,
@@ -100,15 +100,15 @@ def footprint(
     )
 
 
-def _layer_bytes(skeleton: Network, config: Config, levers: Levers) -> int:
+def _layer_bytes(skeleton: Network, config: Config, speed_ups: SpeedUps) -> int:
     """What one decoder layer keeps of a token for the backward pass."""
     size, lora = skeleton.dtype.itemsize, config.model.lora
-    _, hidden, query_width, key_width, inner = Shape.of(skeleton.language_model.config)
-    recomputes = "fused_lora" in levers and lora and any(map(is_gated_mlp, skeleton.modules()))
+    _, hidden, query_width, key_width, inner = Dimensions.of(skeleton.language_model.config)
+    recomputes = "fused_lora" in speed_ups and lora and any(map(is_gated_mlp, skeleton.modules()))
 
     norms = 2 * hidden * (4 + size * (1 if lora else 2))  # the input in float32, and the output
     attention = size * 2 * (query_width + key_width)
-    masks = (6 * hidden + inner) * (1 if "fused_lora" in levers else 2 * size) if lora and lora.dropout else 0
+    masks = (6 * hidden + inner) * (1 if "fused_lora" in speed_ups else 2 * size) if lora and lora.dropout else 0
     in_steps = any(isinstance(module, NewGELUActivation) for module in skeleton.modules())  # each keeps its input
     return norms + attention + size * inner * (2 if recomputes else 6 if in_steps else 4) + masks
 

@@ -29,7 +29,7 @@ def _loss_beside(network: Network, position: int) -> Tensor:
     def move(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         given = kwargs.get("position_ids")
         positions = torch.arange(_WIDTH, device=network.device).repeat(2, 1) if given is None else given.clone()
-        if len(positions) == 1 and "flatten" not in network.levers:
+        if len(positions) == 1 and "flatten" not in network.speed_ups:
             positions = positions.repeat(2, 1)
         positions[..., -1, -1] = position
         return args, kwargs | {"position_ids": positions}

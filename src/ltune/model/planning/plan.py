@@ -7,19 +7,19 @@ import torch
 
 from ltune.config import Config
 from ltune.model.batches import Budget
-from ltune.model.network import Levers
+from ltune.model.network import SpeedUps
 
 
 class Plan(NamedTuple):
-    levers: Levers
+    speed_ups: SpeedUps
     budget: Budget
     checkpointing: bool
 
     def __str__(self) -> str:
-        levers = ", ".join(sorted(self.levers)) or "plain path"
+        speed_ups = ", ".join(sorted(self.speed_ups)) or "plain path"
         most, preferred = self.budget.tokens, self.budget.preferred
         size = f"about {preferred:,} tokens, at most {most:,}" if preferred < most else f"at most {most:,} tokens"
-        return f"{levers}; micro-batches of {size}" + ("; gradient checkpointing" if self.checkpointing else "")
+        return f"{speed_ups}; micro-batches of {size}" + ("; gradient checkpointing" if self.checkpointing else "")
 
     def smaller(self, failed_tokens: int, alone: bool, may_checkpoint: bool) -> "Plan | None":
         """What to try after a micro-batch ran out of memory. `alone`: it held a single sequence."""
@@ -28,7 +28,7 @@ class Plan(NamedTuple):
         return self._replace(checkpointing=True) if may_checkpoint and not self.checkpointing else None
 
     def to_dict(self) -> dict[str, Any]:
-        return {"levers": sorted(self.levers), "budget": list(self.budget), "checkpointing": self.checkpointing}
+        return {"levers": sorted(self.speed_ups), "budget": list(self.budget), "checkpointing": self.checkpointing}
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Plan":

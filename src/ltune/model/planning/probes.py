@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ltune.model.loading.sharding import local
-from ltune.model.network import Levers, Network
+from ltune.model.network import Network, SpeedUps
 from ltune.model.objectives.objective import NextToken
 from ltune.model.speed.forest import MIN_SHARED
 from ltune.types import Ids, Sequence
@@ -58,8 +58,8 @@ class Measurement(NamedTuple):
         return float(np.max(errors))  # a NaN stays a NaN, and fails every comparison
 
 
-def measure(network: Network, levers: Levers, batches: list[list[Sequence]]) -> Measurement:
-    network.use(levers)
+def measure(network: Network, speed_ups: SpeedUps, batches: list[list[Sequence]]) -> Measurement:
+    network.use(speed_ups)
     network.zero_grad()
     total = torch.zeros(())
     for batch in batches:
@@ -100,7 +100,7 @@ def foresight(network: Network) -> float:
 
 
 @torch.no_grad()
-def rows_are_isolated(network: Network, levers: Levers, seed: int = 0) -> bool:
+def rows_are_isolated(network: Network, speed_ups: SpeedUps, seed: int = 0) -> bool:
     """Whether a row's loss stays the same to the last bit when the rows on both sides of it get other tokens.
 
     Both passes have the same shapes, so they round alike, and any difference is a leak. No tolerance could tell a
@@ -115,7 +115,7 @@ def rows_are_isolated(network: Network, levers: Levers, seed: int = 0) -> bool:
     def beside(ids: Ids, kept: int, shift: int) -> Sequence:
         return Sequence(np.concatenate([ids[:kept], (ids[kept:] + shift) % size]), np.zeros(len(ids), np.bool_))
 
-    network.use(levers)
+    network.use(speed_ups)
     with without_experts(network):
         before, after = (
             network([beside(first, _SHARED + 1, shift), watched, beside(alone, 1, shift)])["next_token"]

@@ -1,7 +1,7 @@
 """The start-up check: speed-ups prove themselves on this model and this hardware before they are used.
 
 A few short sequences go through the plain path and the fast one. The loss and the gradients must agree, and no row may
-feel its neighbours. When all levers pass together, that costs six small passes, of which two go backward too.
+feel its neighbours. When all speed-ups pass together, that costs six small passes, of which two go backward too.
 """
 
 import logging
@@ -15,7 +15,7 @@ from ltune.config import ModelConfig
 from ltune.errors import UserError, first_line, is_out_of_memory, require
 from ltune.model.loading.quantized import product_dtype
 from ltune.model.loading.sharding import recover
-from ltune.model.network import SINGLE_ROWS, Levers, Network
+from ltune.model.network import SINGLE_ROWS, Network, SpeedUps
 from ltune.model.planning.lengths import longest_together
 from ltune.model.planning.probes import Measurement, foresight, measure, probe_sequences, probing, rows_are_isolated
 from ltune.model.speed.attention import Declined
@@ -54,7 +54,7 @@ def _wanted(network: Network, options: ModelConfig, work: float) -> list[str]:
 
 
 class Judge:
-    """Compares levers with the plain path, on a network that is `probing`.
+    """Compares speed-ups with the plain path, on a network that is `probing`.
 
     `all_agree` tells whether a verdict holds on every rank. Under FSDP they must all make the same passes.
     """
@@ -66,7 +66,7 @@ class Judge:
         dtypes = network.dtype, product_dtype(options.quantization, network.dtype)
         self._epsilon = max(torch.finfo(dtype).eps for dtype in dtypes)
         self._references: dict[int, tuple[Measurement, float]] = {}
-        self._isolated: dict[Levers, bool] = {}
+        self._isolated: dict[SpeedUps, bool] = {}
         try:
             self._reference(seed)
         except Exception as error:
@@ -91,17 +91,17 @@ class Judge:
             self._references[seed] = reference, tolerance
         return self._references[seed]
 
-    def _difference(self, levers: Levers) -> str | None:
+    def _difference(self, speed_ups: SpeedUps) -> str | None:
         network, least = self._network, math.inf
         for seed in range(self._seed, self._seed + (_HALF_PRECISION_PROBES if self._epsilon > TOLERANCE else 1)):
             reference, tolerance = self._reference(seed)
-            error = measure(network, levers, [probe_sequences(network.vocabulary.size, seed)]).error(reference)
+            error = measure(network, speed_ups, [probe_sequences(network.vocabulary.size, seed)]).error(reference)
             if self._all_agree(error < tolerance):
                 return None
             least = min(error, least)
         return f"its results differ from the plain path's by {least:.1e}"
 
-    def _leak(self, layout: Levers) -> str | None:
+    def _leak(self, layout: SpeedUps) -> str | None:
         if layout not in self._isolated:
             self._isolated[layout] = self._all_agree(rows_are_isolated(self._network, layout, self._seed))
         return None if self._isolated[layout] else "its rows would leak into each other"
@@ -117,9 +117,9 @@ class Judge:
         agrees = self._epsilon > TOLERANCE or measure(network, frozenset(), rows).error(reference) < tolerance
         return self._all_agree(agrees) and not self._leak(frozenset())
 
-    def objection(self, levers: Levers) -> str | None:
+    def objection(self, speed_ups: SpeedUps) -> str | None:
         try:
-            return self._difference(levers) or (self._leak(levers & _LAYOUT) if "flatten" in levers else None)
+            return self._difference(speed_ups) or (self._leak(speed_ups & _LAYOUT) if "flatten" in speed_ups else None)
         except Exception as error:  # unknown models fail in unknown ways, and each one means no
             recover(self._network)
             self._all_agree(False)  # the other ranks are waiting for this rank's verdict
@@ -128,10 +128,10 @@ class Judge:
             return f"it fails with {type(error).__name__}: {first_line(error)}"
 
 
-def examine_levers(
+def examine_speed_ups(
     network: Network, options: ModelConfig, work: float = 0, all_agree: Callable[[bool], bool] = bool
 ) -> dict[str, str | None]:
-    """Each lever that `model.speed` asks for, with the reason to leave it off, if any. The others are then in use.
+    """Each speed-up that `model.speed` asks for, with the reason to leave it off, if any. The others are then in use.
 
     `work` is the run's tokens times the model's weights.
     """
@@ -141,9 +141,9 @@ def examine_levers(
         judge = Judge(network, options, all_agree)
         if passed and judge.objection(passed):
             passed = frozenset()
-            for lever in objections:
-                objections[lever] = objections.get(NEEDS.get(lever, "")) or judge.objection(passed | {lever})
-                passed |= set() if objections[lever] else {lever}
+            for speed_up in objections:
+                objections[speed_up] = objections.get(NEEDS.get(speed_up, "")) or judge.objection(passed | {speed_up})
+                passed |= set() if objections[speed_up] else {speed_up}
         if "flatten" not in passed:  # a model that agrees with a forest has shown both of these
             require(
                 judge.is_causal(),
@@ -156,23 +156,23 @@ def examine_levers(
     return objections
 
 
-def choose_levers(
+def choose_speed_ups(
     network: Network, options: ModelConfig, work: float = 0, all_agree: Callable[[bool], bool] = bool
-) -> Levers:
-    """The levers that pass. One that does not is a warning, or an error if the config insists on it."""
-    objections = examine_levers(network, options, work, all_agree)
-    for lever, reason in objections.items():
+) -> SpeedUps:
+    """The speed-ups that pass. One that does not is a warning, or an error if the config insists on it."""
+    objections = examine_speed_ups(network, options, work, all_agree)
+    for speed_up, reason in objections.items():
         if reason:
             require(
-                getattr(options.speed, lever, "auto") == "auto",
-                f"model.speed.{lever} is true, but it cannot be used with this model: {reason}. Set it to auto.",
+                getattr(options.speed, speed_up, "auto") == "auto",
+                f"model.speed.{speed_up} is true, but it cannot be used with this model: {reason}. Set it to auto.",
             )
-            if not objections.get(NEEDS.get(lever, "")):
-                log.warning(f"Training without {lever} on this model: {reason}.")
-    if SINGLE_ROWS in network.levers:
+            if not objections.get(NEEDS.get(speed_up, "")):
+                log.warning(f"Training without {speed_up} on this model: {reason}.")
+    if SINGLE_ROWS in network.speed_ups:
         log.warning("This model's results depend on the other rows of a batch, so each row runs alone.")
     elif network.longest_together:
         log.info(
             f"On this model, a row of over {network.longest_together:,} tokens changes its batch, so it runs alone."
         )
-    return network.levers
+    return network.speed_ups

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from transformers import PreTrainedConfig
 
 
-class Shape(NamedTuple):
+class Dimensions(NamedTuple):
     layers: int
     hidden: int
     query_width: int
@@ -15,7 +15,7 @@ class Shape(NamedTuple):
     """The MLP's width for one token, over all the experts that it visits."""
 
     @classmethod
-    def of(cls, architecture: PreTrainedConfig) -> "Shape":
+    def of(cls, architecture: PreTrainedConfig) -> "Dimensions":
         text = architecture.get_text_config()
         layers = list(text.per_layer_config) if getattr(text, "is_heterogeneous", False) else [text]
 

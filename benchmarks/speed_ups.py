@@ -1,6 +1,6 @@
-"""GSM8K with one more lever in each row.
+"""GSM8K with one more speed-up in each row.
 
-python benchmarks/levers.py DATA_FOLDER
+python benchmarks/speed_ups.py DATA_FOLDER
 """
 
 import argparse
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from workloads import MODEL, make_config, run_ltune, write_case
 
-LEVERS = ("flatten", "share_prefixes", "fused_loss", "fused_lora", "compile")
+SPEED_UPS = ("flatten", "share_prefixes", "fused_loss", "fused_lora", "compile")
 
 
 def main() -> None:
@@ -17,15 +17,19 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--steps", type=int, default=3, help="Timed updates.")
-    parser.add_argument("--rows", type=int, nargs="+", default=range(len(LEVERS) + 1), help="How many levers are on.")
+    parser.add_argument(
+        "--rows", type=int, nargs="+", default=range(len(SPEED_UPS) + 1), help="How many speed-ups are on."
+    )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         case = Path(scratch, "case")
         write_case(make_config("gsm8k", options.data, options.model), options.steps + 1, case, warm_rows=0)
         for count in options.rows:
-            run = run_ltune(case, *(f"--model.speed.{name}={str(n < count).lower()}" for n, name in enumerate(LEVERS)))
+            run = run_ltune(
+                case, *(f"--model.speed.{name}={str(n < count).lower()}" for n, name in enumerate(SPEED_UPS))
+            )
             speed = sum(run["tokens"][1:]) / sum(run["seconds"][1:])
-            label = f"+ {LEVERS[count - 1]}" if count else "plain"
+            label = f"+ {SPEED_UPS[count - 1]}" if count else "plain"
             print(
                 f"{label:<18}{speed:6.0f} tokens/s   {run['peak'] / 2**30:.2f} GiB   "
                 f"start-up {run['startup']:.0f} s   last loss {run['losses'][-1]:.5f}",
