@@ -34,7 +34,7 @@ def time_ltune(path: Path) -> float:
     started = time.perf_counter()
     data = DataModule(Config(ModelConfig(MODEL), DataConfig(str(path), cache_dir=str(path.parent / "cache"))))
     data.prepare_data()
-    summarize(data, 1, NO_PROMPTS)
+    summarize(data, None, NO_PROMPTS)
     return time.perf_counter() - started
 
 

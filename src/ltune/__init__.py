@@ -28,11 +28,18 @@ if TYPE_CHECKING:
     from ltune.data.datamodule import DataModule
     from ltune.inference.embed import embed
     from ltune.model.module import Module
+    from ltune.model.objectives.objective import Objective
+    from ltune.model.objectives.output import Output
+    from ltune.model.objectives.preference import DPO, IPO, KTO, ORPO, Pairwise, SimPO
     from ltune.run.loader import Run
     from ltune.training.job import fit
 
 __version__ = "0.1.0"
 __all__ = [
+    "DPO",
+    "IPO",
+    "KTO",
+    "ORPO",
     "AdapterConfig",
     "CheckpointConfig",
     "Config",
@@ -42,9 +49,13 @@ __all__ = [
     "LoraConfig",
     "ModelConfig",
     "Module",
+    "Objective",
     "OptimizerConfig",
+    "Output",
+    "Pairwise",
     "QuantizationConfig",
     "Run",
+    "SimPO",
     "SpeedConfig",
     "TokenizerConfig",
     "UserError",
@@ -63,6 +74,9 @@ _HOMES = {
     "Module": "model.module",
     "embed": "inference.embed",
     "Run": "run.loader",
+    "Objective": "model.objectives.objective",
+    "Output": "model.objectives.output",
+    **dict.fromkeys(("Pairwise", "DPO", "IPO", "ORPO", "SimPO", "KTO"), "model.objectives.preference"),
 }
 
 

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
-from ltune.config import ModelConfig
+from ltune.config import Config, ModelConfig
 from ltune.errors import UserError, causes, first_line, require
 
 HTTPError = httpx.HTTPError
@@ -173,3 +173,19 @@ def identify(name: str, revision: str, cache_dir: str | None, filename: str = "c
                 content.seek(offset)
                 digest.update(content.read(2**16))
     return f"local-{digest.hexdigest()}"
+
+
+def identify_base(config: Config) -> str:
+    model = config.model
+    name = (model.from_scratch and model.config_name_or_path) or model.name_or_path
+    return identify(name, model.revision, model.cache_dir)
+
+
+def identify_adapter(config: Config) -> str | None:
+    adapter, cache_dir = config.model.adapter, config.model.cache_dir
+    return identify(adapter.name_or_path, adapter.revision, cache_dir, "adapter_config.json") if adapter else None
+
+
+def cache_folder(config: Config) -> Path:
+    """For what ltune has computed and can compute again."""
+    return Path(config.data.cache_dir or Path(constants.HF_HOME, "ltune"))

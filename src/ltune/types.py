@@ -1,6 +1,7 @@
 """The values that pass between the data side and the model side."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,8 @@ IGNORE = -100
 
 Ids = NDArray[np.int32]
 NO_IDS: Ids = np.empty(0, np.int32)
+REJECTED = 2
+"""The role of an answer that is not to be imitated."""
 
 
 class Sequence(NamedTuple):
@@ -21,9 +24,13 @@ class Sequence(NamedTuple):
     source: str = ""
     line: int = 0
     role: int = 0
-    """Its part in the example, for objectives that tell parts apart, such as Llama2Vec's two branches."""
+    """Its part in the example: 0, 1 for Llama2Vec's second branch, or `REJECTED`."""
     bag: Ids = NO_IDS
     """Llama2Vec only: the distinct tokens that the sequence's embedding should predict."""
+    follows: bool = False
+    """Whether it is of the same example as the sequence before it. Packed rows and micro-batches hold several."""
+    reference: float | None = None
+    """The reference model's log-probability of its trained tokens, for objectives that use one."""
 
     @property
     def labels(self) -> Ids:
@@ -33,6 +40,14 @@ class Sequence(NamedTuple):
 
 Example = tuple[Sequence, ...]
 """What a batch counts: the sequences of one row of data, or of one packed row."""
+
+
+def examples_in(sequences: Iterable[Sequence]) -> list[Example]:
+    """The rows of data that these came from."""
+    examples: list[Example] = []
+    for sequence in sequences:
+        examples.append((*(examples.pop() if sequence.follows else ()), sequence))
+    return examples
 
 
 def count_tokens(example: Example) -> int:
@@ -67,6 +82,10 @@ class Step(NamedTuple):
     fault: str = ""
     """Why a stream has broken off here."""
 
+    @property
+    def sequences(self) -> list[Sequence]:
+        return [sequence for example in self.examples for sequence in example]
+
 
 class Vocabulary(NamedTuple):
     """What the model needs to know about the tokenizer."""
@@ -80,3 +99,22 @@ class Vocabulary(NamedTuple):
     """Tokens that the base model has not learned. Their embeddings are trained."""
     template_ids: tuple[int, ...] = ()
     """The chat template's special tokens. Their embeddings are trained if they look untouched."""
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "Vocabulary":
+        stored: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in values.items()}
+        return cls(**stored)
+
+
+class Data(Protocol):
+    """What the Module needs of a DataModule, beside loaders that yield a `Step` for each update."""
+
+    @property
+    def vocabulary(self) -> Vocabulary: ...
+
+    @property
+    def longest(self) -> int:
+        """The length of the longest sequence that the model will get."""
+
+    def run_tokens(self, max_steps: int, max_epochs: int | None, step_size: int) -> float:
+        """About how many tokens a run reads."""

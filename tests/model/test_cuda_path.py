@@ -12,7 +12,9 @@ from ltune.config import Config, DataConfig, ModelConfig, OptimizerConfig, Quant
 from ltune.errors import is_out_of_memory
 from ltune.model.device import fast_dtype
 from ltune.model.network import Network
+from ltune.model.objectives.objective import NextToken
 from ltune.model.objectives.scores import Scores
+from ltune.model.objectives.terms import Terms
 from ltune.model.optim import build_optimizer, restore_paged
 from ltune.model.planning.footprint import footprint
 from ltune.model.planning.selfcheck import has_flash_attention
@@ -33,12 +35,12 @@ def traced(monkeypatch, folder, speed_ups, dtype=torch.bfloat16, vocabulary=VOCA
             layer.quant_state.to(META)
     network.to(META).use(frozenset(speed_ups))
     network.set_checkpointing(checkpointing)
-    scores = Scores(network.objective.weights).to(META)
+    scores = Scores(terms := Terms(NextToken()), False).to(META)
     allow_meta(monkeypatch)
     with Trace() as trace:
         sums = network(sequences())
         sums["next_token"].backward()
-        scores.update(sums, network.objective.counts(sequences()))
+        scores.update(sums, terms.counts([tuple(sequences())]))
     monkeypatch.undo()
     assert {(p.grad.device, p.grad.dtype) for p in network.trainable().values()} == {(META, torch.float32)}
     return trace

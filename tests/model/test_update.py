@@ -299,11 +299,11 @@ def test_a_config_that_does_not_fit_the_weights_is_refused(work):
 def test_running_out_of_memory_retries_with_the_same_result(work, monkeypatch):
     expected, forward, passes = weights(work.fit(SGD, name="roomy")), Network.forward, []
 
-    def cramped(self, sequences):
+    def cramped(self, sequences, *read):
         passes.append(len(sequences))
         if self.training and len(sequences) > limit:
             raise torch.OutOfMemoryError
-        return forward(self, sequences)
+        return forward(self, sequences, *read)
 
     monkeypatch.setattr(Network, "forward", cramped)
     limit = 1

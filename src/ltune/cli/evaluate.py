@@ -16,6 +16,9 @@ def main(command: str, arguments: list[str]) -> None:
     parser.add_argument("--max_new_tokens", type=int, help="Default: 1.5 times the longest reference, and 8 more.")
     parser.add_argument("--batch_size", type=int, default=32, help="The most rows generated at once. Default: 32.")
     parser.add_argument("--json", action="store_true", help="Print the scores as one JSON object.")
+    parser.add_argument(
+        "--trust_code", action="store_true", help="Import the objective and data code that the run names."
+    )
     options = parser.parse_args(arguments)
 
     with importing():
@@ -23,7 +26,7 @@ def main(command: str, arguments: list[str]) -> None:
         from ltune.reports.results import evaluation_tables, read_evaluation
         from ltune.run.loader import Run
 
-    run = Run(options.run)
+    run = Run(options.run, trust_code=options.trust_code)
     results = evaluate(run, options.data, options.max_examples, options.max_new_tokens, options.batch_size)
     if options.json:
         print(json.dumps(results, indent=2))

@@ -1,4 +1,4 @@
-"""`ltune fit` and `ltune validate`."""
+"""`ltune fit`."""
 
 import shlex
 import textwrap
@@ -30,18 +30,15 @@ def _answers(run: Run) -> str:
 def _outcome(run: Run) -> str:
     places = [[run.result.name.capitalize(), f"{run.result} (step {run.step})"], ["Report", str(run.folder.report)]]
     command = "evaluate" if run.written.data.val or run.written.data.val_size else "chat"
-    places.append(["Next", shlex.join(["ltune", command, str(run.folder.path)])])
+    needs_code = command == "evaluate" and run.withheld.keys() & {"objective", "datamodule", "data.transform"}
+    places.append(["Next", shlex.join(["ltune", command, str(run.folder.path), *["--trust_code"] * bool(needs_code)])])
     parts = [aligned(validation_table(run)), _answers(run), aligned(places)]
     return "\n" + "\n\n".join(filter(None, parts))
 
 
 def main(command: str, arguments: list[str]) -> None:
     cli = TrainerCLI(command, arguments)
-    job = Job(cli.settings, cli.trainer_options, cli.config.ckpt_path, training=command == "fit")
-    if command == "validate":
-        scores = job.validate()
-        if job.trainer.is_global_zero:
-            print(aligned([[name, f"{value:.6f}"] for name, value in scores.items()]))
-    elif run := job.fit(load_yaml(cli.parser.dump(cli.config))["trainer"]):
+    written = load_yaml(cli.parser.dump(cli.config))["trainer"]
+    if run := Job(cli.settings, cli.trainer_options, cli.config.ckpt_path, True, written).fit():
         print(_outcome(run), flush=True)
         deliver(run)

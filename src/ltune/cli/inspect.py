@@ -17,18 +17,21 @@ from ltune.cli.parser import ConfigCLI
 from ltune.config import Config
 from ltune.config.files import with_absolute_paths
 from ltune.config.length import count_steps
+from ltune.config.parts import PREFERENCES
 from ltune.data.datamodule import DataModule
 from ltune.data.reading.rows import counted, listing
 from ltune.data.summary import Summary, really_dropped, spans, summarize
 from ltune.display import aligned, printable
 from ltune.errors import require
-from ltune.model.optim import nothing_to_learn
+from ltune.model.device import choose_dtype
 from ltune.model.planning.estimate import Estimate, estimate
+from ltune.model.schedule import nothing_to_learn
 from ltune.run.lineage import inherited_prompts
 from ltune.run.ownership import check_rows_file
+from ltune.training.parts import build_data, build_module, check_parts
 from ltune.training.slurm import device_count
 from ltune.training.trainer import device_kind
-from ltune.types import Sequence
+from ltune.types import REJECTED, Sequence
 
 _STREAM_ROWS = 10_000
 _SHOWN_CHARACTERS = 600
@@ -57,12 +60,13 @@ def _ranks(trainer: dict[str, Any]) -> int:
 
 def _dump(data: DataModule, path: Path) -> None:
     files = [table.name for part in ("train", "val") for reader in data.readers(part) for table in reader.tables]
-    check_rows_file("--dump", path, ("source", "line", "input_ids", "labels"), files)
+    has_sides = data.encoder.rows in PREFERENCES
+    check_rows_file("--dump", path, ("source", "line", "input_ids", "labels", *["rejected"] * has_sides), files)
     with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
         for example in data.train_set:
             for s in example:
                 row = {"source": s.source, "line": s.line, "input_ids": s.ids.tolist(), "labels": s.labels.tolist()}
-                file.write(json.dumps(row) + "\n")
+                file.write(json.dumps(row | ({"rejected": s.role == REJECTED} if has_sides else {})) + "\n")
 
 
 def _marked(sequence: Sequence, data: DataModule, colour: bool) -> str:
@@ -82,8 +86,11 @@ def _samples(data: DataModule, count: int) -> list[str]:
     colour = not os.environ.get("NO_COLOR") and (sys.stdout.isatty() or bool(os.environ.get("FORCE_COLOR")))
     corpus = data.train_set
     chosen = [index for n in range(len(corpus.stores)) for index in np.flatnonzero(corpus.members[:, 0] == n)[:count]]
+    sides = {"pairs": (", chosen", ", rejected"), "labelled": (", good", ", bad")}.get(data.encoder.rows, ("", ""))
     return [
-        f"--- {printable(s.source)}:{s.line}\n{_marked(s, data, colour)}" for index in chosen for s in corpus[index]
+        f"--- {printable(s.source)}:{s.line}{sides[s.role == REJECTED]}\n{_marked(s, data, colour)}"
+        for index in chosen
+        for s in corpus[index]
     ]
 
 
@@ -138,17 +145,18 @@ def main(command: str, arguments: list[str]) -> None:
     options, trainer = cli.config, cli.trainer_options
     require(not options.ckpt_path, "inspect describes a run from its start. Remove --ckpt_path.")
     require(options.gpu_memory is None or options.gpu_memory > 0, "--gpu_memory must be above 0.")
-    require(trainer["accumulate_grad_batches"] >= 1, "trainer.accumulate_grad_batches must be at least 1.")
-    data = DataModule(_bounded(with_absolute_paths(cli.settings)))
-    summary = summarize(data, trainer["accumulate_grad_batches"], inherited_prompts(data.config))
+    config, device = _bounded(with_absolute_paths(cli.settings)), device_kind(trainer["accelerator"])
+    data, module = build_data(config), build_module(config, trainer)
+    check_parts(module, data, device, choose_dtype(config.model.dtype, trainer["precision"], device))
+    summary = summarize(data, module.step_size, inherited_prompts(config))
     length = None if data.config.data.streaming else summary.steps_per_epoch
     steps = count_steps(trainer["max_steps"], trainer["max_epochs"], length, trainer["limit_train_batches"])
     memory = estimate(
-        data.config,
+        module,
         data.vocabulary,
-        islice(data.epochs(trainer["accumulate_grad_batches"]), steps),
+        islice(data.epochs(module.step_size), steps),
         data.longest,
-        device_kind(trainer["accelerator"]),
+        device,
         trainer["precision"],
         _ranks(trainer),
         trainer["strategy"] == "fsdp",
@@ -164,6 +172,7 @@ def main(command: str, arguments: list[str]) -> None:
             "peak_memory_bytes": memory.total,
             "memory": memory.parts,
             "warnings": warnings,
+            "balance": summary.balance and summary.balance.figures,
         }
         print(json.dumps(asdict(summary) | extra, indent=2))
     else:

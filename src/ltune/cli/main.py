@@ -19,7 +19,7 @@ COMMANDS = {
     "convert": "Turn another trainer's recipe into an ltune config",
     "inspect": "Show what would be trained on and what it would cost, without loading weights",
     "fit": "Train",
-    "validate": "Measure validation loss, perplexity and token accuracy",
+    "validate": "Measure the validation scores of a run folder, a checkpoint or an untrained config",
     "evaluate": "Compare a run's tuned model with its base, by loss and by generation",
     "generate": "Answer one prompt, or a file of prompts",
     "chat": "Talk to a run's model",
@@ -50,13 +50,17 @@ def run(arguments: list[str]) -> None:
     else:
         require(name in COMMANDS, f"There is no command {name}.{did_you_mean(name, COMMANDS)} See `ltune --help`.")
         if name in ("fit", "validate", "inspect"):
-            from ltune.cli.keys import checked
+            from ltune.cli.help import asked_about
+            from ltune.cli.keys import checked, names_a_run
 
-            rest = checked(name, rest)
+            if text := asked_about(rest):
+                print(text)
+                return
+            rest = rest if names_a_run(name, rest) else checked(name, rest)
         from ltune.cli.console import configure_logging, importing
 
         with importing():
-            command = importlib.import_module(f"ltune.cli.{'fit' if name == 'validate' else name}")
+            command = importlib.import_module(f"ltune.cli.{name}")
         configure_logging()
         try:
             command.main(name, rest)

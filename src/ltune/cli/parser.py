@@ -1,21 +1,27 @@
 """The LightningCLI that `fit`, `validate` and `inspect` share: every key of the config, and short errors."""
 
-import textwrap
+import os
 import warnings
-from dataclasses import MISSING, fields
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
 from typing import Any, NoReturn
 
 import yaml
 from jsonargparse import set_dumper, set_loader, set_parsing_settings
 from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.loggers import Logger
 
-from ltune.cli.keys import KEYS
+from ltune.cli.help import entry
+from ltune.cli.keys import KEYS, NULLABLE, SECTIONS, is_read_as_flag
 from ltune.cli.main import COMMANDS
-from ltune.config import Config
+from ltune.config import Config, OptimizerConfig
 from ltune.config.files import check_nulls, dump_yaml, load_yaml, short_error
-from ltune.config.schema import describe
+from ltune.config.parts import OBJECTIVE_ROWS, Part
 from ltune.errors import UserError, require
+from ltune.plugins import allow_working_directory
+from ltune.training.loggers import LoggerName
 
 set_parsing_settings(docstring_parse_attribute_docstrings=True)
 set_loader("ltune", load_yaml, exceptions=(yaml.YAMLError,))
@@ -24,18 +30,31 @@ set_dumper("ltune", dump_yaml)
 
 def _nested_help() -> str:
     """jsonargparse lists the keys of a section that can be null only under that section's own --help."""
-    lines = ["keys of the sections that can be null:"]
-    for name, key in KEYS.items():
-        if name.startswith(("model.quantization.", "model.lora.", "model.adapter.")):
-            default = "required" if key.default is MISSING else f"default: {dump_yaml([key.default])[2:].strip()}"
-            text = f"{key.help} ({describe(key.type)}; {default})"
-            lines += [f"  --{name}", textwrap.fill(text, 100, initial_indent=" " * 24, subsequent_indent=" " * 24)]
-    return "\n".join(lines)
+    entries = (entry(name) for name in KEYS if name.startswith(NULLABLE))
+    return "\n".join(["keys of the sections that can be null:", *entries, "", "`--help KEY` shows one key or section."])
+
+
+@contextmanager
+def _only_variables_of_keys() -> Iterator[None]:
+    """The parser would also take one such as LTUNE_DATA, for the file of a whole section."""
+    names = (f"LTUNE_{key.replace('.', '__').upper()}" for key in (*SECTIONS, *filter(is_read_as_flag, KEYS), "config"))
+    hidden = {name: os.environ.pop(name) for name in names if name in os.environ}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
 
 
 class ConfigParser(LightningArgumentParser):
     def format_help(self, *args: Any) -> str:
         return f"{super().format_help(*args)}\n{_nested_help()}\n"
+
+    def dump(self, cfg: Any, *args: Any, **kwargs: Any) -> str:
+        """With the learning rate that the objective comes to."""
+        if cfg.get("optimizer.lr", 0) is None:
+            cfg, objective = cfg.clone(), Part.parse(cfg["objective"], "objective", OBJECTIVE_ROWS)
+            cfg["optimizer.lr"] = OptimizerConfig().for_objective(objective.name).lr
+        return super().dump(cfg, *args, **kwargs)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """In place of the whole usage text."""
@@ -48,8 +67,11 @@ class ConfigCLI(LightningCLI):
     def __init__(self, command: str, arguments: list[str]) -> None:
         """`arguments` have been `checked`."""
         self._arguments = arguments
+        allow_working_directory()
         options: dict[str, Any] = {"parser_mode": "ltune", "allow_abbrev": False, "dump_header": None}
+        options |= {"default_env": True, "env_prefix": "LTUNE"}
         usage = {"usage": "%(prog)s --config FILE [--key VALUE ...]", "description": f"{COMMANDS[command]}."}
+        usage["usage"] += "\n       %(prog)s RUN [--trust_code] [--key VALUE ...]" * (command == "validate")
         super().__init__(
             trainer_defaults={"gradient_clip_val": 1.0},
             parser_class=ConfigParser,
@@ -64,11 +86,18 @@ class ConfigCLI(LightningCLI):
         parser.add_class_arguments(Config)
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_lightning_class_args(Trainer, "trainer")
+        parser.add_class_arguments(
+            Trainer, "trainer", skip={"logger"}, fail_untyped=False, instantiate=False, sub_configs=True
+        )
+        parser.add_argument(
+            "--trainer.logger",
+            type=LoggerName | bool | Logger | list[LoggerName | Logger] | None,
+            help="csv, tensorboard, wandb, mlflow, a {class_path, init_args}, a list of these, or false.",
+        )
         parser.set_defaults({f"trainer.{name}": value for name, value in self.trainer_defaults.items()})
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _only_variables_of_keys():
             # Lightning calls what jsonargparse has deprecated.
             warnings.filterwarnings("ignore", module="lightning|jsonargparse")
             self.config = parser.parse_args(self._arguments)

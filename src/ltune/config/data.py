@@ -4,13 +4,18 @@ from dataclasses import dataclass, field, fields, replace
 from datetime import date
 from typing import Any, Literal
 
+from ltune.config.parts import check_name
 from ltune.errors import UserError, did_you_mean, require
 
 Sources = list[str | dict[str, Any]] | dict[str, Any] | str
 """Sources stay plain values in the config, so that an override replaces them whole."""
 
 NEWEST_RULES = 2
-_ROLE_SETS = ({"prompt", "response"}, {"messages"}, {"text"})
+_ROLE_SETS = (
+    *({"prompt", "response"}, {"messages"}, {"text"}),
+    *({"chosen", "rejected", *prompt} for prompt in ((), ("prompt",), ("messages",))),
+    *({"label", *answer} for answer in ((), ("prompt", "response"), ("messages",))),
+)
 
 
 def _check_columns(columns: object, key: str) -> None:
@@ -18,12 +23,14 @@ def _check_columns(columns: object, key: str) -> None:
         return
     if not isinstance(columns, dict) or not all(isinstance(name, str) for name in columns.values()):
         raise UserError(f"{key} maps roles to column names, as in {{prompt: question, response: answer}}.")
-    roles = ("prompt", "response", "system", "text", "messages")
+    roles = ("prompt", "response", "system", "text", "messages", "chosen", "rejected", "label")
     for role in columns:
         require(role in roles, f"{key}.{role} is not one of {', '.join(roles)}.{did_you_mean(role, roles)}")
     require(
         set(columns) - {"system"} in (set(), *_ROLE_SETS) and set(columns) != {"system", "text"},
-        f"{key} needs prompt and response, or messages, or text alone; it has {', '.join(columns)}.",
+        f"{key} needs prompt and response, or messages, or text alone; it has {', '.join(columns)}."
+        + " Preferences need chosen and rejected in place of response, or a label beside it."
+        * bool(columns.keys() & {"chosen", "rejected", "label"}),
     )
 
 
@@ -49,6 +56,8 @@ class Source:
     """Of text files, as Python's open takes it. null: UTF-8, what a byte order mark says, or Windows-1252."""
     sheet: str | None = None
     """Of an .xlsx file. null: the one that holds anything."""
+    weight: float | None = None
+    """Its share of the examples, against the other sources' weights. Smaller sources repeat to reach theirs."""
 
     @classmethod
     def parse(cls, entry: str | dict[str, Any], key: str) -> "Source":
@@ -72,6 +81,10 @@ class Source:
             source.max_examples is None or (isinstance(source.max_examples, int) and source.max_examples > 0),
             f"{key}: max_examples of {source.path} must be a whole number above 0.",
         )
+        require(
+            source.weight is None or (isinstance(source.weight, int | float) and 0 < source.weight < float("inf")),
+            f"{key}: the weight of {source.path} must be a number above 0, not {source.weight}.",
+        )
         _check_columns(source.columns, f"{key}: columns")
         return source
 
@@ -81,13 +94,13 @@ class DataConfig:
     """The data and how it is batched."""
 
     train: Sources
-    """A source or a list of them: a path, or a mapping such as {path, split, fraction, columns, encoding}."""
+    """A source or a list of them: a path, or a mapping such as {path, split, fraction, weight, columns}."""
     val: Sources | None = None
     """Validation sources, in the same form."""
     val_size: int | float = 0
     """Without val: hold out this fraction (below 1) or count of train."""
     columns: dict[str, str] | None = None
-    """Maps prompt, response, system, text or messages to a column or a "{a} {b}" pattern. null: detect."""
+    """Maps prompt, response, system, text, messages, chosen, rejected or label to a column or "{a} {b}" pattern."""
     system_prompt: str | None = None
     """The system message of conversations that have none."""
     cutoff_len: int = 2048
@@ -128,6 +141,8 @@ class DataConfig:
     """Keys of rows and messages that are as good as absent."""
     rules: Literal["auto", 1, 2] = "auto"
     """The version of the rules that turn files into tokens. auto: the newest, unless the run began under another."""
+    transform: str | None = None
+    """The dotted path of a function from a raw row to a row, a list of rows, or None to drop it."""
 
     @property
     def rules_version(self) -> int:
@@ -161,7 +176,15 @@ class DataConfig:
         )
         _check_columns(self.columns, "data.columns")
         require(self.sources("train"), "data.train is empty. Name a file, a folder or a Hub dataset.")
+        if self.transform is not None:
+            check_name(self.transform, "data.transform")
+        unweighted = [source.path for source in self.sources("train") if source.weight is None]
+        require(
+            len(unweighted) in (0, len(self.sources("train"))),
+            f"data.train: {', '.join(unweighted)} has no weight. Give every source one, or none.",
+        )
         for source in self.sources("val"):
+            require(source.weight is None, f"data.val: {source.path} has a weight, but validation data is used whole.")
             require(
                 source.fraction == 1,
                 f"data.val: {source.path} has a fraction, but validation data is used whole. "

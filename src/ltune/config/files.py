@@ -11,7 +11,7 @@ from typing import Any
 from zipfile import BadZipFile, ZipFile
 
 import yaml
-from jsonargparse import ArgumentError, ArgumentParser, Namespace
+from jsonargparse import ArgumentError, ArgumentParser, Namespace, set_parsing_settings
 
 from ltune.config.data import Sources
 from ltune.config.earlier import BEFORE_THESE_KEYS
@@ -19,7 +19,10 @@ from ltune.config.root import Config
 from ltune.config.schema import Key, describe, flatten, keys
 from ltune.errors import UserError, causes, require
 
-_TEXT_KEYS = {"revision", "code_revision", "template_date", "subset", "split", "sheet", "encoding"}
+# Otherwise, reading a config would import and build any class_path that one of its free mappings names.
+set_parsing_settings(instantiate_subclass_spec_in_any=False)
+
+TEXT_KEYS = {"revision", "code_revision", "template_date", "subset", "split", "sheet", "encoding"}
 _PLAIN_SECTIONS = {"trainer", "model", "model.speed", "data", "tokenizer", "optimizer", "checkpoint", "export"}
 _TAG = "tag:yaml.org,2002:"
 
@@ -35,7 +38,7 @@ class _Loader(yaml.SafeLoader):
             if key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
             seen.add(key.value)
-            if key.value in _TEXT_KEYS and isinstance(value, yaml.ScalarNode) and value.tag != _TAG + "null":
+            if key.value in TEXT_KEYS and isinstance(value, yaml.ScalarNode) and value.tag != _TAG + "null":
                 value.tag = _TAG + "str"
         return super().construct_mapping(node, deep)
 
@@ -58,6 +61,11 @@ def expand_quantization(value: Any) -> Any:
     if value is False or (isinstance(value, str) and value.lower() in ("none", "null")):
         return None
     return {"type": value} if isinstance(value, str) else value
+
+
+def is_adapter_name(value: Any) -> bool:
+    """The short form of `model.adapter`, rather than the section itself, inline or as a file."""
+    return isinstance(value, str) and not re.fullmatch(r"(?s)null|\s*\{.*|.*\.(ya?ml|json)", value)
 
 
 @cache
@@ -92,11 +100,13 @@ def load_yaml(text: str) -> Any:
     model = values.get("model") if isinstance(values, dict) else None
     if isinstance(model, dict) and "quantization" in model:
         model["quantization"] = expand_quantization(model["quantization"])
+    if isinstance(model, dict) and is_adapter_name(model.get("adapter")):
+        model["adapter"] = {"name_or_path": model["adapter"]}
     return values
 
 
-def dump_yaml(values: Any) -> str:
-    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=110)
+def dump_yaml(values: Any, inline: bool = False) -> str:
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=110, default_flow_style=inline)
 
 
 def read_yaml(path: str | Path) -> dict[str, Any]:
@@ -204,6 +214,8 @@ def short_error(error: BaseException) -> UserError:
     if key := next((key for key in keys() if key.name == name), None):
         values = re.findall(r"(?:Got|Given) value: (.*)", message)
         return UserError(f"{name} must be {_kind(key)}" + (f", not {values[0]}." if values else "."))
+    if name == "trainer.logger" and not re.search(r"class_path|init_args|Problem with", message):
+        return UserError(f"{name} must be csv, tensorboard, wandb, mlflow, false or a {{class_path, init_args}}.")
     noise = ("Does not validate", "Subtypes", "Errors", "Given value type", "Expected a <class 'NoneType'>")
     lines = dict.fromkeys(line.strip(" -") for line in message.splitlines())
     return UserError(textwrap.shorten(" ".join(line for line in lines if not line.startswith(noise)), 400))

@@ -1,6 +1,8 @@
 """The `model` section."""
 
+import os
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 from ltune.errors import require
@@ -75,11 +77,21 @@ class AdapterConfig:
     """An existing adapter to start from."""
 
     name_or_path: str
-    """Its Hub id or folder."""
+    """Its Hub id, its folder, or the folder of the run that made it."""
     revision: str = "main"
     """Its branch, tag or commit."""
     merge: bool = False
     """true: fold it into the base and train a new adapter. false: go on training it, in its own shape."""
+
+    def __post_init__(self) -> None:
+        folder = os.path.expanduser(self.name_or_path)  # noqa: PTH111
+        if Path(folder, "run.json").is_file() and not Path(folder, "adapter_config.json").exists():
+            require(
+                Path(folder, "adapter").is_dir(),
+                f"model.adapter: the run in {folder} has no adapter. If it is unfinished, `ltune export {folder} "
+                "--format adapter` writes one. If it trained all weights, put its model/ in model.name_or_path.",
+            )
+            object.__setattr__(self, "name_or_path", str(Path(self.name_or_path, "adapter")))
 
 
 @dataclass(frozen=True)
@@ -135,11 +147,13 @@ class ModelConfig:
     lora: LoraConfig | None = field(default_factory=LoraConfig)
     """null: train all weights."""
     adapter: AdapterConfig | None = None
-    """Start from an existing adapter."""
+    """Start from an existing adapter. Its name or folder alone works too."""
     speed: SpeedConfig = field(default_factory=SpeedConfig)
     """Speed-ups."""
 
     def __post_init__(self) -> None:
+        if isinstance(self.adapter, str | Path):
+            object.__setattr__(self, "adapter", AdapterConfig(str(self.adapter)))
         require(
             not (self.from_scratch and (self.lora or self.quantization or self.adapter)),
             "model.from_scratch trains all weights. Set model.lora, model.quantization and model.adapter to null.",

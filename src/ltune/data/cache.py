@@ -11,7 +11,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,6 @@ from typing import Any
 import numpy as np
 import xxhash
 from filelock import FileLock
-from huggingface_hub.constants import HF_HOME
 from tqdm import tqdm
 
 from ltune import __version__
@@ -28,7 +27,8 @@ from ltune.data.reading.rows import SHOWN_ROWS, BadRow, Row, Tally
 from ltune.data.shapes.shape import Shape
 from ltune.data.tokens.encode import Encoded, Encoder
 from ltune.errors import UserError
-from ltune.types import Example, Sequence, count_tokens
+from ltune.hub import cache_folder
+from ltune.types import REJECTED, Example, Sequence, count_tokens
 
 FORMAT_VERSION = 2
 _CHUNK_ROWS = 256
@@ -84,7 +84,9 @@ def encode_rows(
 def _describe(selected: Selected, encoded: Encoded, first: int) -> tuple[int, ...]:
     """One entry of `examples`."""
     example = encoded.example
-    content = b"".join(s.ids.tobytes() + s.trained.tobytes() + s.bag.tobytes() for s in example)
+    content = b"".join(
+        s.ids.tobytes() + s.trained.tobytes() + s.bag.tobytes() + b"-" * (s.role == REJECTED) for s in example
+    )
     return (
         *(selected.index, selected.row.line, first, len(example), selected.table),
         *(count_tokens(example), max(len(s.ids) for s in example), sum(int(s.trained.sum()) for s in example)),
@@ -112,7 +114,8 @@ def _write(folder: Path, reader: Reader, encoder: Encoder, limit: int | None) ->
                 continue
             tally.pass_over(reader.tables[selected.table].name, selected.row.line, encoded.passed_over)
             files["examples"].write(np.array(_describe(selected, encoded, sequences), _DTYPES["examples"]).tobytes())
-            for ids, trained, _, _, role, bag in encoded.example:
+            for sequence in encoded.example:
+                ids, trained, role, bag = sequence.ids, sequence.trained, sequence.role, sequence.bag
                 files["sequences"].write(np.array((tokens, len(ids), role, len(bag)), _DTYPES["sequences"]).tobytes())
                 files["ids"].write(ids.tobytes() + bag.tobytes())
                 files["trained"].write(trained.tobytes() + bytes(len(bag)))
@@ -133,9 +136,16 @@ class Store:
         seed = encoder.config.data_seed if reader.source.max_examples else None
         tables = [(table.name, table.fingerprint, asdict(reader.shape(n))) for n, table in enumerate(reader.tables)]
         versions = FORMAT_VERSION, __version__
-        key = [versions, encoder.fingerprint, tables, asdict(reader.source), seed, limit, data.on_error]
-        root = Path(data.cache_dir or Path(HF_HOME, "ltune"))
-        folder = root / xxhash.xxh3_128_hexdigest(json.dumps(key).encode())
+        key = [
+            versions,
+            encoder.fingerprint,
+            tables,
+            asdict(replace(reader.source, weight=None)),
+            seed,
+            limit,
+            data.on_error,
+        ]
+        folder = cache_folder(encoder.config) / xxhash.xxh3_128_hexdigest(json.dumps(key).encode())
         if not folder.exists():
             self._build(folder, encoder, limit)
         facts = json.loads((folder / "facts.json").read_text(encoding="utf-8"))
@@ -170,9 +180,9 @@ class Store:
     def __getitem__(self, index: int) -> Example:
         entry = self.examples[index]
         source, line = self.reader.tables[entry["table"]].name, int(entry["line"])
+        parts = self._sequences[entry["first"] : entry["first"] + entry["count"]].tolist()
+        ids, trained = self._ids, self._trained
         return tuple(
-            Sequence(
-                self._ids[at : at + n], self._trained[at : at + n], source, line, role, self._ids[at + n : at + n + bag]
-            )
-            for at, n, role, bag in self._sequences[entry["first"] : entry["first"] + entry["count"]].tolist()
+            Sequence(ids[at : at + n], trained[at : at + n], source, line, role, ids[at + n : at + n + bag], number > 0)
+            for number, (at, n, role, bag) in enumerate(parts)
         )

@@ -1,4 +1,4 @@
-"""The training and validation sets: sources mixed by fraction, split and capped."""
+"""The training and validation sets: sources mixed by fraction and weight, split and capped."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -17,6 +17,7 @@ from ltune.errors import UserError, require
 from ltune.types import Example
 
 HELD_OUT = "held out for validation"
+MAX_REPEATS = 1000
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,25 @@ class Corpus:
         unselected = {"outside fraction or max_examples": store.available - store.tally.read}
         left_out = {reason: int(counts[number]) for reason, counts in self.left_out.items()}
         return store.tally.dropped + Counter(unselected | left_out)
+
+    def weighted(self, seed: int) -> "Corpus":
+        """Each source in proportion to its weight. Nothing is left out: those that fall short repeat."""
+        weights = np.array([store.reader.source.weight or 0 for store in self.stores])
+        if not weights.all():
+            return self
+        parts = [self.members[self.members[:, 0] == number] for number in range(len(self.stores))]
+        total = max(len(part) / weight for part, weight in zip(parts, weights, strict=True))
+        for number, (part, store) in enumerate(zip(parts, self.stores, strict=True)):
+            wanted = round(total * weights[number])
+            require(
+                len(part) and wanted <= MAX_REPEATS * len(part),
+                f"data.train: {store.reader.source.path} has {len(part):,} examples, and its weight asks for "
+                f"{wanted:,}. Lower that weight, or shorten the other sources with max_examples.",
+            )
+            copies, rest = divmod(wanted, len(part))
+            sample = np.random.default_rng([seed, 4, number]).permutation(len(part)) < rest
+            parts[number] = np.concatenate([*[part] * copies, part[sample]])
+        return replace(self, members=np.concatenate(parts))
 
     def cap(self, limit: int | None, key: str, config: Config) -> "Corpus":
         if limit is None or limit >= len(self):

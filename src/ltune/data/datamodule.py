@@ -57,7 +57,7 @@ class DataModule(LightningDataModule):
     def is_chat(self) -> bool:
         """Whether the training data may hold conversations, rather than plain text alone."""
         is_pretraining = self._shapes == {"tokenized"} and self.config.model.from_scratch
-        return not self._shapes <= {"text", "llama2vec"} and not is_pretraining
+        return not self._shapes <= {"text", "text pairs", "llama2vec"} and not is_pretraining
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -78,7 +78,8 @@ class DataModule(LightningDataModule):
     @cached_property
     def train_set(self) -> Corpus:
         """The training examples, before packing. Training on a stream never builds it."""
-        return self._checked(self._split[0].cap(self.config.data.max_train_examples, "max_train_examples", self.config))
+        corpus = self._split[0].weighted(self.config.data_seed)
+        return self._checked(corpus.cap(self.config.data.max_train_examples, "max_train_examples", self.config))
 
     @cached_property
     def val_set(self) -> Corpus | None:
@@ -137,6 +138,9 @@ class DataModule(LightningDataModule):
         return max(self._longest(corpus) for corpus in (self.train_set, self.val_set) if corpus)
 
     def prepare_data(self) -> None:
+        self.check()
+
+    def check(self) -> None:
         """Find every fault that can be found before the weights load, and fill the cache."""
         _ = self.readers("train"), self.readers("val")
         require(
@@ -150,6 +154,10 @@ class DataModule(LightningDataModule):
         if not self.config.data.streaming:
             _ = self.train_set
             return
+        require(
+            type(self).order is DataModule.order,
+            "datamodule: a stream has no order to choose. Turn data.streaming off.",
+        )
         limit = self.encoder.max_positions
         require(
             not limit or self.config.data.cutoff_len <= limit,
@@ -159,23 +167,26 @@ class DataModule(LightningDataModule):
 
     @cached_property
     def first_example(self) -> Example:
-        """Of a stream. Reading it checks the first block."""
+        """Of a stream, reading it checks the first block."""
+        if not self.config.data.streaming:
+            return self.train_set[0]
         step = next(self.stream.steps(Position(), 1))
         require(not step.fault, step.fault)
         return step.examples[0]
 
-    def epochs(self, accumulate_grad_batches: int = 1) -> Epochs:
-        data = self.config.data
-        seed = self.config.data_seed if data.shuffle else None
-        return Epochs(self.train_examples, data.global_batch_size * accumulate_grad_batches, seed)
+    def order(self, epoch: int) -> list[int]:
+        """The indices of `train_examples`, as this epoch takes them. The same epoch must always get the same."""
+        count, random = len(self.train_examples), np.random.default_rng([self.config.data_seed, 0, epoch])
+        return random.permutation(count).tolist() if self.config.data.shuffle else list(range(count))
 
-    def run_tokens(self, max_steps: int, max_epochs: int | None, accumulate_grad_batches: int) -> float:
+    def epochs(self, step_size: int | None = None) -> Epochs:
+        return Epochs(self.train_examples, step_size or self.config.data.global_batch_size, self.order)
+
+    def run_tokens(self, max_steps: int, max_epochs: int | None, step_size: int) -> float:
         """About how many tokens a run reads. For a stream, at most this many."""
-        data = self.config.data
-        if data.streaming:
-            rows = count_steps(max_steps, max_epochs, None) * data.global_batch_size * accumulate_grad_batches
-            return rows * data.cutoff_len
-        length = len(self.epochs(accumulate_grad_batches))
+        if self.config.data.streaming:
+            return count_steps(max_steps, max_epochs, None) * step_size * self.config.data.cutoff_len
+        length = len(self.epochs(step_size))
         return count_steps(max_steps, max_epochs, length) / length * int(self.train_set.column("tokens").sum())
 
     def train_dataloader(self) -> "_Loader":
@@ -183,7 +194,7 @@ class DataModule(LightningDataModule):
 
     def val_steps(self, size: int) -> Epochs:
         assert self.val_set
-        return Epochs(self._examples(self.val_set, shuffle=False), size, seed=None)
+        return Epochs(self._examples(self.val_set, shuffle=False), size)
 
     def val_dataloader(self) -> Epochs | list[Epochs]:
         return self.val_steps(self.config.data.global_batch_size) if self.val_set else []
@@ -222,13 +233,13 @@ class _Loader:
     def __init__(self, data: DataModule) -> None:
         assert data.trainer
         self._data, self._trainer = data, data.trainer
-        self._accumulate: int = getattr(data.trainer.lightning_module, "accumulate_grad_batches", 1)
+        self._step_size: int = getattr(data.trainer.lightning_module, "step_size", data.config.data.global_batch_size)
 
     def _start(self) -> Position:
         return max(self._data.position, Position(self._trainer.current_epoch))
 
     def __iter__(self) -> Iterator[Step]:
-        return self._data.stream.steps(self._start(), self._data.config.data.global_batch_size * self._accumulate)
+        return self._data.stream.steps(self._start(), self._step_size)
 
     # The position is the DataModule's state. These two tell Lightning that resuming mid-epoch is safe.
     def state_dict(self) -> dict[str, Any]:
@@ -240,7 +251,7 @@ class _Loader:
 
 class _SizedLoader(_Loader):
     def __len__(self) -> int:
-        return len(self._data.epochs(self._accumulate))
+        return len(self._data.epochs(self._step_size))
 
     def __iter__(self) -> Iterator[Step]:
-        yield from self._data.epochs(self._accumulate).steps(self._start())
+        yield from self._data.epochs(self._step_size).steps(self._start())

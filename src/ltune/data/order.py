@@ -1,19 +1,18 @@
-"""Which examples make which step: a pure function of the seed, the epoch and the step's number."""
+"""Which examples make which step: a pure function of the epoch and the step's number."""
 
 import math
-from collections.abc import Iterator
-
-import numpy as np
+from collections.abc import Callable, Iterator, Sequence
 
 from ltune.data.packing import Examples
+from ltune.errors import require
 from ltune.types import Position, Step
 
 
 class Epochs:
-    """Steps over examples that can be indexed. With no seed, they keep their order."""
+    """Steps over examples that can be indexed. `order` gives an epoch's indices; without it they keep theirs."""
 
-    def __init__(self, examples: Examples, step_size: int, seed: int | None) -> None:
-        self._examples, self._step_size, self._seed = examples, step_size, seed
+    def __init__(self, examples: Examples, step_size: int, order: Callable[[int], Sequence[int]] | None = None) -> None:
+        self._examples, self._step_size, self._order = examples, step_size, order
 
     def __len__(self) -> int:
         return math.ceil(len(self._examples) / self._step_size)
@@ -24,10 +23,12 @@ class Epochs:
     def steps(self, start: Position) -> Iterator[Step]:
         """From `start` to the end of its epoch. The short last step is kept."""
         epoch, count = start.epoch, len(self._examples)
-        order = (
-            np.arange(count) if self._seed is None else np.random.default_rng([self._seed, 0, epoch]).permutation(count)
+        order = self._order(epoch) if self._order else range(count)
+        require(
+            len(order) == count and 0 <= min(order) <= max(order) < count,
+            f"datamodule: order must give {count} indices from 0 to {count - 1} in every epoch.",
         )
         for step in range(start.step, len(self)):
-            indices = order[step * self._step_size : (step + 1) * self._step_size].tolist()
+            indices = order[step * self._step_size : (step + 1) * self._step_size]
             end = Position(epoch, step + 1) if step + 1 < len(self) else Position(epoch + 1)
             yield Step(tuple(self._examples[index] for index in indices), Position(epoch, step), end)

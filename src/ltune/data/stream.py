@@ -7,7 +7,7 @@ stream is therefore a block and an offset, and a resume reads past earlier block
 import heapq
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from itertools import chain, count, islice, takewhile
 
@@ -46,7 +46,39 @@ def _expected_rows(reader: Reader) -> float | None:
 
 def _options(source: Source) -> dict[str, object]:
     """Checkpoints hold a digest of these, so a newer key is there only if it is set."""
-    return {k: v for k, v in asdict(source).items() if v is not None or k not in ("encoding", "sheet")} | {"path": None}
+    return {k: v for k, v in asdict(source).items() if v is not None or k not in ("encoding", "sheet", "weight")} | {
+        "path": None
+    }
+
+
+def _by_size(readers: list[Reader]) -> Iterator[tuple[Reader, Selected]]:
+    """Interleaved so as to end together, or in turns if a size is unknown."""
+    sizes = [_expected_rows(reader) for reader in readers] if len(readers) > 1 else [None]
+    paces = [size if size and None not in sizes else 1 for size in sizes]
+    return _interleaved(readers, map(_source_rows, readers), paces)
+
+
+def _by_weight(readers: list[Reader]) -> Iterator[tuple[Reader, Selected]]:
+    """A source that ends begins again, until each has been read once."""
+    unfinished = set(readers)
+
+    def endless(reader: Reader) -> Iterator[Selected]:
+        require(any(_source_rows(reader)), f"data.train: {reader.source.path} has a weight, but no rows.")
+        while unfinished:
+            yield from _source_rows(reader)
+            unfinished.discard(reader)
+
+    merged = _interleaved(readers, map(endless, readers), [reader.source.weight or 1 for reader in readers])
+    return takewhile(lambda _: unfinished, merged)
+
+
+def _interleaved(
+    readers: list[Reader], rows: Iterable[Iterator[Selected]], paces: list[float]
+) -> Iterator[tuple[Reader, Selected]]:
+    def timed(reader: Reader, own: Iterator[Selected], pace: float) -> Iterator[tuple[float, Reader, Selected]]:
+        return (((n + 0.5) / pace, reader, row) for n, row in enumerate(own))
+
+    return (item[1:] for item in heapq.merge(*map(timed, readers, rows, paces), key=lambda item: item[0]))
 
 
 class Stream:
@@ -65,15 +97,9 @@ class Stream:
         return xxhash.xxh3_128_hexdigest(json.dumps(key).encode())
 
     def rows(self) -> Iterator[tuple[Reader, Selected]]:
-        """One pass. Sources are interleaved so as to end together, or in turns if a size is unknown."""
-        sizes = [_expected_rows(reader) for reader in self.readers] if len(self.readers) > 1 else [None]
-
-        def timed(reader: Reader, size: float | None) -> Iterator[tuple[float, Reader, Selected]]:
-            pace = size if size and None not in sizes else 1
-            return (((n + 0.5) / pace, reader, row) for n, row in enumerate(_source_rows(reader)))
-
-        merged = heapq.merge(*map(timed, self.readers, sizes), key=lambda item: item[0])
-        return islice((item[1:] for item in merged), self.encoder.config.data.max_train_examples)
+        """One pass."""
+        mix = _by_weight if self.readers[0].source.weight else _by_size
+        return islice(mix(self.readers), self.encoder.config.data.max_train_examples)
 
     def _block(self, rows: list[tuple[Reader, Selected]], epoch: int, number: int) -> Examples:
         config, data = self.encoder.config, self.encoder.config.data

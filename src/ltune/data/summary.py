@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 from ltune.config.length import count_steps
 from ltune.data.corpus import HELD_OUT, Corpus
 from ltune.data.datamodule import DataModule
+from ltune.data.labels import are_labels
+from ltune.data.preferences import Balance, of_labelled, of_pairs
 from ltune.data.reading.folders import some_of
 from ltune.data.reading.rows import counted, listing, unread_key
 from ltune.types import Sequence, shared_length
 
-MAX_LABELS = 256
 _SAMPLED_STEPS = 50
 _SAMPLED_ANSWERS = 20_000
 _FEW = 10
@@ -43,7 +44,7 @@ class SourceSummary:
 
 @dataclass(frozen=True)
 class Summary:
-    """The training set. Rows that `fraction` repeats count each time."""
+    """The training set. Rows that `fraction` or `weight` repeats count each time."""
 
     template: str
     sources: list[SourceSummary]
@@ -68,6 +69,8 @@ class Summary:
     has_parent: bool
     labels: dict[str, int]
     """If the answers are a small set of short ones: each as it is trained, with its count, the commonest first."""
+    balance: Balance | None = None
+    """Of preference data."""
 
     def lines(self) -> list[str]:
         """What `fit` prints."""
@@ -85,6 +88,7 @@ class Summary:
             f"Rows        {self.read:,} read = {rows}" + f" ({listing(lost)})" * bool(lost),
             f"Tokens      {self.tokens:,}, of which {self.trained_tokens:,} trained{packed}; "
             f"longest {self.longest:,}; {self.truncated:,} rows truncated",
+            *([f"Preferences {self.balance.line}"] if self.balance else []),
             f"Validation  {val}" + (f"; dropped: {listing(self.val_dropped)}" if self.val_dropped else ""),
             f"Steps       {self.steps_per_epoch:,} an epoch; "
             f"{self.prefix_sharing_saves:.0%} of tokens are shared prefixes",
@@ -94,6 +98,7 @@ class Summary:
         """The limits are the Trainer's."""
         found = [f"Dropped {place}" for source in self.sources for place in source.places]
         found += [unread_key(*entry) for source in self.sources for entry in source.passed_over.items()]
+        found += self.balance.warnings if self.balance else []
         cut = self.cut_trained_tokens / (self.cut_trained_tokens + self.trained_tokens)
         if cut > 0.05 or self.truncated_answers > 0.1 * self.kept:
             found.append(
@@ -154,16 +159,18 @@ def _sources(corpus: Corpus) -> list[SourceSummary]:
     return summaries
 
 
-def summarize(data: DataModule, accumulate_grad_batches: int, inherited: NDArray[np.uint64]) -> Summary:
+def summarize(data: DataModule, step_size: int | None, inherited: NDArray[np.uint64]) -> Summary:
     """`inherited` are the prompts that the adapter to start from has been trained on."""
-    train, val, epochs = data.train_set, data.val_set, data.epochs(accumulate_grad_batches)
+    train, val, epochs = data.train_set, data.val_set, data.epochs(step_size)
     sources = _sources(train)
     shared = total = 0
     for step in islice(epochs, _SAMPLED_STEPS):
-        ids = sorted((s.ids for example in step.examples for s in example), key=np.ndarray.tobytes)
+        ids = sorted((s.ids for s in step.sequences), key=np.ndarray.tobytes)
         shared += sum(shared_length(first, second) for first, second in pairwise(ids))
         total += sum(map(len, ids))
     val_dropped = [Counter(source.dropped) for source in _sources(val)] if val and data.config.data.val else []
+    rows = data.encoder.rows
+    balance = of_pairs(train) if rows == "pairs" else of_labelled(train, data.config) if rows == "labelled" else None
     return Summary(
         template=data.encoder.tokenizer.template_name,
         sources=sources,
@@ -184,7 +191,8 @@ def summarize(data: DataModule, accumulate_grad_batches: int, inherited: NDArray
         val_dropped=dict(sum(val_dropped, Counter[str]())),
         val_in_train=val.count_among(np.concatenate([train.prompts, inherited])) if val else 0,
         has_parent=bool(len(inherited)),
-        labels=_labels(data),
+        labels={} if balance else _labels(data),
+        balance=balance,
     )
 
 
@@ -195,7 +203,7 @@ def _labels(data: DataModule) -> dict[str, int]:
     for index in indices:
         sequence = corpus[index][-1]
         answers[tuple(sequence.ids[sequence.trained][:-1].tolist())] += 1
-        if len(answers) > min(MAX_LABELS, len(indices) // 2) or sequence.trained.sum() > 32:
+        if not are_labels(len(answers), len(indices), int(sequence.trained.sum()) - 1):
             return {}
     labels = Counter[str]()
     for ids, count in answers.items():

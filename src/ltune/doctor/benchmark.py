@@ -8,14 +8,12 @@ from typing import NamedTuple
 import torch
 
 from ltune.config import CheckpointConfig, Config, DataConfig, ExportConfig, ModelConfig, SpeedConfig
-from ltune.data.datamodule import DataModule
 from ltune.data.tokens.encode import Encoder
 from ltune.doctor.random_inputs import random_rows, write_model, write_rows
 from ltune.doctor.rates import necessary_work, product_rate
 from ltune.doctor.shapes import NAMED
 from ltune.doctor.trial import SPEED_UPS, Site
 from ltune.model.device import PRECISION_OF
-from ltune.model.network import Network
 from ltune.model.planning.estimate import estimate
 from ltune.run.metrics import read_metrics
 from ltune.training.job import Job
@@ -50,7 +48,7 @@ def _workload(site: Site, config: Config, steps: int) -> Config:
         micro_batch_size=config.data.micro_batch_size,
         cache_dir=str(site.scratch / "cache"),
     )
-    unsaved = {"checkpoint": CheckpointConfig("never"), "export": ExportConfig()}
+    unsaved = {"checkpoint": CheckpointConfig("never"), "export": ExportConfig(), "module": None, "datamodule": None}
     return replace(config, data=data, objective="next_token", output_dir=str(site.scratch / "timed"), **unsaved)  # type: ignore[arg-type]
 
 
@@ -60,19 +58,18 @@ def measure(site: Site, config: Config, fast: bool) -> Figures:
     config = _workload(site, config, steps)
     if not fast:
         config = replace(config, model=replace(config.model, speed=SpeedConfig(**dict.fromkeys(SPEED_UPS, False))))
-    data, precision = DataModule(config), PRECISION_OF[dtype]
-    parts = estimate(config, data.vocabulary, data.epochs(), data.longest, device, precision).parts
-    # On a GPU, the peak is what torch has allocated.
-    expected = sum(size for part, size in parts.items() if part != "runtime" or device.type == "cpu")
+    precision = PRECISION_OF[dtype]
     trainer = {"accelerator": device.type, "devices": 1, "precision": precision, "logger": False}
     job = Job(config, trainer, None, training=True)
+    data = job.data
+    parts = estimate(job.module, data.vocabulary, data.epochs(), data.longest, device, precision).parts
+    # On a GPU, the peak is what torch has allocated.
+    expected = sum(size for part, size in parts.items() if part != "runtime" or device.type == "cpu")
     shutil.rmtree(job.folder.path, ignore_errors=True)
     job.fit()
     first, *timed = read_metrics(job.folder.metrics)
     seconds, peak = sum(row["step_seconds"] for row in timed), int(timed[-1]["peak_memory_bytes"])
-    work = necessary_work(
-        Network.load(config, data.vocabulary, torch.device("meta"), dtype), islice(data.epochs(), 1, None)
-    )
+    work = necessary_work(job.module.skeleton(data.vocabulary, dtype), islice(data.epochs(), 1, None))
     rate, speed = product_rate(device, dtype), sum(row["tokens"] for row in timed) / seconds
     return Figures(
         speed, peak, expected / peak - 1, rate, work / seconds / rate, first["train/loss"], str(job.module.plan)

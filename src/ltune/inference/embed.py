@@ -5,9 +5,10 @@ from torch import Tensor
 
 from ltune.data.tokens.llama2vec import Branch, PassageEncoder
 from ltune.errors import require
-from ltune.model.objectives.objective import EMBEDDING_TOKENS
+from ltune.model.objectives.llama2vec import EMBEDDING_TOKENS
 from ltune.model.planning.lengths import longest_together
 from ltune.model.planning.probes import probing
+from ltune.plugins import objective_rows
 from ltune.run.loader import Run
 
 
@@ -16,7 +17,7 @@ def embed(run: Run, texts: list[str], kind: Branch = "passage", batch_size: int 
 
     It loads the model, so pass many texts at once.
     """
-    require(run.config.objective == "llama2vec", f"{run.folder.path} was not trained with objective: llama2vec.")
+    require(objective_rows(run.config) == "passages", f"{run.folder.path} was not trained with objective: llama2vec.")
     require(kind in ("passage", "query"), f"kind is passage or query, not {kind}.")
     require(texts and not isinstance(texts, str), "texts must be a list of at least one text.")
     tokenizer, network = run.encoder.tokenizer, run.load()

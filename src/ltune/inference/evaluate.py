@@ -6,15 +6,16 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-import torch
-
+from ltune import plugins
 from ltune.atomic import write_text
 from ltune.config.data import Sources
 from ltune.config.files import with_absolute_paths
+from ltune.config.parts import PREFERENCES
 from ltune.data.corpus import Corpus
 from ltune.data.datamodule import DataModule
+from ltune.data.labels import are_labels
+from ltune.data.preferences import longer_wins
 from ltune.data.reading.rows import listing
-from ltune.data.summary import MAX_LABELS
 from ltune.data.tokens.encode import Encoder
 from ltune.display import progress_bar
 from ltune.errors import UserError, require
@@ -23,7 +24,11 @@ from ltune.inference.prompts import Question, questions
 from ltune.inference.scoring import score_answers, wilson_interval
 from ltune.model import batches
 from ltune.model.network import Network
+from ltune.model.objectives.objective import Objective
+from ltune.model.objectives.reference import Reference
 from ltune.model.objectives.scores import Scores
+from ltune.model.objectives.terms import Terms
+from ltune.model.passes import Passes
 from ltune.model.planning.footprint import preferred_tokens
 from ltune.reports.page import write_report
 from ltune.reports.results import read_evaluation
@@ -37,6 +42,7 @@ log = logging.getLogger(__name__)
 
 
 def _data(run: Run, source: Sources | None, max_examples: int | None) -> DataModule:
+    run.explain_withheld(has_other_rows=bool(source))
     config = run.tuned_config
     options = config.data
     if source:
@@ -49,29 +55,30 @@ def _data(run: Run, source: Sources | None, max_examples: int | None) -> DataMod
         options.val or options.val_size,
         f"{run.folder.path} was trained without validation data. Give some with --data.",
     )
-    data = DataModule(replace(config, data=replace(options, max_val_examples=max_examples or options.max_val_examples)))
+    config = replace(config, data=replace(options, max_val_examples=max_examples or options.max_val_examples))
+    data = plugins.build("datamodule", config.datamodule, DataModule, config)
     data.encoder = Encoder(data.config) if source and run.config.data.rules_version == 1 else run.encoder
-    require(
-        not options.val_size or data.fingerprint == run.record.data_fingerprint,
-        "The training data has changed since the run, so its held-out rows cannot be found again. "
-        "Restore it, or give --data.",
-    )
+    run.check_held_out(data)
     return data
 
 
-def _loss_scores(network: Network, run: Run, data: DataModule, name: str) -> dict[str, Any]:
-    budget = batches.Budget(8192, preferred_tokens(network.device), run.config.data.micro_batch_size)
-    scores, steps, tokens = Scores(network.objective.weights).to(network.device), data.val_steps(256), 0
-    with torch.no_grad():
-        for step in progress_bar(f"Loss of the {name} model", len(steps), "batch", iterable=steps, leave=False):
-            for batch in network.split(list(step.examples), budget):
-                counts = network.objective.counts(batch)
-                scores.update(network(batch), counts)
-                tokens += counts["token_accuracy"]
+def _loss_scores(
+    network: Network, terms: Terms, reference: Reference | None, data: DataModule, name: str
+) -> dict[str, Any]:
+    options = data.config.data
+    budget = batches.Budget(8192, preferred_tokens(network.device), options.micro_batch_size)
+    passes, scores = (
+        Passes(network, terms, reference, budget, options.cutoff_len),
+        Scores(terms, True).to(network.device),
+    )
+    # Larger steps share more prefixes, but an objective that looks at a whole step must see those of validation.
+    steps = data.val_steps(256 if type(terms.objective).prepare is Objective.prepare else options.global_batch_size)
+    for step in progress_bar(f"Loss of the {name} model", len(steps), "batch", iterable=steps, leave=False):
+        passes.validate(step, scores)
     results: dict[str, Any] = {key: float(value) for key, value in scores.compute().items()}
-    return results | {
-        "token_accuracy_interval": list(wilson_interval(round(results["token_accuracy"] * tokens), tokens))
-    }
+    for key in results.keys() & {"token_accuracy", "preference_accuracy", "chosen_likelier"}:
+        results[f"{key}_interval"] = list(wilson_interval(round(results[key] * scores.count(key)), scores.count(key)))
+    return results
 
 
 def _completions(
@@ -84,7 +91,7 @@ def _completions(
 
 def _labels(run: Run, asked: list[Question], references: list[str]) -> set[str]:
     distinct = set(references)
-    is_small_set = len(distinct) <= min(MAX_LABELS, len(references) // 2) and max(len(q.answer) for q in asked) <= 32
+    is_small_set = are_labels(len(distinct), len(references), max(len(question.answer) for question in asked))
     known = set(run.record.labels)
     return distinct | known if is_small_set or distinct <= known else set()
 
@@ -102,7 +109,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score both models on the run's validation set, or on `source`, and save the predictions in the run folder.
 
-    `max_new_tokens` defaults to one and a half times the longest reference, and 8 more.
+    `max_new_tokens` defaults to one and a half times the longest reference, and 8 more. Preferences have no one right
+    answer, so for them nothing is generated without it.
     """
     for name, value in (("max_examples", max_examples), ("max_new_tokens", max_new_tokens), ("batch_size", batch_size)):
         require(value is None or value >= 1, f"--{name} must be at least 1.")
@@ -111,7 +119,8 @@ def evaluate(
     assert corpus
     if source and (dropped := _left_out(corpus)):
         log.warning(f"Rows that are left out: {listing(dropped)}.")
-    asked = list(questions(corpus, data.encoder))
+    terms, reference = Terms.of(data.config), None
+    asked = list(questions(corpus, data.encoder)) if max_new_tokens or data.encoder.rows not in PREFERENCES else []
     references = [decode(question.answer).strip() for question in asked]
     predictions: list[dict[str, Any]] = [
         {"source": question.source, "line": question.line, "prompt": question.text, "reference": reference}
@@ -127,11 +136,15 @@ def evaluate(
         log.warning(f"{seen:,} of these {len(corpus):,} examples were trained on, which flatters the tuned scores.")
     if (earlier := read_evaluation(run)) and (earlier["data"], earlier["examples"]) != (results["data"], len(corpus)):
         log.info(f"This replaces the scores on {earlier['examples']:,} of the rows in {', '.join(earlier['data'])}.")
+    if data.encoder.rows == "pairs":
+        results["longer_wins"] = longer_wins(corpus)
     if asked:
         results["max_new_tokens"] = max_new_tokens or max(len(question.answer) for question in asked) * 3 // 2 + 8
     for name in ("base", "tuned"):
         network = run.load_fast(tuned=name == "tuned")
-        results[name] = _loss_scores(network, run, data, name) | {"exact_match": None}
+        if terms.objective.uses_reference and not reference:
+            reference = Reference(network, data.config, None)
+        results[name] = _loss_scores(network, terms, reference, data, name) | {"exact_match": None}
         if asked:
             completions = _completions(network, asked, results["max_new_tokens"], batch_size, name)
             answers, stopped = [decode(c.ids).strip() for c in completions], [c.stopped for c in completions]

@@ -1,5 +1,6 @@
 """Prompts for a run's model, made exactly as they were in training."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,10 +10,12 @@ from ltune.data.corpus import Corpus
 from ltune.data.reading.rows import BadRow, Tally
 from ltune.data.reading.sources import open_tables
 from ltune.data.shapes.detect import known_columns, prompt_shape
-from ltune.data.shapes.records import Conversation
+from ltune.data.shapes.records import Conversation, Labelled, Pair
 from ltune.data.tokens.encode import Encoder
 from ltune.errors import UserError, require
 from ltune.run.loader import Run
+
+log = logging.getLogger(__name__)
 
 
 class Question(NamedTuple):
@@ -26,8 +29,10 @@ class Question(NamedTuple):
 
 
 def questions(corpus: Corpus, encoder: Encoder) -> Iterator[Question]:
-    """The last trained answer of each conversation, whole, whatever `cutoff_len` is."""
+    """The last trained answer of each conversation that is to be imitated, whole, whatever `cutoff_len` is."""
     for source, line, record in corpus.records(encoder.config.data.system_prompt):
+        if isinstance(record, Pair) or (isinstance(record, Labelled) and record.is_good):
+            record = record[0]
         if isinstance(record, Conversation) and (answers := record.answers()):
             dialogue = encoder.dialogue(record)
             history = dialogue.messages[: answers[-1]]
@@ -57,6 +62,8 @@ def read_prompts(run: Run, source: Source, system: str | None) -> list[Question]
     Answers are left aside.
     """
     columns = run.config.data.sources("train")[0].columns
+    if transform := run.written.data.transform:
+        log.warning(f"Training rows went through {transform}. These prompts are taken as they are.")
     tally, found = Tally(), []
     config = replace(run.config, data=replace(run.config.data, rules="auto", streaming=False))
     rules = config.data.rules_version

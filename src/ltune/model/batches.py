@@ -1,18 +1,19 @@
 """How a step is dealt out to ranks, and a rank's share cut into micro-batches. Neither changes the update."""
 
+import math
 from bisect import bisect_left
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import NamedTuple
 
 from ltune.model.speed.forest import MIN_SHARED
-from ltune.types import Example, Sequence, count_tokens, shared_length
+from ltune.types import Example, Sequence, count_tokens, examples_in, shared_length
 
 _PREFIX_REUSE = 8
 """A micro-batch grows to this many times its shared prefix, since the next one computes that prefix again."""
 
 
 class Budget(NamedTuple):
-    """The size of a micro-batch. A sequence that is longer than any of this runs alone."""
+    """The size of a micro-batch. A sequence, or a coupled example, that is longer than any of this runs alone."""
 
     tokens: int
     """The most tokens, as computed: with padding, and with each shared prefix once."""
@@ -34,32 +35,64 @@ def deal(examples: tuple[Example, ...], ranks: int) -> list[list[Example]]:
     return shares
 
 
-def split(examples: list[Example], budget: Budget, flatten: bool, share_prefixes: bool) -> list[list[Sequence]]:
-    """As few micro-batches as the budget allows, of near-equal size, with like sequences together."""
+def _pieces(examples: list[Example], coupled: bool) -> list[Example]:
+    """What is never parted: an example's sequences if they are coupled, and otherwise each one alone."""
+    sequences = [sequence for example in examples for sequence in example]
+    return examples_in(sequences) if coupled else [(sequence._replace(follows=False),) for sequence in sequences]
+
+
+def _longest(piece: Example) -> int:
+    return max(len(sequence.ids) for sequence in piece)
+
+
+def split(
+    examples: list[Example],
+    budget: Budget,
+    flatten: bool,
+    share_prefixes: bool,
+    coupled: bool = False,
+    longest_together: int | None = None,
+) -> list[list[Sequence]]:
+    """As few micro-batches as the budget allows, of near-equal size, with like sequences together.
+
+    What has a sequence beyond `longest_together` runs alone.
+    """
     if budget.examples and len(examples) > budget.examples:
         ordered = sorted(examples, key=lambda example: example[0].ids.tobytes())
         groups = (ordered[at : at + budget.examples] for at in range(0, len(ordered), budget.examples))
-        return [batch for group in groups for batch in split(group, budget, flatten, share_prefixes)]
+        return [
+            batch
+            for group in groups
+            for batch in split(group, budget, flatten, share_prefixes, coupled, longest_together)
+        ]
 
-    sequences = [sequence for example in examples for sequence in example]
-    if not sequences:
-        return []
-    sequences.sort(key=(lambda s: s.ids.tobytes()) if share_prefixes else (lambda s: -len(s.ids)))
-    overlaps = [shared_length(a.ids, b.ids) if share_prefixes else 0 for a, b in pairwise(sequences)]
-    # The forest may leave up to MIN_SHARED - 1 tokens of an overlap unshared.
-    saved = [0, *(int(max(overlap - MIN_SHARED + 1, 0) * (1 - budget.shared_cost)) for overlap in overlaps)]
+    pieces, too_long = _pieces(examples, coupled), longest_together or math.inf
+    alone = [list(piece) for piece in pieces if _longest(piece) > too_long]
+    pieces = [piece for piece in pieces if _longest(piece) <= too_long]
+    if not pieces:
+        return alone
+    pieces.sort(key=(lambda piece: piece[0].ids.tobytes()) if share_prefixes else (lambda piece: -_longest(piece)))
+
+    def saving(first: Sequence, second: Sequence) -> int:
+        """The forest may leave up to MIN_SHARED - 1 tokens of an overlap unshared."""
+        overlap = shared_length(first.ids, second.ids) if share_prefixes else 0
+        return int(max(overlap - MIN_SHARED + 1, 0) * (1 - budget.shared_cost))
+
+    sizes = [count_tokens(piece) - sum(starmap(saving, pairwise(piece))) for piece in pieces]
+    saved = [0, *(saving(first[0], second[0]) for first, second in pairwise(pieces))]
 
     def cut(limit: int) -> list[list[Sequence]]:
         batches: list[list[Sequence]] = []
-        size = limit + 1
-        for sequence, shared in zip(sequences, saved, strict=True):
-            size += len(sequence.ids) - shared if flatten or not batches else len(batches[-1][0].ids)
+        size, width = limit + 1, 0
+        for piece, own, shared in zip(pieces, sizes, saved, strict=True):
+            size += own - shared if flatten else len(piece) * width
             if size > limit:
                 batches.append([])
-                size = len(sequence.ids)
-            batches[-1].append(sequence)
+                width = _longest(piece)
+                size = own if flatten else len(piece) * width
+            batches[-1] += piece
         return batches
 
     limit = min(budget.tokens, max(budget.preferred, _PREFIX_REUSE * sorted(saved)[len(saved) // 2]))
     count = len(cut(limit))
-    return cut(bisect_left(range(limit), True, key=lambda smaller: len(cut(smaller)) <= count))
+    return alone + cut(bisect_left(range(limit), True, key=lambda smaller: len(cut(smaller)) <= count))

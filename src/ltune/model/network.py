@@ -1,12 +1,13 @@
-"""The model with its objective: sequences in, summed loss terms out, by the plain path or the fast one."""
+"""The model: sequences in, log-probabilities out, by the plain path or the fast one."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from peft import PeftModel
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
@@ -16,11 +17,11 @@ from ltune import compat
 from ltune.config import Config
 from ltune.hub import load_architecture
 from ltune.model import batches
-from ltune.model.device import autocast, to_device
+from ltune.model.device import autocast, compute_dtype, to_device
 from ltune.model.loading.adapter import make_trainable
 from ltune.model.loading.base import load_base, load_skeleton, resolve_load_as
 from ltune.model.loading.towers import decoder_name
-from ltune.model.objectives.objective import OBJECTIVES, Objective, Output
+from ltune.model.objectives.output import Output
 from ltune.model.speed import attention
 from ltune.model.speed.attention import Declined
 from ltune.model.speed.compiling import compiled, set_compiled_norms
@@ -47,7 +48,6 @@ class Network(nn.Module):
     def __init__(self, model: nn.Module, config: Config, vocabulary: Vocabulary, dtype: torch.dtype) -> None:
         super().__init__()
         self.model, self.vocabulary, self.dtype = model, vocabulary, dtype
-        self.objective: Objective = OBJECTIVES[config.objective]
         self.speed_ups: SpeedUps = frozenset()
         self.longest_together: int | None = None
         """A longer row would change the other rows of its batch."""
@@ -177,33 +177,46 @@ class Network(nn.Module):
             self.train(training)
             self.rest(was_resting)
 
-    def split(self, examples: list[Example], budget: batches.Budget) -> list[list[Sequence]]:
+    def split(self, examples: list[Example], budget: batches.Budget, coupled: bool = False) -> list[list[Sequence]]:
         """The micro-batches in which each sequence gets what it would get alone."""
-        budget = budget._replace(tokens=1) if SINGLE_ROWS in self.speed_ups else budget
-        alone = []
-        if limit := self.longest_together:
-            alone = [[sequence] for example in examples for sequence in example if len(sequence.ids) > limit]
-            examples = [short for example in examples if (short := tuple(s for s in example if len(s.ids) <= limit))]
-        return alone + batches.split(examples, budget, "flatten" in self.speed_ups, "share_prefixes" in self.speed_ups)
+        flatten, share = "flatten" in self.speed_ups, "share_prefixes" in self.speed_ups
+        return batches.split(examples, budget, flatten, share, coupled, self.longest_in_company)
 
-    def forward(self, sequences: list[Sequence]) -> dict[str, Tensor]:
-        """The objective's sums over one micro-batch."""
-        device = self.device
+    @property
+    def longest_in_company(self) -> int | None:
+        """A longer sequence needs a pass of its own."""
+        return 1 if SINGLE_ROWS in self.speed_ups else self.longest_together
+
+    def forward(self, sequences: list[Sequence], read: Callable[[Output], Any] = Output.next_token_sums) -> Any:
+        """What `read` makes of one micro-batch."""
+        device, limit = self.device, self.longest_in_company
+        is_apart = limit and any(s.follows for s in sequences) and any(len(s.ids) > limit for s in sequences)
+        slots: list[NDArray[np.int64]] = []
+        parts: list[Tensor] = []
         with self.working(), autocast(device, self.dtype):
-            if "flatten" in self.speed_ups:
-                forest = plant([sequence.ids for sequence in sequences], "share_prefixes" in self.speed_ups)
-                ids, positions = (to_device(row[None], device, torch.long) for row in (forest.ids, forest.positions))
-                kernel: attention.Kernel = (
-                    "eager" if self._eager else "varlen" if "varlen" in self.speed_ups else "sdpa"
-                )
-                with attention.attending(forest, device, kernel):
-                    # With a mask given, transformers does not search the positions for packed sequences.
-                    inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids)}
-                    slots, predictions = forest.slots, self._predict(inputs)
-            else:
-                slots, inputs = self._pad(sequences)
-                predictions = self._predict(inputs)
-            return self.objective.sums(Output(sequences, slots, predictions, device))
+            for group in [[sequence] for sequence in sequences] if is_apart else [sequences]:
+                places, states = self._pass(group)
+                slots += [place + sum(map(len, parts)) for place in places]
+                parts.append(states)
+            states = torch.cat(parts) if is_apart else parts[0]
+            predictions: Predictions = Plain(states)
+            if "fused_loss" in self.speed_ups:
+                predictions = Fused(states, Head.of(self.language_model), compute_dtype(states))
+        with torch.autocast(device.type, enabled=False):
+            return read(Output(sequences, slots, predictions, device))
+
+    def _pass(self, sequences: list[Sequence]) -> tuple[list[NDArray[np.int64]], Tensor]:
+        """Where each sequence's tokens are, among the last hidden states or else the logits."""
+        if "flatten" not in self.speed_ups:
+            slots, inputs = self._pad(sequences)
+            return slots, self._states(inputs)
+        forest = plant([sequence.ids for sequence in sequences], "share_prefixes" in self.speed_ups)
+        ids, positions = (to_device(row[None], self.device, torch.long) for row in (forest.ids, forest.positions))
+        kernel: attention.Kernel = "eager" if self._eager else "varlen" if "varlen" in self.speed_ups else "sdpa"
+        with attention.attending(forest, self.device, kernel):
+            # With a mask given, transformers does not search the positions for packed sequences.
+            inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids)}
+            return forest.slots, self._states(inputs)
 
     def _pad(self, sequences: list[Sequence]) -> tuple[list[Any], dict[str, Tensor]]:
         width = max(len(sequence.ids) for sequence in sequences)
@@ -218,8 +231,7 @@ class Network(nn.Module):
             inputs["position_ids"] = (mask.cumsum(1) - 1).clip(0)
         return slots, {name: to_device(array, self.device) for name, array in inputs.items()}
 
-    def _predict(self, inputs: dict[str, Tensor]) -> Predictions:
-        model = self.language_model
+    def _states(self, inputs: dict[str, Tensor]) -> Tensor:
         if "fused_loss" in self.speed_ups:
-            return Fused(self.decoder(**inputs, use_cache=False)[0].flatten(0, 1), Head.of(model))
-        return Plain(model(**inputs, use_cache=False).logits.flatten(0, 1))
+            return self.decoder(**inputs, use_cache=False)[0].flatten(0, 1)
+        return self.language_model(**inputs, use_cache=False).logits.flatten(0, 1)

@@ -1,6 +1,6 @@
-"""Optimizers, and the learning rate as a pure function of the step."""
+"""Optimizers: ltune's by their names, and any other by its dotted path."""
 
-import math
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,49 +8,111 @@ from typing import Any
 import bitsandbytes as bnb
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR
 
+from ltune import plugins
 from ltune.config import OptimizerConfig
-from ltune.errors import UserError, did_you_mean, first_line, require
+from ltune.errors import require
 
-_NEED_A_METRIC = ("reduce_lr_on_plateau", "greedy")
-STATE_BYTES = {
-    "adamw": 8,
-    "paged_adamw_32bit": 8,
-    "adamw_8bit": 2,
-    "paged_adamw_8bit": 2,
-    "lion_8bit": 1,
-    "adafactor": 0,
-    "sgd": 0,
+_KEY = "optimizer.name"
+_BUILT_IN: dict[str, tuple[Callable[..., Optimizer], int]] = {
+    "adamw": (torch.optim.AdamW, 8),
+    "adamw_8bit": (bnb.optim.AdamW8bit, 2),
+    "paged_adamw_8bit": (bnb.optim.PagedAdamW8bit, 2),
+    "paged_adamw_32bit": (bnb.optim.PagedAdamW32bit, 8),
+    "lion_8bit": (bnb.optim.Lion8bit, 1),
+    "adafactor": (partial(transformers.Adafactor, scale_parameter=False, relative_step=False), 0),
+    "sgd": (torch.optim.SGD, 0),
 }
-"""Optimizer state for each trained weight."""
+"""Each with its bytes of state for a trained weight."""
+
+
+def _groups(options: OptimizerConfig, parameters: dict[str, nn.Parameter]) -> list[dict[str, Any]]:
+    groups: dict[str, dict[str, Any]] = {}
+    peak = options.lr or 0.0
+    for name, parameter in parameters.items():
+        if parameter.ndim < 2:
+            kind, lr, decay = "vectors", peak, 0.0
+        elif "lora_B" in name or "lora_embedding_B" in name:
+            kind, lr, decay = "lora_b", peak * (options.lora_plus_ratio or 1), options.weight_decay
+        else:
+            kind, lr, decay = "matrices", peak, options.weight_decay
+        groups.setdefault(kind, {"name": kind, "params": [], "lr": lr, "weight_decay": decay})["params"].append(
+            parameter
+        )
+    return list(groups.values())
 
 
 def build_optimizer(options: OptimizerConfig, parameters: dict[str, nn.Parameter], fused: bool) -> Optimizer:
-    """Each group's `peak_lr` is what the schedule scales."""
-    groups: dict[str, dict[str, Any]] = {}
-    for name, parameter in parameters.items():
-        if parameter.ndim < 2:
-            kind, lr, decay = "vectors", options.lr, 0.0
-        elif "lora_B" in name or "lora_embedding_B" in name:
-            kind, lr, decay = "lora_b", options.lr * (options.lora_plus_ratio or 1), options.weight_decay
-        else:
-            kind, lr, decay = "matrices", options.lr, options.weight_decay
-        group = groups.setdefault(kind, {"name": kind, "params": [], "lr": lr, "peak_lr": lr, "weight_decay": decay})
-        group["params"].append(parameter)
-    adam: dict[str, Any] = {"betas": tuple(options.betas), "eps": options.eps}
-    makers: dict[str, Callable[..., Optimizer]] = {
-        "adamw": partial(torch.optim.AdamW, fused=fused or None, **adam),  # False would turn `foreach` off too
-        "adamw_8bit": partial(bnb.optim.AdamW8bit, **adam),
-        "paged_adamw_8bit": partial(bnb.optim.PagedAdamW8bit, **adam),
-        "paged_adamw_32bit": partial(bnb.optim.PagedAdamW32bit, **adam),
-        "lion_8bit": partial(bnb.optim.Lion8bit, betas=adam["betas"]),
-        "adafactor": partial(transformers.Adafactor, scale_parameter=False, relative_step=False),
-        "sgd": torch.optim.SGD,
-    }
-    return makers[options.name](list(groups.values()), lr=options.lr)
+    name, given = options.name, {"betas": tuple(options.betas), "eps": options.eps}
+    arguments: dict[str, Any] = {key: value for key, value in given.items() if value != getattr(OptimizerConfig, key)}
+    if name in _BUILT_IN:
+        make = _BUILT_IN[name][0]
+        arguments |= {"betas": given["betas"]} if name == "lion_8bit" else {}
+        # False would turn `foreach` off too.
+        arguments |= {"fused": True} if name == "adamw" and fused and "foreach" not in options.kwargs else {}
+    else:
+        make = plugins.find_subclass(name, _KEY, Optimizer)
+        takes = inspect.signature(make).parameters
+        require(
+            not options.weight_decay or "weight_decay" in takes or any(p.kind is p.VAR_KEYWORD for p in takes.values()),
+            f"{name} takes no weight_decay. Remove optimizer.weight_decay.",
+        )
+    arguments |= {"lr": options.lr} | {k: tuple(v) if isinstance(v, list) else v for k, v in options.kwargs.items()}
+    plugins.check_call(make, "optimizer.kwargs" if options.kwargs else _KEY, name, ["params"], arguments)
+    with plugins.blaming(_KEY, name):
+        return make(_groups(options, parameters), **arguments)
+
+
+def _tried(options: OptimizerConfig, gradients: list[Tensor], device: torch.device) -> Optimizer:
+    """After two updates of weights that start equal to their gradients."""
+    weights = {f"weight {n}": nn.Parameter(gradient.to(device, copy=True)) for n, gradient in enumerate(gradients)}
+    optimizer = build_optimizer(options, weights, fused=False)
+    with plugins.blaming(_KEY, f"an update by {options.name}"):
+        for _ in range(2):
+            for weight, gradient in zip(weights.values(), gradients, strict=True):
+                weight.grad = gradient.to(device, copy=True)
+            optimizer.step(closure=lambda: 0.0)  # as Lightning calls it
+    return optimizer
+
+
+def _matrix() -> Tensor:
+    return torch.randn(128, 64, generator=torch.Generator().manual_seed(0))
+
+
+def _state(optimizer: Optimizer) -> list[Tensor]:
+    return [value for state in optimizer.state.values() for value in state.values() if isinstance(value, Tensor)]
+
+
+def _is_as_listed(options: OptimizerConfig) -> bool:
+    return options.name in _BUILT_IN and not options.kwargs
+
+
+def rehearse_optimizer(options: OptimizerConfig, trained: list[nn.Parameter], device: torch.device) -> None:
+    """Try it on weights of these kinds, so that a fault shows before the real ones load."""
+    if not _is_as_listed(options):
+        _tried(options, [_matrix(), *[_matrix()[0]] * any(weight.ndim < 2 for weight in trained)], device)
+
+
+def _at_hand() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def state_bytes(options: OptimizerConfig) -> float:
+    """For each trained weight."""
+    if _is_as_listed(options):
+        return _BUILT_IN[options.name][1]
+    return sum(tensor.nbytes for tensor in _state(_tried(options, [_matrix()], _at_hand()))) / _matrix().numel()
+
+
+def is_elementwise(options: OptimizerConfig) -> bool:
+    """Whether it updates the halves of a weight as it does the whole, and so can run on shards."""
+    if options.name in _BUILT_IN:
+        return options.name in ("adamw", "sgd")
+    whole, halves = (_tried(options, parts, _at_hand()) for parts in ([_matrix()], list(_matrix().chunk(2))))
+    moves = [torch.cat(each.param_groups[0]["params"]).detach().cpu() - _matrix() for each in (whole, halves)]
+    return all(tensor.shape in ((), _matrix().shape) for tensor in _state(whole)) and torch.equal(*moves)
 
 
 def restore_paged(optimizer: Any, saved: dict[str, Any]) -> None:
@@ -62,49 +124,3 @@ def restore_paged(optimizer: Any, saved: dict[str, Any]) -> None:
                 state[name] = optimizer.get_state_buffer(parameter, value.dtype).copy_(value)
             elif isinstance(value, torch.Tensor):
                 state[name] = value.to(parameter.device)
-
-
-def build_schedule(options: OptimizerConfig, steps: int) -> Callable[[int], float]:
-    """The share of the peak rate for the update that follows `n` others.
-
-    It has no state, so a resume has none to restore.
-    """
-    names = [kind.value for kind in transformers.SchedulerType if kind.value not in _NEED_A_METRIC]
-    require(
-        options.schedule in names,
-        f"optimizer.schedule: {options.schedule} is not one of {', '.join(names)}."
-        + did_you_mean(options.schedule, names),
-    )
-    name = "constant_with_warmup" if options.schedule == "constant" else options.schedule
-    require(
-        name != "constant_with_warmup" or not options.schedule_kwargs,
-        f"optimizer.schedule: {options.schedule} takes no schedule_kwargs. Remove them.",
-    )
-    warmup = math.ceil(options.warmup_ratio * steps) if options.warmup_steps is None else options.warmup_steps
-    stand_in = torch.optim.SGD([torch.zeros(1)], lr=options.lr)
-    try:
-        scheduler = transformers.get_scheduler(name, stand_in, warmup, steps, dict(options.schedule_kwargs))
-    except (TypeError, ValueError) as error:
-        raise UserError(f"optimizer.schedule_kwargs do not fit {options.schedule}: {first_line(error)}") from None
-    assert isinstance(scheduler, LambdaLR)
-    factor = scheduler.lr_lambdas[0]
-
-    def share(done: int) -> float:
-        if done < warmup and not options.starts_at_zero and not factor(0):
-            return factor(done + 1) if done + 1 < warmup else 1.0
-        # Some schedules divide by the length of their decay, which is 0 when warm-up fills the run.
-        return factor(min(done, max(steps - 1, 0)))
-
-    return share
-
-
-def nothing_to_learn(options: OptimizerConfig, steps: int) -> str | None:
-    """Why a run of this many updates would end with the weights that it began with."""
-    ending = ", so nothing can be learnt."
-    if not steps:
-        return f"The run has no updates{ending} Raise trainer.max_steps, max_epochs or limit_train_batches."
-    if not options.lr:
-        return f"optimizer.lr is 0{ending} Raise it. `ltune validate` scores a model without training it."
-    if not any(map(build_schedule(options, steps), range(steps))):
-        return f"Every update has a learning rate of 0{ending} Set optimizer.warmup_from_zero to false."
-    return None

@@ -1,7 +1,9 @@
 """Trainable weights as a state dict. Frozen weights are never saved, and loading is strict about the rest."""
 
+import pickle
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 import xxhash
@@ -15,6 +17,29 @@ from ltune.model.network import Network
 
 FORMAT_VERSION = 1
 """The version of the checkpoint format."""
+
+
+def open_checkpoint(path: Path, lazily: bool = True, needs: str = "plan") -> dict[str, Any]:
+    """It runs no code that the file may hold. `needs` is a fact that it must have."""
+    require(path.is_file(), f"There is no checkpoint file {path}.")
+    try:
+        checkpoint = torch.load(path, "cpu", weights_only=True, mmap=lazily)
+    except pickle.UnpicklingError:
+        checkpoint = None
+    except (RuntimeError, EOFError, OSError, ValueError):
+        raise UserError(
+            f"{path} is cut short, damaged or not a checkpoint. Use an earlier one from the same folder."
+        ) from None
+    require(
+        isinstance(checkpoint, dict) and needs in checkpoint.get("ltune", {}),
+        f"{path} is not a checkpoint of an ltune run. To start from an adapter, use model.adapter.",
+    )
+    version = checkpoint["ltune"]["format_version"]
+    require(
+        version <= FORMAT_VERSION,
+        f"{path} has format version {version}, and this ltune reads up to {FORMAT_VERSION}. Upgrade ltune.",
+    )
+    return checkpoint
 
 
 def digest_of(tensors: Iterable[Tensor]) -> str:

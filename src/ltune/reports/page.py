@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from contextlib import suppress
 from importlib.resources import files
 from itertools import islice
@@ -13,7 +14,7 @@ from jinja2 import Environment
 from ltune.atomic import write_text
 from ltune.reports.results import current_preview, evaluation_tables, read_evaluation, validation_table
 from ltune.run.loader import Run
-from ltune.run.metrics import read_metrics
+from ltune.run.metrics import BASIC_COLUMNS, read_metrics
 
 Points = list[tuple[float, float]]
 _LEFT, _TOP, _WIDTH, _HEIGHT = 52, 10, 290, 160
@@ -32,18 +33,21 @@ def _chart(title: str, series: dict[str, Points]) -> dict[str, Any] | None:
     lines = {name: _thinned(points) for name, points in finite.items() if points}
     if not lines:
         return None
-    last, highest = (max(point[axis] for points in lines.values() for point in points) or 1 for axis in (0, 1))
-    unit = 10.0 ** math.floor(math.log10(highest / 4))
-    spacing = next(unit * n for n in (1, 2, 5, 10) if 4 * unit * n >= highest)
-    top = math.ceil(highest / spacing) * spacing
+    steps, values = zip(*(point for points in lines.values() for point in points), strict=True)
+    last, lowest, highest = max(steps) or 1, min(0, *values), max(0, *values) if any(values) else 1
+    unit = 10.0 ** math.floor(math.log10((highest - lowest) / 4))
+    spacing = next(unit * n for n in (1, 2, 5, 10) if 4 * unit * n >= highest - lowest)
+    ticks = [n * spacing for n in range(math.floor(lowest / spacing), math.ceil(highest / spacing) + 1)]
 
     def place(step: float, value: float) -> tuple[float, float]:
-        return round(_LEFT + _WIDTH * step / last, 1), round(_TOP + _HEIGHT * (1 - value / top), 1)
+        return round(_LEFT + _WIDTH * step / last, 1), round(
+            _TOP + _HEIGHT * (ticks[-1] - value) / (ticks[-1] - ticks[0]), 1
+        )
 
     return {
         "title": title,
         "lines": {name: [place(*point) for point in points] for name, points in lines.items()},
-        "y_ticks": [(place(0, n * spacing)[1], f"{n * spacing:g}") for n in range(round(top / spacing) + 1)],
+        "y_ticks": [(place(0, value)[1], f"{value:g}") for value in ticks],
         "x_ticks": [(place(step, 0)[0], f"{step:,}") for step in sorted({0, int(last) // 2, int(last)})],
     }
 
@@ -73,10 +77,15 @@ def write_report(run: Run) -> None:
     def column(name: str) -> Points:
         return [(row["step"], row[name]) for row in rows if name in row]
 
-    baseline = [(0.0, run.record.baseline["val/loss"])] if run.record.baseline else []
+    def both(name: str) -> dict[str, Points]:
+        before = [(0.0, run.record.baseline[f"val/{name}"])] if f"val/{name}" in run.record.baseline else []
+        return {"train": column(f"train/{name}"), "validation": before + column(f"val/{name}"), "": column(name)}
+
+    others = (re.sub("^(train|val)/", "", name) for row in rows for name in row if name not in BASIC_COLUMNS)
     timed = [row for row in rows if row.get("step_seconds")]
     charts = [
-        _chart("Loss", {"train": column("train/loss"), "validation": baseline + column("val/loss")}),
+        _chart("Loss", both("loss")),
+        *(_chart(name, both(name)) for name in dict.fromkeys(others)),
         _chart("Learning rate", {"": column("lr")}),
         _chart("Tokens a second", {"": [(row["step"], row.get("tokens", 0) / row["step_seconds"]) for row in timed]}),
     ]

@@ -17,8 +17,15 @@ _NUMBERS = {
     "next_token": "Next-token loss",
     "summarize": "Summarize loss",
     "predict": "Predict loss",
+    "preference": "Preference loss",
+    "margin": "Reward margin",
+    "chosen_log_prob": "Log-probability, chosen",
+    "rejected_log_prob": "Log-probability, rejected",
 }
 _SHARES = {
+    "preference_accuracy": "Preference accuracy",
+    "chosen_likelier": "Chosen is likelier, by the token",
+    "longer_wins": "The longer answer wins",
     "token_accuracy": "Token accuracy",
     "exact_match": "Exact match",
     "rouge_l": "ROUGE-L",
@@ -31,16 +38,16 @@ _SHARES = {
 def _cell(scores: dict[str, Any], key: str) -> str:
     if scores.get(key) is None:
         return "-"
-    if key in _NUMBERS:
-        return f"{scores[key]:.4f}" if scores[key] < 1e6 else f"{scores[key]:.3g}"
+    if key not in _SHARES:
+        return f"{scores[key]:.4f}" if abs(scores[key]) < 1e6 else f"{scores[key]:.3g}"
     interval = scores.get(f"{key}_interval")
     return f"{scores[key]:.1%}" + (f" ({interval[0]:.1%} to {interval[1]:.1%})" if interval else "")
 
 
 def comparison(title: str, columns: dict[str, dict[str, Any]]) -> Cells:
-    names = {
-        key: name for key, name in (_NUMBERS | _SHARES).items() if any(s.get(key) is not None for s in columns.values())
-    }
+    present = [key for scores in columns.values() for key, value in scores.items() if isinstance(value, int | float)]
+    names = {key: name for key, name in (_NUMBERS | _SHARES).items() if key in present}
+    names |= {key: key for key in present if key not in names}  # the user's own
     rows = [[name, *(_cell(scores, key) for scores in columns.values())] for key, name in names.items()]
     return [[title, *columns], *rows] if rows else []
 
@@ -82,7 +89,9 @@ def current_preview(run: Run) -> dict[str, str]:
 
 
 def evaluation_tables(results: dict[str, Any]) -> list[Cells]:
-    tables = [comparison(counted(results["examples"], "example"), {name: results[name] for name in ("base", "tuned")})]
+    by_length = {key: results[key] for key in results.keys() & {"longer_wins"}}
+    columns = {name: results[name] | by_length for name in ("base", "tuned")}
+    tables = [comparison(counted(results["examples"], "example"), columns)]
     if confusions := results["tuned"].get("confusions"):
         tables.append(
             [["Expected", "Tuned model's answer", "Count"], *([str(v) for v in row.values()] for row in confusions)]

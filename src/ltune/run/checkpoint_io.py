@@ -1,6 +1,5 @@
 """Checkpoint files: written atomically, and read without running any code in them."""
 
-import pickle
 from pathlib import Path
 from typing import Any
 
@@ -8,31 +7,12 @@ import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from ltune.atomic import replacing
-from ltune.errors import UserError, require
-from ltune.model.weights import FORMAT_VERSION
+from ltune.model.weights import open_checkpoint
 
 
 def read_checkpoint(path: Path, lazily: bool = True) -> dict[str, Any]:
-    """`lazily` maps the tensors instead of reading them."""
-    require(path.is_file(), f"There is no checkpoint file {path}.")
-    try:
-        checkpoint = torch.load(path, "cpu", weights_only=True, mmap=lazily)
-    except pickle.UnpicklingError:
-        checkpoint = None
-    except (RuntimeError, EOFError, OSError, ValueError):
-        raise UserError(
-            f"{path} is cut short, damaged or not a checkpoint. Use an earlier one from the same folder."
-        ) from None
-    require(
-        isinstance(checkpoint, dict) and "run" in checkpoint.get("ltune", {}),
-        f"{path} is not a checkpoint of an ltune run. To start from an adapter, use model.adapter.",
-    )
-    version = checkpoint["ltune"]["format_version"]
-    require(
-        version <= FORMAT_VERSION,
-        f"{path} has format version {version}, and this ltune reads up to {FORMAT_VERSION}. Upgrade ltune.",
-    )
-    return checkpoint
+    """One that `fit` wrote. `lazily` maps the tensors instead of reading them."""
+    return open_checkpoint(path, lazily, needs="run")
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):

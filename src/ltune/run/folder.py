@@ -132,10 +132,7 @@ class RunFolder:
                 values["format_version"] <= RECORD_VERSION,
                 f"A newer ltune wrote {self.path}. Upgrade ltune to open it.",
             )
-            stored: dict[str, Any] = {
-                k: tuple(v) if isinstance(v, list) else v for k, v in values["vocabulary"].items()
-            }
-            values["vocabulary"] = Vocabulary(**stored)
+            values["vocabulary"] = Vocabulary.from_dict(values["vocabulary"])
             return RunRecord(**values)
         except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
             raise UserError(f"{self.record} is damaged, or not ltune's ({first_line(error)}). Restore it.") from None

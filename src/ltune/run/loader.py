@@ -10,20 +10,21 @@ import torch
 
 from ltune.config import Config, ModelConfig
 from ltune.config.files import read_config
+from ltune.data.datamodule import DataModule
 from ltune.data.tokens.encode import Encoder
 from ltune.errors import UserError, is_out_of_memory, require
-from ltune.hub import load_architecture
+from ltune.hub import identify_adapter, identify_base, load_architecture
 from ltune.model.device import fast_dtype
 from ltune.model.loading.adapter import misfits
 from ltune.model.loading.prequantized import stored_quantization
 from ltune.model.loading.towers import auto_class
 from ltune.model.network import Network
 from ltune.model.planning.selfcheck import choose_speed_ups
-from ltune.model.weights import digest_of, read_tensors, restore_weights, stored_tensors
+from ltune.model.weights import digest_of, gather_weights, read_tensors, restore_weights, stored_tensors
 from ltune.run.checkpoint_io import read_checkpoint
 from ltune.run.folder import RunFolder, RunRecord
 from ltune.run.parent import from_copy
-from ltune.run.resume import find_checkpoint, identify_adapter, identify_base
+from ltune.run.resume import find_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -31,11 +32,16 @@ log = logging.getLogger(__name__)
 class Run:
     """The result of a `fit`, with the template, system prompt and columns that it was trained with."""
 
-    def __init__(self, path: str | Path, written: Config | None = None, record: RunRecord | None = None) -> None:
+    def __init__(
+        self, path: str | Path, written: Config | None = None, record: RunRecord | None = None, trust_code: bool = False
+    ) -> None:
+        """Without `trust_code`, no dotted path in the folder's config is imported."""
         self.folder = RunFolder(Path(path).expanduser().resolve())
         self.record = record or self.folder.read_record()
         self.written = written or read_config(self.folder.config)
         """The config as it stands in the folder."""
+        self._usable, self.withheld = (self.written, {}) if trust_code else self.written.without_own_code()
+        """The paths that are not imported, by their keys."""
 
     @property
     def result(self) -> Path:
@@ -50,7 +56,7 @@ class Run:
     @cached_property
     def config(self) -> Config:
         """The config, pinned to the base model's commit and pointing at the folder's own copies."""
-        config = from_copy(self.written, self.folder)
+        config = from_copy(self._usable, self.folder)
         template = "none" if config.tokenizer.chat_template == "none" else None
         return replace(
             config,
@@ -136,6 +142,32 @@ class Run:
                 "Undo edits to its model section.",
             )
         return network.eval()
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        """The tuned ones, as a checkpoint has them."""
+        return read_checkpoint(self.checkpoint)["state_dict"] if self.checkpoint else gather_weights(self.load())
+
+    def explain_withheld(self, has_other_rows: bool) -> None:
+        """Say how scores differ without the run's own code, or refuse where its rows cannot be had without it."""
+        trust = "If you trust that code, add --trust_code."
+        require(
+            has_other_rows or "data.transform" not in self.withheld,
+            f"This run's rows go through {self.withheld.get('data.transform')}, which is not imported unasked. {trust}",
+        )
+        effects = {
+            "objective": "the loss here is next_token",
+            "datamodule": "ltune's own reads the rows",
+            "data.transform": "the rows are taken as they are",
+        }
+        for key in effects.keys() & self.withheld.keys():
+            log.warning(f"This run's {key} is {self.withheld[key]}, which is not imported, so {effects[key]}. {trust}")
+
+    def check_held_out(self, data: DataModule) -> None:
+        require(
+            not data.config.data.val_size or data.fingerprint == self.record.data_fingerprint,
+            "The training data has changed since the run, so its held-out rows cannot be found again. "
+            "Restore it, or give --data (to validate: --data.val).",
+        )
 
     def _check_parent(self, config: Config) -> None:
         """A run of the first release has no copy of the adapter that it started from."""

@@ -5,6 +5,12 @@ from pathlib import Path
 
 from ltune.errors import UserError
 
+BASIC_COLUMNS = (
+    *("step", "epoch", "train/loss", "lr", "grad_norm", "tokens", "step_seconds", "peak_memory_bytes"),
+    *("val/loss", "val/perplexity", "val/token_accuracy"),
+)
+"""Every run has these, first."""
+
 
 def read_cells(path: Path) -> list[dict[str, str]]:
     """Also as a spreadsheet saves them again. A last line that a crash cut short is left out."""

@@ -9,7 +9,7 @@ from ltune.config import Config
 from ltune.config.earlier import BEFORE_THESE_KEYS
 from ltune.config.schema import flatten
 from ltune.errors import UserError
-from ltune.hub import identify
+from ltune.hub import identify_base
 from ltune.run.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -47,22 +47,12 @@ def find_checkpoint(ckpt_path: str, folder: RunFolder) -> Path | None:
     return None
 
 
-def identify_base(config: Config) -> str:
-    model = config.model
-    name = (model.from_scratch and model.config_name_or_path) or model.name_or_path
-    return identify(name, model.revision, model.cache_dir)
-
-
-def identify_adapter(config: Config) -> str | None:
-    adapter, cache_dir = config.model.adapter, config.model.cache_dir
-    return identify(adapter.name_or_path, adapter.revision, cache_dir, "adapter_config.json") if adapter else None
-
-
 def describe(
     config: Config, trainer_options: dict[str, Any], data_fingerprint: str | None, adapter: str | None
 ) -> dict[str, Any]:
     """`settings` are for telling what changed. `identity` holds what must not, by content rather than by path."""
-    settings = flatten(asdict(config) | {"trainer": trainer_options})
+    name, arguments = config.objective_part
+    settings = flatten(asdict(config) | {"objective": arguments, "trainer": trainer_options}) | {"objective": name}
     order = {key: settings[key] for key in (*_ORDER_KEYS, "optimizer.name") if key in settings}
     if config.data.packing:
         order["data.cutoff_len"] = config.data.cutoff_len
@@ -81,6 +71,7 @@ def _changes(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
         return text if len(text) <= 80 else f"{text[:30]}...{text[-45:]}"
 
     keys = [key for key in before | now if before.get(key) != now.get(key)]
+    keys = [key for key in keys if {} not in (before.get(key), now.get(key))]  # its entries are listed on their own
     return {key: f"{key}: {short(before.get(key))} -> {short(now.get(key))}" for key in keys}
 
 

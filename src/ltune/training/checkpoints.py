@@ -3,6 +3,7 @@
 import logging
 import math
 import shlex
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from lightning import LightningModule, Trainer
@@ -15,27 +16,33 @@ from ltune.errors import Stopped, UserError, require
 from ltune.run.folder import RunFolder
 from ltune.training import slurm
 from ltune.training.loop_state import count_logger_steps_in_updates, place_between_updates
-from ltune.training.metrics import Stopwatch
+from ltune.training.metrics import MetricsLog
 from ltune.training.signals import StopRequest, requeue_signal
 
 log = logging.getLogger(__name__)
 
 
 class Checkpoints(Checkpoint):
-    def __init__(self, config: Config, folder: RunFolder, data: DataModule, stopwatch: Stopwatch) -> None:
-        self._config, self._folder, self._data, self._stopwatch = config, folder, data, stopwatch
+    def __init__(
+        self,
+        config: Config,
+        folder: RunFolder,
+        data: DataModule,
+        metrics: MetricsLog,
+        run: Callable[[], dict[str, Any]],
+    ) -> None:
+        """`run` gives what each checkpoint says about its run. See `resume.describe`."""
+        self._config, self._folder, self._data, self._metrics, self._run = config, folder, data, metrics, run
         self._stop = StopRequest()
         self._settled = 0
         """The last step that has had its chance to be saved."""
         self._saved: int | None = None
-        self.run: dict[str, Any] = {}
-        """What each checkpoint says about its run. See `resume.describe`."""
         self.best_step: int | None = None
         self.best_loss = math.inf
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         best = {"best_step": self.best_step, "best_loss": self.best_loss, "best_on": self._data.val_fingerprint}
-        checkpoint["ltune"] = {"run": self.run, **best}
+        checkpoint["ltune"] = checkpoint.get("ltune", {}) | {"run": self._run(), **best}
         place_between_updates(checkpoint, self._data.position)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -53,7 +60,7 @@ class Checkpoints(Checkpoint):
         if best is not None and not trainer.strategy.broadcast(self._folder.checkpoint(best).exists()):
             log.warning(f"The checkpoint of step {best}, the best so far, is gone. The search starts again.")
             self.best_step, self.best_loss = None, math.inf
-        mine = (trainer.global_step, self.run["identity"]["data"])
+        mine = (trainer.global_step, self._run()["identity"]["data"])
         require(
             trainer.strategy.reduce_boolean_decision(trainer.strategy.broadcast(mine) == mine),
             "The ranks see different data or checkpoints. "
@@ -87,6 +94,7 @@ class Checkpoints(Checkpoint):
             self.best_step, self.best_loss = trainer.global_step, loss
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._metrics.collect(trainer)  # what the module logged at the end of the epoch
         self._between_updates(trainer, epoch_ended=self._data.position.step == 0)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -97,9 +105,9 @@ class Checkpoints(Checkpoint):
         step, every, number = trainer.global_step, self._config.checkpoint.every, self._stop.agreed(trainer)
         is_due = step % every == 0 if isinstance(every, int) else every == "epoch" and epoch_ended
         if (number and step) or (step > self._settled and (is_due or step == self.best_step)):
-            self._stopwatch.pause()
+            self._metrics.stopwatch.pause()
             self._save(trainer)
-            self._stopwatch.resume()
+            self._metrics.stopwatch.resume()
         self._settled = step
         if number:
             log.info(f"Stopped after step {step}. Resume with:\n  {self._resume_command}")

@@ -1,17 +1,18 @@
 """`metrics.csv`: one row for each update, written at once and never twice."""
 
+import csv
+import io
 import time
 from pathlib import Path
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
+from torch import Tensor
 
 from ltune.atomic import write_text, writing
 from ltune.model.memory import peak_memory
-from ltune.run.metrics import read_cells
-
-_COLUMNS = ["step", "epoch", "train/loss", "lr", "grad_norm", "tokens", "step_seconds", "peak_memory_bytes"]
-_VAL_COLUMNS = ["val/loss", "val/perplexity", "val/token_accuracy"]
+from ltune.model.objectives.terms import Terms
+from ltune.run.metrics import BASIC_COLUMNS, read_cells
 
 
 def validation_scores(trainer: Trainer) -> dict[str, float]:
@@ -36,46 +37,75 @@ class Stopwatch:
         self._started, self._paused = self._started + now - self._paused, now
 
 
+def score_names(terms: Terms, validating: bool) -> list[str]:
+    return [f"{'val' if validating else 'train'}/{name}" for name in terms.names(validating)]
+
+
 class MetricsLog(Callback):
-    def __init__(self, path: Path, terms: list[str], stopwatch: Stopwatch) -> None:
-        """`terms` are the parts of the loss, where it has several."""
-        self._path, self._stopwatch = path, stopwatch
-        self._columns = _COLUMNS + _VAL_COLUMNS + [f"{part}/{term}" for part in ("train", "val") for term in terms]
+    """Whatever is logged with `self.log` goes into the row of the update before it. A new name adds a column."""
+
+    def __init__(self, path: Path, terms: Terms) -> None:
+        self._path, self.stopwatch = path, Stopwatch()
+        self._columns = list(dict.fromkeys([*BASIC_COLUMNS, *score_names(terms, False), *score_names(terms, True)]))
         self._row: dict[str, Any] = {}
         self._row_start = 0
+        self._seen: dict[str, Tensor] = {}
+
+    def _newly_logged(self, trainer: Trainer) -> dict[str, float]:
+        """Lightning keeps each name's last value, however old. A new value is told by its memory, as it may be equal.
+
+        Every rank must call this, since a value may be reduced over them only now.
+        """
+        logged = {name: value for name, value in trainer.logged_metrics.items() if isinstance(value, Tensor)}
+        new = [
+            name for name in logged if name not in self._seen or logged[name].data_ptr() != self._seen[name].data_ptr()
+        ]
+        self._seen |= logged
+        return {name: float(logged[name]) for name in new if name not in ("step", "epoch")}
+
+    def collect(self, trainer: Trainer, *_: Any) -> None:
+        if (new := self._newly_logged(trainer)) and self._row:
+            self._row |= new
+            self._write()
+
+    on_train_batch_start = on_train_epoch_start = on_train_end = collect  # type: ignore[assignment]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
-            # Rows after the checkpoint belong to updates that are about to be made again.
-            kept = [row for row in read_cells(self._path) if int(row["step"]) <= trainer.global_step]
-            self._columns += dict.fromkeys(name for row in kept for name in row if name not in self._columns)
-            write_text(self._path, ",".join(self._columns) + "\n" + "".join(map(self._line, kept)))
-        self._stopwatch.lap()
+            self._rewrite(trainer.global_step)  # later rows belong to updates that are about to be made again
+        self.stopwatch.lap()
 
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        seconds = self._stopwatch.lap()
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        seconds, logged = self.stopwatch.lap(), self._newly_logged(trainer)
         if trainer.is_global_zero:
-            self._row = {"step": trainer.global_step, "epoch": trainer.current_epoch, **outputs}
+            self._row = {"step": trainer.global_step, "epoch": trainer.current_epoch, **logged, **pl_module.results}
             self._row |= {"step_seconds": round(seconds, 6), "peak_memory_bytes": peak_memory(pl_module.device)}
             self._row_start = self._path.stat().st_size
             self._write()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._stopwatch.pause()
+        self.stopwatch.pause()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._stopwatch.resume()
-        if self._row:
-            self._row |= validation_scores(trainer)
-            self._write()
+        self.stopwatch.resume()
+        self.collect(trainer)
+
+    def _rewrite(self, last_step: int) -> None:
+        kept = [row for row in read_cells(self._path) if int(row["step"]) <= last_step]
+        self._columns += dict.fromkeys(name for row in (*kept, self._row) for name in row if name not in self._columns)
+        write_text(self._path, self._lines([{name: name for name in self._columns}, *kept]))
+        self._row_start = self._path.stat().st_size
 
     def _write(self) -> None:
-        """A row that gains its validation scores only grows, so it can be written over itself."""
+        """The last row is written over itself as it gains values."""
+        if self._row.keys() - self._columns:
+            self._rewrite(self._row["step"] - 1)
         with writing(self._path), self._path.open("r+b") as file:
             file.seek(self._row_start)
-            file.write(self._line(self._row).encode())
+            file.write(self._lines([self._row]).encode())
+            file.truncate()
 
-    def _line(self, row: dict[str, Any]) -> str:
-        return ",".join(str(row.get(name, "")) for name in self._columns) + "\n"
+    def _lines(self, rows: list[dict[str, Any]]) -> str:
+        text = io.StringIO()
+        csv.DictWriter(text, self._columns, lineterminator="\n").writerows(rows)
+        return text.getvalue()

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning import Callback, Trainer
 
@@ -14,7 +14,7 @@ from ltune.data.reading.folders import some_of
 from ltune.data.summary import spans, summarize
 from ltune.errors import UserError
 from ltune.model.loading.prequantized import effective_quantization
-from ltune.model.network import Network
+from ltune.model.module import Module
 from ltune.run.checkpoint_io import read_checkpoint
 from ltune.run.folder import RunFolder, RunRecord
 from ltune.run.ownership import set_aside
@@ -23,9 +23,7 @@ from ltune.run.parent import Prompts, keep_copy, write_prompts
 log = logging.getLogger(__name__)
 
 
-def describe_data(
-    record: RunRecord, data: DataModule, trainer: Trainer, accumulate_grad_batches: int, inherited: Prompts
-) -> None:
+def describe_data(record: RunRecord, data: DataModule, trainer: Trainer, step_size: int, inherited: Prompts) -> None:
     """Print the summary, and keep it in the record, with what the report and the exports need."""
     options, tokenizer = data.config.data, data.encoder.tokenizer
     if options.streaming:
@@ -40,7 +38,7 @@ def describe_data(
         if data.config.checkpoint.every == "epoch":
             warnings.append("A stream's epoch may outlast the run. Set checkpoint.every to a number of steps.")
     else:
-        summary = summarize(data, accumulate_grad_batches, inherited)
+        summary = summarize(data, step_size, inherited)
         record.data, record.labels = summary.lines(), sorted({label.strip() for label in summary.labels})
         warnings, sequence = summary.warnings(trainer.max_steps, trainer.max_epochs), data.train_set[0][0]
     record.sample = [(trained, tokenizer.decode(ids)) for trained, ids in spans(sequence)]
@@ -57,52 +55,54 @@ def _is_as_written(config: Path) -> bool:
         return False
 
 
+class Papers(NamedTuple):
+    record: RunRecord
+    config: dict[str, Any]
+    inherited: Prompts
+
+
 class Opening(Callback):
     """Until this runs, a failed start has changed nothing in the folder."""
 
     def __init__(
-        self,
-        folder: RunFolder,
-        record: RunRecord,
-        config: dict[str, Any],
-        inherited: Prompts,
-        checkpoint: Path | None,
-        rehearse: Callable[[Network], None],
+        self, folder: RunFolder, checkpoint: Path | None, papers: Callable[[], Papers], rehearse: Callable[[], None]
     ) -> None:
-        self._folder, self._record, self._config, self._inherited = folder, record, config, inherited
-        self._checkpoint, self._rehearse = checkpoint, rehearse
+        self._folder, self._checkpoint, self._papers, self._rehearse = folder, checkpoint, papers, rehearse
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         if not trainer.is_global_zero:
             return
-        network, folder = pl_module.network, self._folder
+        network, folder, (record, config, inherited) = pl_module.network, self._folder, self._papers()
         trained = sum(parameter.numel() for parameter in network.trainable().values())
         devices = f"{trainer.world_size} x {network.device.type}"
         quantization = effective_quantization(pl_module.config.model)
         base = f" over a base in {quantization.type}" if quantization else ""
-        log.info(f"Model       {trained:,} weights train{base}; computing in {self._record.dtype} on {devices}")
+        log.info(f"Model       {trained:,} weights train{base}; computing in {record.dtype} on {devices}")
         log.info(f"Speed-ups   {pl_module.plan}")
-        self._rehearse(network)
+        if type(pl_module).configure_optimizers is not Module.configure_optimizers:
+            schedule = "its own scheduler" if trainer.lr_scheduler_configs else "optimizer.schedule"
+            log.info(f"Optimizer   {type(trainer.optimizers[0]).__name__}, from the module, under {schedule}")
+        self._rehearse()
         data = trainer.datamodule  # type: ignore[attr-defined]
         if self._checkpoint:
-            self._inherit(self._checkpoint, data.val_fingerprint)
-        folder.write_record(self._record)  # first, since it is what marks the other files as a run's
+            self._inherit(record, self._checkpoint, data.val_fingerprint)
+        folder.write_record(record)  # first, since it is what marks the other files as a run's
         if folder.config.exists() and not _is_as_written(folder.config):
             set_aside(folder.config)
-        write_text(folder.config, dump_yaml(self._config))
+        write_text(folder.config, dump_yaml(config))
         with replacing(folder.tokenizer) as partial:
             data.encoder.tokenizer.library.save_pretrained(partial)
-        self._record.tokenizer = folder.tokenizer_digests()
-        folder.write_record(self._record)
-        keep_copy(pl_module.config, folder, self._inherited)
+        record.tokenizer = folder.tokenizer_digests()
+        folder.write_record(record)
+        keep_copy(pl_module.config, folder, inherited)
         if data.config.data.streaming:
             folder.prompts.unlink(missing_ok=True)
         else:
             write_prompts(folder.prompts, data.train_set.prompts)
 
-    def _inherit(self, checkpoint: Path, val_fingerprint: str | None) -> None:
+    def _inherit(self, record: RunRecord, checkpoint: Path, val_fingerprint: str | None) -> None:
         """A resumed run keeps what it measured before its first update, and its best step, in a new folder too."""
-        folder, record, origin = self._folder, self._record, RunFolder(checkpoint.resolve().parent.parent)
+        folder, origin = self._folder, RunFolder(checkpoint.resolve().parent.parent)
         saved = read_checkpoint(checkpoint)
         best = saved["ltune"]["best_step"]
         records = (home.read_record() for home in (folder, origin) if home.record.exists())

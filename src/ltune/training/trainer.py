@@ -1,7 +1,7 @@
 """Lightning's Trainer from the `trainer` section, with ltune's defaults."""
 
-import importlib.util
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,6 @@ from lightning import Callback, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.accelerators import CPUAccelerator, CUDAAccelerator, MPSAccelerator
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint, ProgressBar, Timer
-from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.plugins import CheckpointIO, MixedPrecision, Precision
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
@@ -21,20 +20,15 @@ from ltune.errors import UserError, first_line, require
 from ltune.model.device import PRECISION_OF, choose_dtype
 from ltune.model.loading.base import check_attention
 from ltune.model.loading.sharding import check_shardable
-from ltune.model.objectives.objective import loss_terms
+from ltune.model.module import TRAINER_KEYS, Module
 from ltune.run.checkpoint_io import AtomicCheckpointIO
 from ltune.training import slurm
 from ltune.training.fsdp import Fsdp
+from ltune.training.loggers import build_loggers
+from ltune.training.metrics import score_names
 from ltune.training.progress import Progress
 
 log = logging.getLogger(__name__)
-
-MODULE_OPTIONS: dict[str, Any] = {
-    "accumulate_grad_batches": 1,
-    "gradient_clip_val": 1.0,
-    "gradient_clip_algorithm": "norm",
-}
-"""Keys of the `trainer` section that the Module takes, with their defaults."""
 
 
 def plain_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -79,14 +73,13 @@ def _strategy(choice: Any) -> Any:
     return choice
 
 
-def _check_monitors(config: Config, callbacks: list[Callback]) -> None:
+def check_monitors(trainer: Trainer, module: Module) -> None:
     """Lightning would find a wrong name only when it first needs the value, an epoch into the run."""
-    terms = loss_terms(config.objective)
-    logged = ["lr", "grad_norm", "tokens", "step", "epoch", *(f"train/{name}" for name in ("loss", *terms))]
-    if config.data.val or config.data.val_size:
-        logged += [f"val/{name}" for name in ("loss", "perplexity", "token_accuracy", *terms)]
-    # A callback of the user's own may log anything.
-    if all(type(callback).__module__.startswith(("lightning.", "ltune.")) for callback in callbacks):
+    data, callbacks = module.config.data, trainer.callbacks  # type: ignore[attr-defined]
+    logged = ["lr", "grad_norm", "tokens", "step", "epoch", *score_names(module.terms, False)]
+    logged += score_names(module.terms, True) if data.val or data.val_size else []
+    # A module or callback of the user's own may log anything.
+    if all(type(part).__module__.startswith(("lightning.", "ltune.")) for part in (module, *callbacks)):
         for callback in callbacks:
             name = getattr(callback, "monitor", None) if isinstance(callback, EarlyStopping | ModelCheckpoint) else None
             require(
@@ -95,19 +88,19 @@ def _check_monitors(config: Config, callbacks: list[Callback]) -> None:
             )
 
 
-def _in_run_folder(logger: Any, folder: Path) -> Any:
-    """An empty `save_dir` stands for the run folder."""
-    return (
-        TensorBoardLogger(folder, logger.name) if type(logger) is TensorBoardLogger and not logger.save_dir else logger
-    )
-
-
-def build_trainer(config: Config, options: dict[str, Any], callbacks: list[Callback], root: Path | None) -> Trainer:
-    """`root` is where loggers write by default. With None there is no default logger."""
+def build_trainer(
+    config: Config,
+    options: dict[str, Any],
+    callbacks: list[Callback],
+    root: Path | None,
+    first: Iterable[Callback] = (),
+    run_id: str | None = None,
+) -> Trainer:
+    """`root` is where loggers write by default. The user's callbacks run between `first` and `callbacks`."""
     options = {
         key: value
         for key, value in options.items()
-        if key not in MODULE_OPTIONS
+        if key not in TRAINER_KEYS
         and (value is not None or key == "check_val_every_n_epoch")  # where null is no default
     }
     require(
@@ -152,16 +145,11 @@ def build_trainer(config: Config, options: dict[str, Any], callbacks: list[Callb
     else:
         options["precision"] = PRECISION_OF[dtype]
 
-    callbacks = [*_listed(options.get("callbacks")), *callbacks]
-    _check_monitors(config, callbacks)
+    callbacks = [*first, *_listed(options.get("callbacks")), *callbacks]
     if options.get("enable_progress_bar", True) and not any(isinstance(c, ProgressBar) for c in callbacks):
-        callbacks.insert(0, Progress())
+        callbacks.insert(len(list(first)), Progress())
     folder = options.setdefault("default_root_dir", root)
-    if isinstance(options.get("logger"), list | TensorBoardLogger) and folder:
-        options["logger"] = [_in_run_folder(logger, folder) for logger in _listed(options["logger"])]
-    if options.get("logger", True) is True:
-        logger = TensorBoardLogger if importlib.util.find_spec("tensorboard") else CSVLogger
-        options["logger"] = logger(folder) if folder else False
+    options["logger"] = build_loggers(options.get("logger", True), folder, run_id)
     defaults: dict[str, Any] = {"log_every_n_steps": 1, "enable_model_summary": False, "num_sanity_val_steps": -1}
     fixed: dict[str, Any] = {
         "plugins": plugins,

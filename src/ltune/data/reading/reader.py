@@ -12,8 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ltune.config import Config, Source
-from ltune.data.reading.rows import BadRow, Row, Tally
+from ltune.data.reading.rows import BadRow, Row, Tally, Unusable
 from ltune.data.reading.sources import FileTable, Table, open_tables
+from ltune.data.reading.transform import Transformed
 from ltune.data.shapes.detect import SAMPLE_ROWS, detect_shape, known_columns
 from ltune.data.shapes.shape import Shape
 from ltune.errors import UserError, require
@@ -30,12 +31,16 @@ class Reader:
     def __init__(self, config: Config, source: Source, part: str) -> None:
         self.source, self._config = source, config
         self.tables = open_tables(source, part, known_columns(source.columns, config.data.rules_version), config)
+        self._file_names = [table.name for table in self.tables if isinstance(table, FileTable)]
+        if path := config.data.transform:
+            can_count = bool(self._file_names) or not config.data.streaming
+            self.tables = [Transformed(table, path, can_count) for table in self.tables]
         self._shapes: dict[int, Shape] = {}
 
     @property
     def files(self) -> list[str]:
         """Those that a folder or a glob came to, by their names within it."""
-        names = [table.name for table in self.tables if isinstance(table, FileTable)]
+        names = self._file_names
         if not names or Path(self.source.path).expanduser().is_file():
             return []
         root = os.path.commonpath([Path(name).parent for name in names])
@@ -47,7 +52,11 @@ class Reader:
         return self._shapes[table]
 
     def _detect(self, table: Table) -> Shape:
-        sample = list(islice(table.rows(), SAMPLE_ROWS))
+        sample = list(islice((row for row in table.rows() if not isinstance(row.value, Unusable)), SAMPLE_ROWS))
+        require(
+            sample or not self._config.data.transform,
+            f"{table.name}: data.transform leaves no rows. It must return those to keep.",
+        )
         sound = [row.value for row in sample if isinstance(row.value, dict)]
         if sound:
             return detect_shape(table.name, sound, self.source.columns, self._config)

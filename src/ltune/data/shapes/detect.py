@@ -6,12 +6,15 @@ from dataclasses import replace
 from typing import Any
 
 from ltune.config import Config, DataConfig
-from ltune.data.reading.rows import column_key
+from ltune.config.parts import PREFERENCES
+from ltune.data.reading.rows import BadRow, column_key
 from ltune.data.shapes.keys import is_empty, is_harmless, snake
 from ltune.data.shapes.messages import is_message
+from ltune.data.shapes.preference import PreferenceShape, as_verdict, is_whole_chat, unwrapped
 from ltune.data.shapes.selectors import MISSING, cell, names_in
 from ltune.data.shapes.shape import CONTEXTS, PASSAGE, Shape, column_names
 from ltune.errors import UserError, did_you_mean, require
+from ltune.plugins import objective_rows
 
 SAMPLE_ROWS = 1000
 """How many rows detection looks at."""
@@ -34,14 +37,21 @@ _PAIRS = (
 _PROMPTS = ("instruction", "prompt", "question", "query")
 _LABELS = ("label", "labels", "category", "class", "intent", "sentiment", "target", "summary")
 _ANSWERS = (*(answer for _, answer in _PAIRS), *_LABELS)
-_NO_PREFERENCES = "and ltune does no preference training."
+_SIDES = (
+    ("chosen", "rejected"),
+    ("preferred_output", "non_preferred_output"),
+    ("chosen_response", "rejected_response"),
+    ("response_chosen", "response_rejected"),
+)
+_VERDICTS = ("kto_tag", "label")
+_FOR_PAIRS = "To learn from both, set\n  objective: dpo\n"
 
 
 def known_columns(columns: dict[str, str] | None, rules: int) -> set[str]:
     """The names that mark a row as a header."""
     if columns:
         return column_names(columns, rules) | {"input_ids"}
-    return {*_CHATS, *(name for pair in _PAIRS for name in pair), *PASSAGE, "text", "input_ids"}
+    return {*_CHATS, *(name for pair in _PAIRS for name in pair), *PASSAGE, "text", "input_ids", *_SIDES[0]}
 
 
 def _system_columns(columns: dict[str, str], rules: int) -> set[str]:
@@ -126,6 +136,11 @@ def _suggestions(rows: Rows) -> list[tuple[dict[str, str], str]]:
     return [*readings, ({"text": longest[0]}, "plain text")]
 
 
+def _sides(names: dict[str, str]) -> dict[str, str]:
+    found = ({"chosen": names[a], "rejected": names[b]} for a, b in _SIDES if {a, b} <= names.keys())
+    return next(found, {})
+
+
 def _refuse_preferences(source: str, rows: Rows, names: dict[str, str]) -> None:
     if "label" in names and any(str(cell(row, "label")).lower() == "false" for row in rows):
         chat = next(filter(None, map(names.get, _CHATS)), None)
@@ -133,7 +148,7 @@ def _refuse_preferences(source: str, rows: Rows, names: dict[str, str]) -> None:
             not (chat or any({first, second} <= names.keys() for first, second in _PAIRS)),
             f"{source}: the column {names['label']} "
             f"{'marks some chats as bad' if chat else 'would be ignored. It marks some answers as bad'}, "
-            f"{_NO_PREFERENCES} Remove those rows.",
+            "and this objective would learn from them. Remove those rows, or set\n  objective: kto",
         )
     if not {"chosen", "rejected"} <= names.keys():
         return
@@ -149,7 +164,7 @@ def _refuse_preferences(source: str, rows: Rows, names: dict[str, str]) -> None:
         columns = {"prompt": _joined(prompt, context) if context else prompt, "response": chosen}
     else:
         columns = {"text": chosen}
-    problem = f"these are preference pairs (chosen, rejected), {_NO_PREFERENCES}"
+    problem = f"these are preference pairs (chosen, rejected). {_FOR_PAIRS}Or train on one side."
     raise _choose(source, problem, [(columns, "the chosen answers alone")])
 
 
@@ -192,13 +207,71 @@ def _guess(source: str, rows: Rows, names: dict[str, str], rules: int) -> tuple[
                 problem = f"the column {other} looks like a label, and training on {text} alone would ignore it."
                 raise _choose(source, problem, readings)
         return "text", {"text": text}
-    require("preferred_output" not in names, f"{source}: these are preference pairs, {_NO_PREFERENCES}")
+    require(not _sides(names), f"{source}: these are preference pairs. {_FOR_PAIRS}".strip())
     for name, value in rows[0].items() if len(rows) == 1 else ():
         require(
             _is_chat(value) or not (isinstance(value, list) and len(value) > 1 and isinstance(value[0], dict)),
             f"{source} is one object, with its rows inside {name}. Save that list as a file of its own.",
         )
     raise _choose(source, f"no known shape has the columns {', '.join(names.values())}.", _suggestions(rows))
+
+
+def _pairs(source: str, rows: Rows, names: dict[str, str], given: dict[str, str]) -> tuple[str, dict[str, str]]:
+    columns = given if "chosen" in given else _sides(names)
+    if not columns or given.keys() & {"response", "text", "label"}:
+        other = (
+            "kto"
+            if "label" in given or any(as_verdict(cell(rows[0], name)) is not None for name in _VERDICTS)
+            else "next_token"
+        )
+        raise UserError(
+            f"{source}: this objective needs two answers in a row, and these have "
+            f"{', '.join(given.values() or names.values())}. "
+            f"Name them, as in\n  data.columns: {{prompt: question, chosen: better, rejected: worse}}\n"
+            f"or, for rows with one answer, set\n  objective: {other}"
+        )
+    if columns.keys() & {"prompt", "messages"}:
+        return "pairs", columns
+    if cell(rows[0], "input.messages") is not MISSING:
+        return "pairs", {"messages": "input.messages"} | columns
+    free = {key: name for key, name in names.items() if name not in columns.values()}
+    try:
+        answer = unwrapped(cell(rows[0], columns["chosen"]), "chosen")
+    except BadRow:  # that is reported with its line
+        answer = []
+    if (chat := next(filter(None, map(free.get, _CHATS)), None)) and not is_whole_chat(answer):
+        return "pairs", {"messages": chat} | columns
+    prompts = [
+        free[name]
+        for name in (*_PROMPTS, *CONTEXTS)
+        if name in free and not (name in CONTEXTS and "instruction" in free)
+    ]
+    if len(prompts) > 1 and not is_whole_chat(answer):
+        readings = [
+            ({"prompt": _joined(*prompts[::-1])} | columns, "use all"),
+            ({"prompt": prompts[0]} | columns, "use one"),
+        ]
+        raise _choose(source, f"{' and '.join(prompts)} could each be the prompt.", readings)
+    if prompts:
+        return "pairs", {"prompt": prompts[0]} | columns
+    return "text pairs" if isinstance(answer, str) else "pairs", columns
+
+
+def _labelled(source: str, names: dict[str, str], given: dict[str, str]) -> tuple[str, dict[str, str]]:
+    label = given.get("label") or next(filter(None, map(names.get, _VERDICTS)), None)
+    answers = [
+        *[given] * bool(given.keys() & {"response", "messages"}),
+        *({"messages": names[name]} for name in _CHATS if name in names),
+        *({"prompt": names[a], "response": names[b]} for a, b in _PAIRS if {a, b} <= names.keys()),
+    ]
+    if label and answers and "chosen" not in given:
+        return "labelled", answers[0] | {"label": label}
+    other = "dpo" if "chosen" in given or _sides(names) else "next_token"
+    raise UserError(
+        f"{source}: this objective needs an answer and a label in a row, and these have {', '.join(names.values())}. "
+        "Name them, as in\n  data.columns: {prompt: question, response: answer, label: is_good}\n"
+        f"or, for rows without a label, set\n  objective: {other}"
+    )
 
 
 def _blank(options: DataConfig) -> Shape:
@@ -218,19 +291,31 @@ def detect_shape(source: str, rows: Rows, columns: dict[str, str] | None, config
         if name in rows[0] or key == "context" or sum(cell(row, name) is not MISSING for row in rows) * 2 >= len(rows)
     }
     present = f"Its columns are: {', '.join(everything.values())}."
-    if config.objective == "llama2vec":
+    wanted_rows = objective_rows(config)
+    if wanted_rows == "passages":
         require(not columns, "objective: llama2vec reads fixed columns. Remove data.columns.")
         require(set(PASSAGE) <= names.keys(), f"{source}: llama2vec needs {', '.join(PASSAGE)}. {present}")
         return replace(blank, name="llama2vec")
     selectors = [selector for selector in columns.values() if selector not in everything.values()]
     wanted = [name for selector in selectors for name in names_in(selector, blank.rules)]
     absent = [name for name in wanted if all(cell(row, name) is MISSING for row in rows)]
-    if "input_ids" in names and (absent or not columns):
+    if wanted_rows == "answers" and "input_ids" in names and (absent or not columns):
         return replace(blank, name="tokenized", ignored=("source", "line"))  # as `inspect --dump` writes them
     if absent:
         hint = did_you_mean(absent[0], everything.values())
         raise UserError(f"{source}: data.columns names {absent[0]}, which is not there. {present}{hint}")
-    if columns.keys() - {"system"}:
+    if wanted_rows in PREFERENCES:
+        given = {role: name for role, name in columns.items() if role != "system"}
+        kind, found = _pairs(source, rows, names, given) if wanted_rows == "pairs" else _labelled(source, names, given)
+        has_context = "prompt" not in given and column_key(found.get("prompt", "")) == "instruction"
+        shape: Shape = PreferenceShape(
+            kind, found | columns, (), bool(given), blank.ignore_keys, blank.rules, has_context
+        )
+    elif columns.keys() - {"system"}:
+        require(
+            not columns.keys() & {"chosen", "label"},
+            f"{source}: data.columns names preferences. Set\n  objective: {'dpo' if 'chosen' in columns else 'kto'}",
+        )
         kind = "chat" if "messages" in columns else "text" if "text" in columns else "pair"
         shape = replace(blank, name=kind, columns=columns, is_named=True)
     else:
@@ -266,7 +351,7 @@ def prompt_shape(source: str, row: dict[str, Any], columns: dict[str, str] | Non
     for kind, chosen in readings:
         if all(cell(row, n) is not MISSING for n in names_in(chosen.get("prompt") or chosen["messages"], blank.rules)):
             system = {role: trained[role] for role in trained.keys() & {"system"}}
-            answers = ("chosen", "rejected", "kto_tag", "label")  # nothing is trained here
+            answers = (*(side for pair in _SIDES for side in pair), *_VERDICTS)  # nothing is trained here
             ignore = (*blank.ignore_keys, *answers)
             return replace(blank, name=kind, columns=chosen | system, is_named=chosen is trained, ignore_keys=ignore)
     raise UserError(f"{source}: none of the columns {', '.join(row)} holds a prompt. Name one of them prompt.")

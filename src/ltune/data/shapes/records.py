@@ -42,7 +42,19 @@ class Passage(NamedTuple):
     following: str
 
 
-Record = Conversation | Text | Tokenized | Passage
+class Pair(NamedTuple):
+    """Two answers to one prompt, or two texts with a common start."""
+
+    chosen: Conversation | Text
+    rejected: Conversation | Text
+
+
+class Labelled(NamedTuple):
+    conversation: Conversation
+    is_good: bool
+
+
+Record = Conversation | Text | Tokenized | Passage | Pair | Labelled
 
 
 def as_text(value: Any, what: str) -> str:

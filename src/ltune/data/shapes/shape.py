@@ -27,7 +27,7 @@ CONTEXTS = ("input", "context")
 _MASKS = ("loss_mask", "completion_mask", "assistant_masks")
 _SYSTEMS = ("system", "system_prompt", "system_instruction")
 _TOOLS = ("tools", "functions", "tool_config")
-_PREFERENCE = "it marks preferences, and objective next_token would learn from the wrong answers or from none"
+_PREFERENCE = "it marks preferences, which this objective would pass over. Objectives dpo and kto read them"
 _STOPS = {
     r"(image|video|audio)s?(_(url|path)s?)?|pixel_values|attachments": "ltune trains on text only",
     r"chosen|rejected(_(response|messages))?|(non_)?preferred_output": _PREFERENCE,

@@ -11,20 +11,27 @@ import xxhash
 
 from ltune.compat import sanitizes_control_tokens
 from ltune.config import Config
+from ltune.config.parts import PREFERENCES
 from ltune.data.reading.rows import BadRow, Row, Unusable
 from ltune.data.shapes.keys import refusal
-from ltune.data.shapes.records import Conversation, Passage, Record, Text, Tokenized
+from ltune.data.shapes.preference import EQUAL
+from ltune.data.shapes.records import Conversation, Labelled, Pair, Passage, Record, Text, Tokenized
 from ltune.data.shapes.shape import Shape
 from ltune.data.tokens.controls import Controls
 from ltune.data.tokens.dialogue import Dialogue
 from ltune.data.tokens.llama2vec import PassageEncoder
+from ltune.data.tokens.pairs import are_equal, prompt_overflow
 from ltune.data.tokens.template import ChatTemplate
 from ltune.data.tokens.tokenizer import Tokenizer
+from ltune.errors import require
 from ltune.hub import known_stop_ids, load_architecture, max_positions
-from ltune.types import Example, Sequence, Vocabulary
+from ltune.plugins import objective_rows
+from ltune.types import REJECTED, Example, Sequence, Vocabulary, shared_length
 
 _ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
 """A chat model's base stopped on these, and the model often still does."""
+_FIRST_NAMES = {"answers": "next_token", "passages": "llama2vec"}
+"""For these kinds of row, as the checkpoints of streams have them in their digests."""
 _CHARACTERS_FOR_A_TOKEN = 16
 """A generous guess, which is checked."""
 
@@ -52,7 +59,11 @@ class Encoder:
     """Turns rows into examples. It holds no weights, and can be sent to worker processes."""
 
     def __init__(self, config: Config) -> None:
-        self.config = config
+        self.config, self.rows = config, objective_rows(config)
+        require(
+            self.rows not in PREFERENCES or config.data.train_on != "all",
+            "data.train_on: all would score the prompts, and preferences are about answers. Remove it.",
+        )
         architecture = load_architecture(config.model)
         self.max_positions = max_positions(architecture)
         self.tokenizer = Tokenizer(config)
@@ -63,7 +74,7 @@ class Encoder:
         )
         today = config.tokenizer.template_date or date.today().isoformat()
         self.date = today if "strftime_now" in str(library.chat_template) else None
-        self._passages = PassageEncoder(self.tokenizer, config.data) if config.objective == "llama2vec" else None
+        self._passages = PassageEncoder(self.tokenizer, config.data) if self.rows == "passages" else None
         self.template = library.chat_template and ChatTemplate(
             self.tokenizer,
             config.tokenizer.chat_template_kwargs,
@@ -78,7 +89,12 @@ class Encoder:
         rules = "0.1.0" if data.rules_version == 1 else [data.rules_version, data.ignore_keys]  # as streams store it
         parts = [
             *(rules, self.tokenizer.identity, self.date, config.tokenizer.chat_template_kwargs),
-            *(sorted(self._model_stops), self._embeddings, config.objective, data.remove_stop_words),
+            *(
+                sorted(self._model_stops),
+                self._embeddings,
+                _FIRST_NAMES.get(self.rows, self.rows),
+                data.remove_stop_words,
+            ),
             *(data.system_prompt, data.cutoff_len, data.truncation, data.train_on, data.packing),
         ]
         return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())
@@ -111,12 +127,14 @@ class Encoder:
             encoded = self.encode(record)
         except BadRow as fault:
             return fault
-        example = tuple(sequence._replace(source=source, line=row.line) for sequence in encoded.example)
+        example = tuple(s._replace(source=source, line=row.line, follows=n > 0) for n, s in enumerate(encoded.example))
         return encoded._replace(example=example, passed_over=tuple(passed_over), question=self._question(record))
 
     def _question(self, record: Record) -> int:
         """A digest of what the row asks, whatever the run's template and system prompt."""
         match record:
+            case Pair(first) | Labelled(first):
+                return self._question(first)
             case Conversation(messages):
                 own = (m for m in messages if m["role"] != "system" or m["content"] != self.config.data.system_prompt)
                 asked: object = [m["content"] for m in own if m["role"] != "assistant"]
@@ -128,10 +146,19 @@ class Encoder:
 
     def encode(self, record: Record) -> Encoded:
         data, unread = self.config.data, Counter[bool]()
+        if isinstance(record, Passage):
+            assert self._passages
+            return Encoded(*self._passages.encode(record))
+        sequences = self._sequences(record, unread)
+        is_whole_text = isinstance(record, Text | Tokenized) and sequences[0].trained[1:].all()
+        if data.packing and is_whole_text and len(sequences[0].ids) > 1:
+            return Encoded(tuple(sequences))  # packing splits it across rows instead of cutting it
+        encoded = self._truncate(sequences, unread.total(), isinstance(record, Pair))
+        return encoded._replace(cut=encoded.cut + unread.total(), cut_trained=encoded.cut_trained + unread[True])
+
+    def _sequences(self, record: Record, unread: Counter[bool]) -> list[Sequence]:
+        """Before truncation."""
         match record:
-            case Passage():
-                assert self._passages
-                return Encoded(*self._passages.encode(record))
             case Conversation(messages):
                 short = [
                     m | {"content": self._shortened(m["content"], unread, m["role"] == "assistant")} for m in messages
@@ -139,18 +166,26 @@ class Encoder:
                 dialogue = self.dialogue(record._replace(messages=short))
                 sequences = [_sequence(*piece) for piece in dialogue.pieces()]
                 unread[True] += dialogue.unreached
+                return sequences
             case Text(text):
-                ids = self._document(text if data.packing else self._shortened(text, unread, True))
-                sequences = [_sequence(ids, [True] * len(ids))]
+                ids = self._document(text if self.config.data.packing else self._shortened(text, unread, True))
+                return [_sequence(ids, [True] * len(ids))]
             case Tokenized(ids, trained):
                 if ids and not 0 <= min(ids) <= max(ids) < self._embeddings:
                     raise BadRow("invalid token ids", f"this model's are 0 to {self._embeddings - 1}")
-                sequences = [_sequence(ids, trained)]
-        is_whole_text = not isinstance(record, Conversation) and sequences[0].trained[1:].all()
-        if data.packing and is_whole_text and len(sequences[0].ids) > 1:
-            return Encoded(tuple(sequences))  # packing splits it across rows instead of cutting it
-        encoded = self._truncate(sequences, unread.total())
-        return encoded._replace(cut=encoded.cut + unread.total(), cut_trained=encoded.cut_trained + unread[True])
+                return [_sequence(ids, trained)]
+            case Labelled(conversation, is_good):
+                return [s._replace(role=0 if is_good else REJECTED) for s in self._sequences(conversation, unread)]
+        assert isinstance(record, Pair)
+        chosen, rejected = (self._sequences(side, unread) for side in record)
+        if are_equal(chosen, rejected):
+            raise Unusable(EQUAL)
+        if isinstance(record.chosen, Text):  # what they have in common is the prompt
+            start = shared_length(chosen[0].ids, rejected[0].ids)
+            if start <= len(self.tokenizer.encode_document("")):
+                raise BadRow("no prompt", "the two texts have no common start. Name the prompt in data.columns")
+            chosen[0].trained[:start] = rejected[0].trained[:start] = False
+        return [*chosen, *(sequence._replace(role=REJECTED) for sequence in rejected)]
 
     def _shortened(self, text: str, unread: Counter[bool], is_trained: bool) -> str:
         """Without a middle that no cut would keep. `unread` gains an estimate of its tokens."""
@@ -197,10 +232,14 @@ class Encoder:
         dialogue = self.dialogue(conversation)
         return dialogue.prompt(dialogue.messages)
 
-    def _truncate(self, sequences: list[Sequence], unread: int) -> Encoded:
+    def _truncate(self, sequences: list[Sequence], unread: int, is_pair: bool) -> Encoded:
         cutoff, side = self.config.data.cutoff_len, self.config.data.truncation
+
+        def has_each_side(parts: list[Sequence]) -> bool:
+            return len({part.role for part in parts}) == 1 + is_pair
+
         sequences = [sequence for sequence in sequences if sequence.trained.any()]
-        if not sequences:
+        if not has_each_side(sequences):
             raise Unusable("nothing to train on")
         longest = max(len(sequence.ids) for sequence in sequences)
         if longest <= cutoff:
@@ -209,14 +248,17 @@ class Encoder:
             raise Unusable("longer than cutoff_len", f"{longest + unread} tokens")
         kept = []
         for sequence in sequences:
-            keep = np.arange(len(sequence.ids))[slice(cutoff) if side == "right" else slice(-cutoff, None)]
+            overflow = prompt_overflow(sequences, cutoff) if is_pair else max(len(sequence.ids) - cutoff, 0)
+            keep = np.arange(len(sequence.ids))[overflow if side == "left" else 0 :][:cutoff]
             if sequence.ids[0] == self.tokenizer.library.bos_token_id:
                 keep[0] = 0
             short = _sequence(sequence.ids[keep].tolist(), sequence.trained[keep].tolist())
             if short.trained.any():
-                kept.append(short)
-        if not kept:
+                kept.append(short._replace(role=sequence.role))
+        if not has_each_side(kept):
             raise Unusable("the prompt fills cutoff_len", f"{longest + unread} tokens with the answer")
+        if is_pair and are_equal(*([s for s in kept if s.role == role] for role in (0, REJECTED))):
+            raise Unusable(f"{EQUAL} within cutoff_len")
         return Encoded(
             tuple(kept),
             cut=sum(len(s.ids) for s in sequences) - sum(len(s.ids) for s in kept),

@@ -15,6 +15,7 @@ from ltune.compat import sanitizes_control_tokens
 from ltune.config import Config
 from ltune.errors import UserError, did_you_mean, require
 from ltune.hub import fetching, find_file, hub_options
+from ltune.plugins import objective_rows
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +93,7 @@ class Tokenizer:
         self.template_name = "the tokenizer's" if not choice else "custom" if "{" in choice else choice
 
         wanted = [*options.add_tokens, *_BUILT_IN_TEMPLATES.get(choice or "", [])]
-        if config.objective == "llama2vec":
+        if objective_rows(config) == "passages":
             wanted += LLAMA2VEC_TOKENS
         pad = {"eos": library.eos_token, "unk": library.unk_token, None: library.pad_token or library.eos_token}
         pad_token = pad.get(options.pad_token, options.pad_token)

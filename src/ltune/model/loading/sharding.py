@@ -18,6 +18,7 @@ from ltune.model.loading.quantized import Linear4bit
 from ltune.model.loading.towers import tower_parameters
 from ltune.model.memory import free_memory, returning_large_blocks
 from ltune.model.network import Network
+from ltune.model.optim import is_elementwise
 from ltune.types import Vocabulary
 
 _HOST_SHARE = 0.7
@@ -32,7 +33,7 @@ def check_shardable(config: Config, dtype: torch.dtype) -> None:
     refuse(dtype == torch.float16, "float16", "bfloat16")
     refuse(quantization and quantization.type == "int8", "int8 weights", "nf4")
     refuse(quantization and model.lora and model.lora.use_dora, "DoRA on quantized weights", "plain LoRA")
-    refuse(config.optimizer.name not in ("adamw", "sgd"), f"the optimizer {config.optimizer.name}", "adamw")
+    refuse(not is_elementwise(config.optimizer), f"the optimizer {config.optimizer.name}", "adamw")
 
 
 def loading_turns(model_bytes: int, ranks_on_node: int, free_host_bytes: int) -> int:

@@ -1,4 +1,4 @@
-"""Loss, perplexity and token accuracy, as means over tokens rather than over batches."""
+"""An objective's terms as means over a whole update or validation set, rather than over batches."""
 
 import numpy as np
 import torch
@@ -6,31 +6,34 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from ltune.model.device import to_device
+from ltune.model.objectives.terms import Terms
 
 
 class Scores(Metric):
-    """Adds up an objective's sums and counts over micro-batches and ranks, and divides once."""
+    """Adds up sums and counts over micro-batches and ranks, and divides once."""
 
     full_state_update = False
     totals: Tensor
 
-    def __init__(self, weights: dict[str, float]) -> None:
+    def __init__(self, terms: Terms, validating: bool) -> None:
         super().__init__()
-        self.weights = weights
-        self.add_state("totals", torch.zeros(2, len(weights), dtype=torch.float32), dist_reduce_fx="sum")
+        self._weights, self._names = terms.weights, terms.names(validating)
+        self.add_state("totals", torch.zeros(2, len(terms.weights), dtype=torch.float32), dist_reduce_fx="sum")
 
-    def update(self, sums: dict[str, Tensor] | None = None, counts: dict[str, int] | None = None) -> None:
+    def update(self, sums: dict[str, Tensor] | None = None, counts: dict[str, float] | None = None) -> None:
         if sums:
-            self.totals[0] += torch.stack([sums[name].detach() for name in self.weights])
+            self.totals[0] += torch.stack([sums[name].detach() for name in self._weights])
         if counts:
-            self.totals[1] += to_device(np.array([counts[name] for name in self.weights]), self.totals.device)
+            self.totals[1] += to_device(np.array([counts[name] for name in self._weights], np.float32), self.device)
+
+    def count(self, term: str) -> int:
+        """On this rank."""
+        return int(self.totals[1, list(self._weights).index(term)])
 
     def compute(self) -> dict[str, Tensor]:
-        """`loss`, `perplexity` and each term, on the host."""
+        """On the host. A mean over nothing is left out."""
         sums, counts = self.totals.cpu()
-        means = dict(zip(self.weights, sums / counts.clamp(min=1), strict=True))
-        loss = torch.stack([weight * means[name] for name, weight in self.weights.items()]).sum()
-        scores = {"loss": loss, "perplexity": means["next_token"].exp(), **means}
-        if sum(map(bool, self.weights.values())) == 1:
-            del scores["next_token"]  # it is the loss
-        return scores
+        means = {name: sums[n] / counts[n] for n, name in enumerate(self._weights) if counts[n]}
+        loss = sum((self._weights[name] * means[name] for name in means if self._weights[name]), torch.zeros(()))
+        scores = means | {"loss": loss} | ({"perplexity": means["next_token"].exp()} if "next_token" in means else {})
+        return {name: scores[name] for name in self._names if name in scores}

@@ -8,13 +8,12 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from ltune.config import Config
 from ltune.hub import load_architecture
 from ltune.model import batches, memory
 from ltune.model.device import choose_dtype
 from ltune.model.loading.prequantized import kept_as_stored
 from ltune.model.loading.quantizer import quantization_warnings
-from ltune.model.network import Network
+from ltune.model.module import Module
 from ltune.model.planning.footprint import fit_memory, footprint
 from ltune.model.speed.forest import plant
 from ltune.types import Step, Vocabulary
@@ -46,7 +45,7 @@ class Estimate(NamedTuple):
 
 
 def estimate(
-    config: Config,
+    module: Module,
     vocabulary: Vocabulary,
     steps: Iterable[Step],
     longest: int,
@@ -60,6 +59,7 @@ def estimate(
 
     `gpu_bytes` stands in for a GPU that is not here.
     """
+    config, objective = module.config, module.terms.objective
     if gpu_bytes:
         device = torch.device("cuda")
         precision = precision or ("bf16-mixed" if config.model.dtype == "auto" else None)
@@ -67,15 +67,17 @@ def estimate(
     runtime = _CUDA_CONTEXT if device.type == "cuda" else psutil.Process().memory_info().rss
     available = gpu_bytes or runtime + memory.free_memory(device) // (ranks if device.type == "cpu" else 1)
 
-    skeleton = Network.load(config, vocabulary, torch.device("meta"), dtype)
+    skeleton = module.skeleton(vocabulary, dtype)
     speed_ups = frozenset(name for name, switch in asdict(config.model.speed).items() if switch)
     flatten, share = "flatten" in speed_ups, {"flatten", "share_prefixes"} <= speed_ups
-    needs = footprint(skeleton, config, speed_ups, device, ranks, sharded, skeleton.trains_token_rows)
+    needs = footprint(
+        skeleton, config, speed_ups, device, ranks, sharded, skeleton.trains_token_rows, objective.uses_reference
+    )
     budget, checkpointing = fit_memory(config, needs, available - runtime - needs.weights, longest, device)
     sample = list(islice(steps, _SAMPLED_STEPS + 1))
     tokens = longest if len(sample) > _SAMPLED_STEPS else 0
     for step in sample:
-        for batch in batches.split(batches.deal(step.examples, ranks)[0], budget, flatten, share):
+        for batch in batches.split(batches.deal(step.examples, ranks)[0], budget, flatten, share, objective.coupled):
             rows = [sequence.ids for sequence in batch]
             tokens = max(tokens, len(plant(rows, share).ids) if flatten else len(rows) * max(map(len, rows)))
 

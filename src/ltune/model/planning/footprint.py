@@ -15,7 +15,7 @@ from ltune.model.loading.experts import expert_stacks
 from ltune.model.loading.prequantized import effective_quantization
 from ltune.model.loading.quantizer import quantized_weights
 from ltune.model.network import Network, SpeedUps
-from ltune.model.optim import STATE_BYTES
+from ltune.model.optim import state_bytes
 from ltune.model.speed.cross_entropy import chunk_logits
 from ltune.model.speed.fused_lora import is_gated_mlp
 
@@ -35,7 +35,7 @@ class Footprint(NamedTuple):
 
     weights: int
     optimizer: int
-    """Gradients and optimizer state."""
+    """Gradients, optimizer state and the reference's weights."""
     workspace: int
     """What a pass needs whatever its size: a chunk of logits, and weights at their full size."""
     per_token: int
@@ -76,6 +76,7 @@ def footprint(
     ranks: int,
     sharded: bool,
     trains_token_rows: bool,
+    uses_reference: bool = False,
 ) -> Footprint:
     """`trains_token_rows` is the caller's to say, since only real weights show which markers are untrained."""
     shards, buckets = (ranks, 0) if sharded else (1, 4 * (ranks > 1))  # DDP keeps a second copy of the gradients
@@ -85,6 +86,8 @@ def footprint(
     # PEFT writes trained rows into a copy of the whole head, and that copy gets a whole gradient.
     head_copies = 2 * head.weight.numel() * trains_token_rows
 
+    # The reference's copy of them stays on the host if all weights train.
+    copies = 4 + buckets + 4 * bool(uses_reference and (config.model.lora or device.type == "cpu"))
     layer = _layer_bytes(skeleton, config, speed_ups)
     logits = 0 if "fused_loss" in speed_ups else 3 * 4 * head.weight.shape[0]
     casts = size * trained if size < 4 and shards == 1 else 0  # autocast's copies of float32 weights
@@ -92,7 +95,7 @@ def footprint(
     slack = _HEAP_SLACK if device.type == "cpu" else 1
     return Footprint(
         weights=weight_bytes(skeleton, config) // shards,
-        optimizer=trained * (4 + buckets + STATE_BYTES[config.optimizer.name]) // shards,
+        optimizer=int(trained * (copies + state_bytes(config.optimizer))) // shards,
         workspace=casts + chunks + size * (_dense_copies(skeleton, config) + head_copies),
         per_token=int(slack * (shape.layers + 1) * layer) + logits,
         per_token_checkpointed=int(slack * (shape.layers * size * shape.hidden + 3 * layer)) + logits,

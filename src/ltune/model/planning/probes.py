@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from ltune.model.loading.sharding import local
 from ltune.model.network import Network, SpeedUps
-from ltune.model.objectives.objective import NextToken
 from ltune.model.speed.forest import MIN_SHARED
 from ltune.types import Ids, Sequence
 
@@ -33,11 +32,10 @@ def probe_sequences(vocabulary_size: int, seed: int = 0) -> list[Sequence]:
 def probing(network: Network) -> Iterator[None]:
     """No dropout, and a random LoRA B: at its initial zero, it would hide every error in the adapters."""
     matrices = [local(p) for name, p in network.trainable().items() if "lora_B" in name or "lora_embedding_A" in name]
-    originals, objective = [matrix.clone() for matrix in matrices], network.objective
+    originals = [matrix.clone() for matrix in matrices]
     generator = torch.Generator().manual_seed(0)
     for matrix in matrices:
         matrix += 0.01 * torch.randn(matrix.shape, generator=generator).to(matrix.device)
-    network.objective = NextToken()
     network.eval()
     try:
         with torch.enable_grad():
@@ -45,7 +43,6 @@ def probing(network: Network) -> Iterator[None]:
     finally:
         for matrix, original in zip(matrices, originals, strict=True):
             matrix.copy_(original)
-        network.objective = objective
         network.train().zero_grad()
 
 

@@ -12,8 +12,6 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import PreTrainedModel
 
-from ltune.model.device import compute_dtype
-
 
 def chunk_logits(device: torch.device) -> int:
     """How many logits exist at once: what a CPU's cache holds, or enough to keep a GPU busy."""
@@ -24,8 +22,8 @@ class Predictions(Protocol):
     def logits(self, slots: Tensor) -> Tensor:
         """[slots, vocabulary], in float32."""
 
-    def cross_entropy(self, slots: Tensor, targets: Tensor, repeats: Tensor) -> tuple[Tensor, Tensor]:
-        """The summed loss, and the right guesses, which are counted only without gradients. All inputs are [n]."""
+    def cross_entropy(self, slots: Tensor, targets: Tensor, guess: bool) -> tuple[Tensor, Tensor]:
+        """Each position's loss and, with `guess`, its likeliest token. All are [n]."""
 
 
 class Plain(NamedTuple):
@@ -35,12 +33,10 @@ class Plain(NamedTuple):
     def logits(self, slots: Tensor) -> Tensor:
         return self.all_logits.index_select(0, slots).float()
 
-    def cross_entropy(self, slots: Tensor, targets: Tensor, repeats: Tensor) -> tuple[Tensor, Tensor]:
+    def cross_entropy(self, slots: Tensor, targets: Tensor, guess: bool) -> tuple[Tensor, Tensor]:
         logits = self.logits(slots)
-        loss = (functional.cross_entropy(logits, targets, reduction="none") * repeats).sum()
-        if torch.is_grad_enabled():
-            return loss, torch.zeros_like(loss)
-        return loss, ((logits.argmax(-1) == targets) * repeats).sum()
+        guesses = logits.argmax(-1) if guess else torch.full_like(targets, -1)
+        return functional.cross_entropy(logits, targets, reduction="none"), guesses
 
 
 class Head(NamedTuple):
@@ -85,17 +81,15 @@ class Fused(NamedTuple):
     hidden: Tensor
     """[tokens, hidden size]"""
     head: Head
+    dtype: torch.dtype
+    """Of the head's products."""
 
     def logits(self, slots: Tensor) -> Tensor:
-        return self.head(self.hidden.index_select(0, slots)).T
+        return self.head(self.hidden.index_select(0, slots).to(self.dtype)).T
 
-    def cross_entropy(self, slots: Tensor, targets: Tensor, repeats: Tensor) -> tuple[Tensor, Tensor]:
-        hidden, head = self.hidden.index_select(0, slots).to(compute_dtype(self.hidden)), self.head
-        with torch.autocast(hidden.device.type, enabled=False):
-            losses, guesses = _CrossEntropy.apply(
-                hidden, head.weight, head.bias, head, targets, torch.is_grad_enabled()
-            )
-        return (losses * repeats).sum(), ((guesses == targets) * repeats).sum()
+    def cross_entropy(self, slots: Tensor, targets: Tensor, guess: bool) -> tuple[Tensor, Tensor]:
+        hidden, head = self.hidden.index_select(0, slots).to(self.dtype), self.head
+        return _CrossEntropy.apply(hidden, head.weight, head.bias, head, targets, torch.is_grad_enabled(), guess)
 
 
 def _take_targets(logits: Tensor, targets: Tensor, start: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -108,7 +102,7 @@ def _take_targets(logits: Tensor, targets: Tensor, start: int) -> tuple[Tensor, 
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """Each position's loss and, without gradients, its likeliest token.
+    """Each position's loss and, if asked, its likeliest token.
 
     The target is kept out of the running sums. Its gradient, probability - 1, is then the sum of the others, and
     half precision never has to take the difference of two nearly equal numbers.
@@ -116,7 +110,14 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head, targets: Tensor, learning: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        head: Head,
+        targets: Tensor,
+        learning: bool,
+        guess: bool,
     ) -> tuple[Tensor, Tensor]:
         highest = torch.full(targets.shape, -torch.inf, device=hidden.device)
         others, target_logits = torch.zeros_like(highest), torch.zeros_like(highest)
@@ -124,11 +125,12 @@ class _CrossEntropy(torch.autograd.Function):
         pull = torch.zeros_like(hidden, dtype=torch.float32)  # the other tokens' rows, weighted as `others` is
         for chunk in head.chunks(hidden):
             logits = head(hidden, chunk)
-            if learning:
-                top, slope = logits.amax(0), head.slope(logits)
-            else:
+            slope = head.slope(logits) if learning else None
+            if guess:
                 top, where = logits.max(0)
                 guesses = torch.where(top > highest, where + chunk.start, guesses)
+            else:
+                top = logits.amax(0)
             is_here, rows, found = _take_targets(logits, targets, chunk.start)
             target_logits = torch.where(is_here, found, target_logits)
             logits.scatter_(0, rows, found.masked_fill(is_here, -torch.inf)[None])
@@ -174,4 +176,4 @@ class _CrossEntropy(torch.autograd.Function):
                 grad_weight[chunk] = grad.to(hidden.dtype) @ hidden
             if grad_bias is not None:
                 grad_bias[chunk] = grad.sum(1)
-        return grad_hidden * grad_losses[:, None], grad_weight, grad_bias, None, None, None
+        return grad_hidden * grad_losses[:, None], grad_weight, grad_bias, None, None, None, None

@@ -1,0 +1,66 @@
+"""`data.transform`: the user's function between a table's rows and everything that reads them."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from ltune import plugins
+from ltune.data.reading.rows import BadRow, Row, Unusable
+from ltune.data.reading.sources import Table
+from ltune.errors import UserError
+
+_KEY = "data.transform"
+
+
+@cache
+def _source_digest(function: Callable[..., Any]) -> str:
+    """Of the file, or the notebook cell, as it was when the function was first used: that is the code that runs."""
+    inner = inspect.unwrap(getattr(function, "func", function))
+    inner = inner if inspect.isroutine(inner) or inspect.isclass(inner) else type(inner)
+    file = Path(inspect.getfile(inner))
+    return xxhash.xxh3_128_hexdigest(file.read_bytes() if file.is_file() else inspect.getsource(inner).encode())
+
+
+class Transformed:
+    """A row that becomes several keeps its line in each. A dropped one stays as a fault, to be counted."""
+
+    def __init__(self, table: Table, path: str, can_count: bool) -> None:
+        self.name, self._table, self._path, self._can_count = table.name, table, path, can_count
+        self._function = plugins.find(path, _KEY)
+        plugins.check_call(self._function, _KEY, path, ["row"], {})
+
+    def rows(self) -> Iterator[Row]:
+        for line, value in self._table.rows():
+            yield from (
+                Row(line, result) for result in ([value] if isinstance(value, BadRow) else self._results(value))
+            )
+
+    def _results(self, row: dict[str, Any]) -> list[Any]:
+        try:
+            result = self._function(row)
+        except Exception as error:
+            return [BadRow(f"{_KEY} failed", plugins.fault_in(error))]
+        results = result if isinstance(result, list) else [] if result is None else [result]
+        for each in results:
+            if not (isinstance(each, dict) and all(isinstance(name, str) for name in each)):
+                advice = "it must return a dict of columns, a list of them, or None"
+                return [BadRow(f"{_KEY} failed", f"{self._path} gave a {type(each).__name__}; {advice}")]
+        return results or [Unusable(f"dropped by {_KEY}")]
+
+    @cached_property
+    def size(self) -> int | None:
+        return sum(1 for _ in self.rows()) if self._can_count else None
+
+    @cached_property
+    def fingerprint(self) -> str:
+        try:
+            return f"{self._table.fingerprint}:{self._path}:{_source_digest(self._function)}"
+        except (OSError, TypeError):
+            raise UserError(
+                f"{_KEY}: the source of {self._path} is out of reach, so a change to it would go unnoticed. "
+                "Define it in a file."
+            ) from None

@@ -1,0 +1,94 @@
+"""The reference model: the weights that training started from, and what they have said of each sequence.
+
+Frozen weights are the model's own, so the reference is a copy of the trained ones alone, swapped in for a pass. Its
+log-probabilities never change, so each is computed once and stored under a digest of those weights and its tokens.
+"""
+
+import json
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+import xxhash
+
+from ltune import __version__
+from ltune.config import Config
+from ltune.errors import UserError
+from ltune.hub import cache_folder, identify_adapter, identify_base
+from ltune.model.loading.sharding import local, whole
+from ltune.model.network import Network
+from ltune.model.weights import digest_of
+from ltune.types import Sequence
+
+_SCHEMA = "CREATE TABLE IF NOT EXISTS log_probs (tokens BLOB PRIMARY KEY, value REAL)"
+
+
+def store_path(network: Network, config: Config) -> Path:
+    """Named by all that decides what the network computes. Every rank must call this."""
+    model = config.model
+    key = [
+        *(__version__, identify_base(config), identify_adapter(config), model.adapter and model.adapter.merge),
+        *(model.config_name_or_path, model.code_revision, model.load_as, model.dtype, str(network.dtype)),
+        *(part and asdict(part) for part in (model.quantization, model.lora)),
+        *(config.seed_everything, network.vocabulary, network.language_model.config.to_dict() | {"_name_or_path": ""}),
+        digest_of(whole(parameter.detach()).cpu() for parameter in network.trainable().values()),
+    ]
+    name = xxhash.xxh3_128_hexdigest(json.dumps(key, sort_keys=True, default=str).encode())
+    return cache_folder(config) / f"reference-{name}.sqlite"
+
+
+def key_of(sequence: Sequence) -> bytes:
+    return xxhash.xxh3_128_digest(sequence.ids.tobytes() + sequence.trained.tobytes())
+
+
+class Reference:
+    def __init__(self, network: Network, config: Config, path: Path | None) -> None:
+        """`network` is as training found it. Without a `path`, the log-probabilities last as long as this object."""
+        place = network.device if config.model.lora else torch.device("cpu")
+        self._weights = [local(parameter).to(place, copy=True) for parameter in network.trainable().values()]
+        self._path = path
+        self._memory: dict[bytes, float] = {}
+
+    @contextmanager
+    def in_place(self, network: Network) -> Iterator[None]:
+        self._swap(network)
+        try:
+            yield
+        finally:
+            self._swap(network)
+
+    def _swap(self, network: Network) -> None:
+        for parameter, other in zip(network.trainable().values(), self._weights, strict=True):
+            held = local(parameter).clone()
+            local(parameter).copy_(other)
+            other.copy_(held)
+
+    @contextmanager
+    def _store(self, path: Path) -> Iterator[sqlite3.Connection]:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with closing(sqlite3.connect(path, timeout=60)) as connection, connection:
+                connection.execute(_SCHEMA)
+                yield connection
+        except (OSError, sqlite3.Error) as error:
+            raise UserError(
+                f"Cannot keep reference log-probabilities in {path}: {error}. "
+                "Delete it, or set data.cache_dir to another folder."
+            ) from None
+
+    def recall(self, keys: list[bytes]) -> list[float | None]:
+        if not self._path:
+            return list(map(self._memory.get, keys))
+        with self._store(self._path) as store:
+            rows = (store.execute("SELECT value FROM log_probs WHERE tokens = ?", [key]).fetchone() for key in keys)
+            return [row and row[0] for row in rows]
+
+    def remember(self, values: dict[bytes, float]) -> None:
+        if not self._path:
+            self._memory |= values
+            return
+        with self._store(self._path) as store:
+            store.executemany("INSERT OR REPLACE INTO log_probs VALUES (?, ?)", values.items())

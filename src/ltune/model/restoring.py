@@ -1,0 +1,49 @@
+"""From a checkpoint alone to the config and the network that it was saved with."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ltune.config import Config
+from ltune.config.earlier import as_it_began
+from ltune.config.files import parse_config
+from ltune.config.schema import nest
+from ltune.errors import require
+from ltune.hub import identify_base
+from ltune.model.device import fast_dtype
+from ltune.model.network import Network
+from ltune.types import Vocabulary
+
+
+def saved_config(checkpoint: dict[str, Any], path: Path) -> Config:
+    """Pinned to the base that was trained on, and to the run's own copy of the adapter that it started from."""
+    run, values = checkpoint["ltune"].get("run"), checkpoint.get("hyper_parameters", {}).get("config")
+    require(run or values, f"{path} does not hold its config. Pass it as `config`.")
+    config = parse_config(values) if values else as_it_began(parse_config(nest(run["settings"])), run["settings"])
+    if not run:
+        return config
+    model, base = config.model, run["identity"]["model"]["model.name_or_path"]
+    if base.startswith("local-"):
+        require(
+            identify_base(config) == base,
+            f"{model.name_or_path} is gone, or is no longer the model that {path} was trained on. "
+            "Pass a `config` that names that model.",
+        )
+    else:
+        model = replace(model, revision=base)
+    if model.adapter and (copy := path.resolve().parent.with_name("parent")).is_dir():
+        model = replace(model, adapter=replace(model.adapter, name_or_path=str(copy)))
+    return replace(config, model=model)
+
+
+def saved_network(checkpoint: dict[str, Any], path: Path, config: Config, device: torch.device) -> Network:
+    """As training found it."""
+    facts, record = checkpoint["ltune"], path.resolve().parent.with_name("run.json")
+    if "vocabulary" not in facts:
+        require(record.is_file(), f"{path} is of an earlier release, and needs its run folder. Put it back there.")
+        facts = json.loads(record.read_bytes())
+    dtype = torch.float32 if facts["dtype"] == "float32" else fast_dtype(device)
+    return Network.load(config, Vocabulary.from_dict(facts["vocabulary"]), device, dtype)

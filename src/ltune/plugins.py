@@ -1,0 +1,131 @@
+"""The user's own classes and functions, found by their dotted paths. A fault in one is a short error about its key."""
+
+import inspect
+import pkgutil
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar, get_type_hints
+
+from jsonargparse import ArgumentError, ArgumentParser
+
+from ltune.config import Config
+from ltune.config.parts import OBJECTIVE_ROWS, Named, Part, Rows
+from ltune.errors import UserError, did_you_mean, first_line, require
+
+T = TypeVar("T")
+
+
+def allow_working_directory() -> None:
+    """Last on the path, so that a file there never takes the place of a library."""
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)
+    sys.path_importer_cache.pop(here, None)  # a notebook may have written the file just now
+
+
+def fault_in(error: BaseException) -> str:
+    """An exception, with the last line of the user's own code that it passed through."""
+    libraries = ("<", sys.prefix, sys.base_prefix, str(Path(__file__).parent))
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
+    place = f" ({Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {first_line(error)}{place}"
+
+
+@contextmanager
+def blaming(key: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{key}: {name} fails with {fault_in(error)}") from error
+
+
+def find(path: str, key: str) -> Any:
+    allow_working_directory()
+    home, _, name = path.rpartition(".")
+    with blaming(key, f"importing {home}"):
+        try:
+            owner = pkgutil.resolve_name(home)
+        except ModuleNotFoundError as error:
+            require(
+                error.name != home.partition(".")[0],
+                f"{key}: there is no module {error.name}. Put {error.name}.py in {Path.cwd()}, or install its package.",
+            )
+            raise
+    origin = getattr(owner, "__file__", home)
+    require(hasattr(owner, name), f"{key}: {origin} has no {name}.{did_you_mean(name, dir(owner))}")
+    return getattr(owner, name)
+
+
+def find_subclass(path: str, key: str, base: type[T]) -> type[T]:
+    found = find(path, key)
+    package = "ltune" if base.__module__.startswith("ltune.") else base.__module__.rpartition(".")[0]
+    require(
+        isinstance(found, type) and issubclass(found, base),
+        f"{key}: {path} must be a subclass of {package}.{base.__name__}.",
+    )
+    return found
+
+
+def check_call(target: Callable[..., Any], key: str, name: str, given: list[str], arguments: dict[str, Any]) -> None:
+    """`given` names what ltune passes first, by position."""
+    require(callable(target), f"{key}: {name} is not a function.")
+    signature = inspect.signature(target)
+    own = [p.name for p in signature.parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    own = own[len(given) :]
+    try:
+        signature.bind(*given, **arguments)
+    except TypeError as error:
+        hint = "".join(did_you_mean(argument, own) for argument in arguments if argument not in own)
+        call = ", ".join([*given, *(f"{argument}=..." for argument in arguments)])
+        takes = f"It takes: {', '.join(own)}." if own else "It takes no further arguments."
+        raise UserError(f"{key}: {name}({call}) cannot be called: {error}. {takes}{hint}") from None
+
+
+def typed(target: type, key: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments as their annotations ask for them, by LightningCLI's rules."""
+    hints, converted = {}, dict(arguments)
+    with suppress(NameError):  # an annotation that only a type checker can see
+        hints = get_type_hints(target.__init__)  # type: ignore[misc]
+    for name in arguments.keys() & hints.keys():
+        parser = ArgumentParser(exit_on_error=False)
+        try:
+            parser.add_argument("--value", type=hints[name])
+        except ValueError:  # no config can spell this type, so the value is passed on as it is
+            continue
+        try:
+            converted[name] = parser.instantiate(parser.parse_object({"value": arguments[name]})).value
+        except ArgumentError:
+            expected = inspect.formatannotation(hints[name])
+            raise UserError(f"{key}: {name} must be of type {expected}, not {arguments[name]!r}.") from None
+    return converted
+
+
+def construct(target: type[T], key: str, part: Part, **given: Any) -> T:
+    check_call(target, key, part.name, list(given), part.arguments)
+    with blaming(key, part.name):
+        return target(*given.values(), **typed(target, key, part.arguments))
+
+
+def build(key: str, named: Named | None, base: type[T], config: Config, options: dict[str, Any] | None = None) -> T:
+    """`base`, or the subclass that the config names. It is called with the config, `options` and its own arguments."""
+    if named is None:
+        return base(config, **options or {})  # type: ignore[call-arg]
+    part = Part.parse(named, key)
+    kind = find_subclass(part.name, key, base)
+    built = construct(kind, key, Part(part.name, (options or {}) | part.arguments), config=config)
+    require(hasattr(built, "config"), f"{key}: {part.name}.__init__ must call super().__init__(config).")
+    return built
+
+
+def objective_rows(config: Config) -> Rows:
+    name = config.objective_part.name
+    rows = OBJECTIVE_ROWS.get(name) or getattr(find(name, "objective"), "rows", None)
+    require(rows, f"objective: {name} must be a subclass of ltune.Objective.")
+    kinds = dict.fromkeys(OBJECTIVE_ROWS.values())
+    require(rows in kinds, f"objective: the rows of {name} must be one of {', '.join(kinds)}, not {rows}.")
+    assert rows
+    return rows

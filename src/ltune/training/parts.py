@@ -1,0 +1,59 @@
+"""The Module and the DataModule of a config, ltune's or the user's, and the checks of them that need no weights."""
+
+import logging
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from ltune import plugins
+from ltune.config import Config
+from ltune.config.parts import PREFERENCES, Part, is_path
+from ltune.data.datamodule import DataModule
+from ltune.errors import require
+from ltune.model.loading.adapter import check_readable
+from ltune.model.module import TRAINER_KEYS, Module
+from ltune.model.optim import rehearse_optimizer
+from ltune.model.schedule import build_schedule
+
+log = logging.getLogger(__name__)
+
+_HIGH_PREFERENCE_LR = 1e-4
+
+
+def build_data(config: Config) -> DataModule:
+    return plugins.build("datamodule", config.datamodule, DataModule, config)
+
+
+def build_module(config: Config, trainer_options: dict[str, Any]) -> Module:
+    """Of the `trainer` keys that are the Module's, a subclass gets those that are set, and need take no others."""
+    given = {key: trainer_options.get(key, default) for key, default in TRAINER_KEYS.items()}
+    given["gradient_clip_algorithm"] = given["gradient_clip_algorithm"] or "norm"
+    given = {key: value for key, value in given.items() if value != TRAINER_KEYS[key]}
+    module = plugins.build("module", config.module, Module, config, given)
+    for key, value in given.items():
+        require(
+            getattr(module, key) == value,
+            f"trainer.{key} is {value}, but the module has {getattr(module, key)}. Pass it on to super().__init__.",
+        )
+    return module
+
+
+def check_parts(module: Module, data: DataModule, device: torch.device, dtype: torch.dtype) -> None:
+    """Each part is tried on a little made-up input."""
+    config, terms = module.config, module.terms
+    with (
+        plugins.blaming("datamodule", Part.parse(config.datamodule, "datamodule").name)
+        if config.datamodule
+        else nullcontext()
+    ):
+        data.prepare_data()
+    data.check()
+    build_schedule(config.optimizer, 1_000_000)
+    if is_path(name := config.objective_part.name):
+        terms.rehearse(name, [data.first_example], data.vocabulary.size)
+    if terms.objective.rows in PREFERENCES and (config.optimizer.lr or 0) > _HIGH_PREFERENCE_LR:
+        log.warning(f"optimizer.lr is {config.optimizer.lr:g}. Preference training usually wants 5e-6 to 1e-5.")
+    skeleton = module.skeleton(data.vocabulary, dtype)
+    check_readable(skeleton.model)
+    rehearse_optimizer(config.optimizer, list(skeleton.trainable().values()), device)
