@@ -56,6 +56,14 @@ def test_a_config_trains_the_same_run(work, stored, config):
     assert_repeats(work.path / "again", stored)
 
 
+def test_a_checkpoint_loads_as_a_module(work, stored):
+    """Its base is where the release was written, which has moved."""
+    with pytest.raises(ltune.UserError, match="Pass a `config` that names that model"):
+        ltune.Module.load_from_checkpoint("run/checkpoints/last.ckpt")
+    module = ltune.Module.load_from_checkpoint("run/checkpoints/last.ckpt", config=ltune.read_config("run/config.yaml"))
+    assert relative_error(module.state_dict(), weights(stored)) == 0
+
+
 def test_a_run_evaluates_as_it_did(work, stored):
     then = json.loads((stored / "evaluation.json").read_text())
     now = json.loads(work.ltune("evaluate", "run", "--json"))

@@ -64,8 +64,9 @@ __all__ = [
     "read_config",
 ]
 
-# On some CPUs, importing bitsandbytes warns of a missing inference kernel that ltune never uses.
+# On some CPUs, importing bitsandbytes warns of an inference kernel that ltune never uses.
 logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gemm_4bit_forward" not in str(record.msg))
+logging.getLogger("kernels._internals.hf_hub").addFilter(lambda record: "-bitsandbytes" not in str(record.msg))
 
 _HOMES = {
     "read_config": "config.files",

@@ -8,7 +8,7 @@ import yaml
 from ltune.config.recipes.foreign import OPTIONS
 from ltune.config.schema import flatten
 from tests.support.models import tiny
-from tests.support.runs import chat, column, jsonl
+from tests.support.runs import chat, column, jsonl, pairs
 
 BASES = {
     "handbook": {
@@ -31,6 +31,7 @@ WALK = {
     "model_code_revision": ("v3", "v3", {"trust_remote_code": True}),
     "torch_dtype": ("torch.bfloat16", "bfloat16"),
     "from_config": (False, False),
+    "max_prompt_length": (512, "left"),
     "attn_implementation": ("eager", "eager"),
     **dict.fromkeys(("use_flash_attention_2", "use_flash_attn", "flash_attention"), (True, "flash_attention_2")),
     "use_peft": (False, None, {"load_in_4bit": False}),
@@ -100,7 +101,41 @@ def convert(work, recipe, *flags):
     return flatten(yaml.safe_load(work.ltune("convert", work.write("recipe.json", json.dumps(recipe)), *flags)))
 
 
-@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize(
+    ("names", "flags", "expected"),
+    [
+        (
+            {"beta": 0.01, "rpo_alpha": 1, "label_smoothing": 0.1},
+            [],
+            {"name": "dpo", "beta": 0.01, "nll_weight": 1, "label_smoothing": 0.1},
+        ),
+        ({"loss_type": "ipo"}, [], {"name": "ipo", "beta": 0.1}),
+        ({"beta": 0.05, "output_dir": "data/zephyr-orpo"}, [], {"name": "orpo", "beta": 0.05}),
+        ({"beta": 0.05}, ["--objective", "orpo"], {"name": "orpo", "beta": 0.05}),
+    ],
+)
+def test_preference_recipes(work, names, flags, expected):
+    config = convert(work, BASES["handbook"] | names, *flags)
+    assert {key[10:]: value for key, value in config.items() if key.startswith("objective.")} == expected
+    assert (config["data.packing"], config["data.train_on"], config.get("model.lora.dropout")) == (
+        False,
+        "responses",
+        None,
+    )
+
+
+def test_a_dpo_recipe_trains_from_its_supervised_adapter(work):
+    adapter = work.fit({"trainer.max_steps": 1}, name="sft") / "adapter"
+    data = {"dataset_mixer": {work.write("pairs.jsonl", pairs(4)): 1.0}, "dataset_splits": ["train_prefs"]}
+    recipe = BASES["handbook"] | data | {"model_name_or_path": str(adapter), "beta": 0.01, "num_train_epochs": 1}
+    work.write("dpo.yaml", work.ltune("convert", work.write("recipe.json", json.dumps(recipe))))
+    work.ltune("fit", "--config", "dpo.yaml", "--output_dir", "run", "--trainer.accelerator", "cpu")
+    assert column(work.path / "run", "train/loss") == pytest.approx([0.693147])
+    unknown = work.write("recipe.json", json.dumps(recipe | {"loss_type": "apo_zero"}))
+    assert "loss_type: apo_zero has no counterpart" in work.refused("convert", unknown)
+
+
+@pytest.mark.parametrize("name", [name for name, option in OPTIONS.items() if option.key != "objective"])
 def test_the_whole_table(work, name):
     key, _, system = OPTIONS[name]
     base = BASES[system or "handbook"]

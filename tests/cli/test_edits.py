@@ -134,4 +134,4 @@ for name in COMMANDS:
 """
     output = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
     assert output.split()[1::2] == ["False"] * len(COMMANDS)
-    assert trainer_keys() == [f"trainer.{name}" for name in inspect.signature(lightning.Trainer).parameters]
+    assert list(trainer_keys()) == [f"trainer.{name}" for name in inspect.signature(lightning.Trainer).parameters]

@@ -9,7 +9,7 @@ import yaml
 from ltune.config.files import read_config
 from ltune.config.presets import presets
 from tests.support.models import tiny
-from tests.support.runs import column, saved_config
+from tests.support.runs import column, pairs, saved_config
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 ARCHITECTURES = {"llama2": "llama", "tinyllama": "llama", "llama3.2": "llama", "smollm2": "llama", "zephyr": "mistral"}
@@ -43,6 +43,22 @@ def test_each_familys_preset_trains_a_tiny_model_of_its_architecture(work, name)
     data = ["--data.train", "train.jsonl", "--data.val", "train.jsonl", "--data.val_size", 0]
     work.ltune("fit", "--config", f"{name}.yaml", "--model.name_or_path", model, *data, *SMALL)
     assert column(work.path / "run", "step") == [1, 2]
+
+
+def test_the_dpo_preset_brings_its_first_stage_and_continues_from_it(work):
+    commands = [line.split()[1:] for line in work.ltune("init", "zephyr-dpo").splitlines() if " fit " in line]
+    assert len(commands) == 2
+    for command, rows in zip(commands, ("train.jsonl", work.write("pairs.jsonl", pairs(4))), strict=True):
+        data = ["--data.train", rows, "--data.val", rows]
+        work.ltune(*command, "--model.name_or_path", tiny("mistral", chat=False), *data, *SMALL[2:])
+    assert column(work.path / "runs/zephyr-7b-dpo-qlora", "train/loss")[0] == pytest.approx(0.693147)
+
+
+def test_a_family_takes_an_objective(work):
+    rows = work.write("pairs.jsonl", pairs(4))
+    assert "--objective" in work.refused("init", "smollm2", "--data", rows)
+    work.ltune("init", "smollm2", "--data", rows, "--objective", "dpo")
+    assert read_config("smollm2.yaml").optimizer.lr == 5e-6
 
 
 @pytest.mark.parametrize("name", ["quickstart", "llama2vec", "pretrain"])

@@ -191,8 +191,10 @@ USER, GOOD, BAD = ({"from": who, "value": text} for who, text in (("human", "Q")
 def test_the_first_suggested_line_is_safe_to_paste(work, row):
     with pytest.raises(UserError) as caught:
         shown(work, row)
-    line = yaml.safe_load(str(caught.value).splitlines()[1])
-    assert shown(work, row, **line) == shown(work, chat("Q", "A"))
+    lines = [yaml.safe_load(line) for line in str(caught.value).splitlines() if line.startswith("  ")]
+    if "chosen" in row:  # then the first is the objective
+        assert shown(work, row, **lines.pop(0)) == shown(work, chat("Q", "A")) + shown(work, chat("Q", "Bad"))
+    assert shown(work, row, **lines[0]) == shown(work, chat("Q", "A"))
 
 
 def test_the_first_rules_give_the_first_releases_tokens(work):

@@ -2,9 +2,12 @@
 
 import json
 import logging
+import shutil
 import socket
 import subprocess
 import sys
+import textwrap
+from pathlib import Path
 
 import pytest
 import torch
@@ -61,6 +64,17 @@ def sums(count):
     ]
 
 
+def pairs(count):
+    return [
+        {"prompt": row["prompt"], "chosen": row["response"], "rejected": f"Hello {n}" + " there!" * (n % 5)}
+        for n, row in enumerate(sums(count))
+    ]
+
+
+def labelled(count):
+    return [row | {"label": n % 3 > 0} for n, row in enumerate(sums(count))]
+
+
 def chat(*texts, system=None):
     turns = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
     return {"messages": [{"role": "system", "content": system}] * bool(system) + turns}
@@ -89,6 +103,13 @@ class Workspace:
         content = content if isinstance(content, str | bytes) else jsonl(content)
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         return str(path)
+
+    def plug(self, source):
+        """Write mine.py, as a new process would find it."""
+        sys.modules.pop("mine", None)
+        sys.path[:] = [entry for entry in sys.path if not Path(entry, "mine.py").exists()]
+        self.write("mine.py", "import ltune, torch\n" + textwrap.dedent(source))
+        shutil.rmtree(self.path / "__pycache__", ignore_errors=True)
 
     def values(self, options=None):
         defaults = {
@@ -156,6 +177,14 @@ def column(folder, name):
 
 def saved_config(folder):
     return flatten(yaml.safe_load((folder / "config.yaml").read_text()))
+
+
+def assert_same_updates(ours, theirs):
+    """Up to rounding."""
+    for name in ("train/loss", "grad_norm", "val/loss"):
+        first, second = ([value or 0 for value in column(run, name)] for run in (ours, theirs))
+        assert first == pytest.approx(second, rel=1e-4), name
+    assert relative_error(weights(ours), weights(theirs)) < 1e-5
 
 
 def assert_same_run(ours, theirs):

@@ -25,6 +25,8 @@ from tests.support.runs import (
     assert_same_run,
     column,
     free_port,
+    labelled,
+    pairs,
     relative_error,
     slow,
     sums,
@@ -53,6 +55,14 @@ CASES = {
     },
     # Its attention declines in mid-pass, it has a tower, and its experts are packed.
     "llama4": SGD | {"model.name_or_path": str(shrunk("llama4"))},
+    "kto": SGD | {"objective": "kto", "data.train": "labelled.jsonl", "data.val": "labelled.jsonl", "optimizer.lr": 1},
+    "dpo": SGD | FULL | {"objective": "dpo", "data.train": "pairs.jsonl", "data.val": "pairs.jsonl"},
+    "plugins": {
+        "objective": {"name": "examples.losses.Focal", "gamma": 200},
+        "datamodule": "examples.rows.ShortFirst",
+        "optimizer.name": "torch.optim.RMSprop",
+        "optimizer.kwargs": {"eps": 0.1},
+    },
     "adam": ADAM,
     "bfloat16": SGD | FULL | {"model.dtype": "bfloat16"},
 }
@@ -65,7 +75,13 @@ def ranks(request, tmp_path_factory):
     selected = [item.callspec.params.get("case") for item in items]
     cases = {name: options for name, options in CASES.items() if name in ("adam", *selected)}
     work = Workspace(tmp_path_factory.mktemp("ranks"))
-    for name, rows in {"train": sums(9), "val": sums(5), "passages": ROWS}.items():
+    for name, rows in {
+        "train": sums(9),
+        "val": sums(5),
+        "passages": ROWS,
+        "pairs": pairs(9),
+        "labelled": labelled(9),
+    }.items():
         work.write(f"{name}.jsonl", rows)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(work.path)
@@ -74,6 +90,7 @@ def ranks(request, tmp_path_factory):
             work.fit(COMMON | options | named("Spy", path=f"{name}.spy"), name=name)
         for strategy in STRATEGIES:
             two = COMMON | {"trainer.strategy": strategy, "trainer.num_nodes": 2, "trainer.devices": 1}
+            two["data.cache_dir"] = f"cache-{strategy}"  # so that the ranks compute the reference
             commands += [
                 work.arguments(two | options | named("Spy", path=f"{name}-{strategy}.spy"), name=f"{name}-{strategy}")
                 for name, options in cases.items()
@@ -113,7 +130,8 @@ def ranks(request, tmp_path_factory):
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize(
-    "case", ["lora-clipped", "full", "llama4", *slow("lora", "full-clipped", "stream", "llama2vec")]
+    "case",
+    ["lora-clipped", "full", "llama4", "kto", "plugins", *slow("dpo", "lora", "full-clipped", "stream", "llama2vec")],
 )
 def test_two_ranks_give_one_process_update(ranks, case, strategy):
     one, two = ranks.path / case, ranks.path / f"{case}-{strategy}"

@@ -11,7 +11,9 @@ from typing import Any
 from ltune.cli.arguments import Parser
 from ltune.config import Config, DataConfig, ModelConfig
 from ltune.config.files import dump_yaml, parse_config
+from ltune.config.parts import OBJECTIVE_ROWS, PREFERENCES, Named
 from ltune.config.presets import FOLDER, Preset, dataset_sources, find_preset, presets
+from ltune.config.root import PREFERENCE_LR
 from ltune.config.schema import keys
 from ltune.errors import UserError, did_you_mean, require
 
@@ -61,7 +63,7 @@ def _interview(options: Namespace) -> None:
         options.data = _choose("Data", _group("datasets"), ", or the path of your file")
     while not options.columns:
         try:
-            _data_section(options.data, None)
+            _data_section(options.data, None, options.objective or "next_token")
             break
         except UserError as error:
             log.info(error)
@@ -77,7 +79,7 @@ def _interview(options: Namespace) -> None:
         options.hardware = _choose("Hardware", {name: text for name, (text, _) in _HARDWARE.items()})
 
 
-def _data_section(name: str, pairs: list[str] | None) -> dict[str, Any]:
+def _data_section(name: str, pairs: list[str] | None, objective: Named = "next_token") -> dict[str, Any]:
     """A dataset preset, a Hub id, or the user's file, whose shape is detected now."""
     from ltune.data.reading.reader import Reader
     from ltune.data.reading.sources import is_hub_id
@@ -94,12 +96,13 @@ def _data_section(name: str, pairs: list[str] | None) -> dict[str, Any]:
         **({"columns": columns} if columns else {}),
     }
     if train == name and not is_hub_id(name):
-        config = Config(ModelConfig(""), DataConfig(name, columns=columns))
+        config = Config(ModelConfig(""), DataConfig(name, columns=columns), objective=objective)
         try:
             reader = Reader(config, config.data.sources("train")[0], "train")
             shape, tally = reader.shape(0), reader.check()
         except UserError as error:
             hint = "\nAs a flag, that is --columns prompt=COLUMN response=COLUMN." * ("data.columns" in str(error))
+            hint += "\nHere, the objective is set by --objective." * ("objective:" in str(error))
             raise UserError(f"{error}{hint}") from None
         log.info(f"{name} has the shape: {shape}")
         if tally.errors:
@@ -137,6 +140,11 @@ def _customized(preset: Preset, options: Namespace) -> str:
             f"It has: {', '.join(preset.versions) or 'none'}.",
         )
         values["model"]["name_or_path"] = matches[0]
+    if options.objective:
+        values.pop("objective", None)
+        values = {"objective": options.objective} | values
+        values["optimizer"] = values.get("optimizer", {}) | {"lr": PREFERENCE_LR}
+        values["data"].pop("train_on", None)
     require(options.data or not options.columns, "--columns goes with --data.")
     if options.data:
         kept = {
@@ -144,8 +152,8 @@ def _customized(preset: Preset, options: Namespace) -> str:
         }
         values["data"] = (
             (kept | {"train": options.data})
-            if "objective" in values
-            else _data_section(options.data, options.columns) | kept
+            if values.get("objective") == "llama2vec"
+            else _data_section(options.data, options.columns, values.get("objective", "next_token")) | kept
         )
         if kept.get("streaming"):
             values["data"].pop("val_size", None)
@@ -187,6 +195,8 @@ def main(command: str, arguments: list[str]) -> None:
     parser.add_argument(
         "--columns", nargs="+", metavar="ROLE=COLUMN", help="As data.columns, if the file's shape is not detected."
     )
+    preferences = [name for name, rows in OBJECTIVE_ROWS.items() if rows in PREFERENCES]
+    parser.add_argument("--objective", choices=preferences, help="Learn from preferences, given in --data.")
     parser.add_argument("--hardware", choices=list(_HARDWARE))
     parser.add_argument("--output", type=Path, help="Default: PRESET.yaml.")
     options = parser.parse_args(arguments)
@@ -199,12 +209,16 @@ def main(command: str, arguments: list[str]) -> None:
         _interview(options)
 
     preset = find_preset(options.preset)
-    is_changed = options.version or options.data or options.columns or options.hardware
+    is_changed = options.version or options.data or options.columns or options.hardware or options.objective
     text = _customized(preset, options) if is_changed else preset.text
     path = options.output or Path(f"{preset.name}.yaml")
-    written = ", ".join(map(str, _write(text, path)))
+    written, stages = _write(text, path), [path.with_name(f"{name}.yaml") for name in preset.after]
+    for stage in stages:
+        if not stage.exists():
+            written += _write(find_preset(stage.stem).text, stage)
+    commands = [*(("fit", stage) for stage in stages), ("inspect", path), ("fit", path)]
     print(
-        f"Wrote {written}. Next:",
-        *(f"  ltune {verb} --config {shlex.quote(str(path))}" for verb in ("inspect", "fit")),
+        f"Wrote {', '.join(map(str, written))}. Next:",
+        *(f"  ltune {verb} --config {shlex.quote(str(config))}" for verb, config in commands),
         sep="\n",
     )

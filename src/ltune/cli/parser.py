@@ -17,11 +17,11 @@ from ltune.cli.help import entry
 from ltune.cli.keys import KEYS, NULLABLE, SECTIONS, is_read_as_flag
 from ltune.cli.main import COMMANDS
 from ltune.config import Config, OptimizerConfig
-from ltune.config.files import check_nulls, dump_yaml, load_yaml, short_error
+from ltune.config.files import add_config_arguments, check_nulls, dump_yaml, load_yaml, short_error
 from ltune.config.parts import OBJECTIVE_ROWS, Part
 from ltune.errors import UserError, require
 from ltune.plugins import allow_working_directory
-from ltune.training.loggers import LoggerName
+from ltune.training.loggers import LoggerName, allow_file_store
 
 set_parsing_settings(docstring_parse_attribute_docstrings=True)
 set_loader("ltune", load_yaml, exceptions=(yaml.YAMLError,))
@@ -68,6 +68,7 @@ class ConfigCLI(LightningCLI):
         """`arguments` have been `checked`."""
         self._arguments = arguments
         allow_working_directory()
+        allow_file_store()
         options: dict[str, Any] = {"parser_mode": "ltune", "allow_abbrev": False, "dump_header": None}
         options |= {"default_env": True, "env_prefix": "LTUNE"}
         usage = {"usage": "%(prog)s --config FILE [--key VALUE ...]", "description": f"{COMMANDS[command]}."}
@@ -83,7 +84,7 @@ class ConfigCLI(LightningCLI):
         )
 
     def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_class_arguments(Config)
+        add_config_arguments(parser)
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_class_arguments(

@@ -1,5 +1,7 @@
 """The `data` and `tokenizer` sections."""
 
+import json
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from datetime import date
 from typing import Any, Literal
@@ -7,8 +9,11 @@ from typing import Any, Literal
 from ltune.config.parts import check_name
 from ltune.errors import UserError, did_you_mean, require
 
-Sources = list[str | dict[str, Any]] | dict[str, Any] | str
-"""Sources stay plain values in the config, so that an override replaces them whole."""
+Sources = list[str | dict] | dict | str
+"""Sources stay plain values in the config, so that an override replaces them whole.
+
+Given a type for their values, even Any, the parser would read quoted text in them as YAML.
+"""
 
 NEWEST_RULES = 2
 _ROLE_SETS = (
@@ -61,7 +66,11 @@ class Source:
 
     @classmethod
     def parse(cls, entry: str | dict[str, Any], key: str) -> "Source":
-        values = {"path": entry} if isinstance(entry, str) else entry
+        values: dict[str, Any] = {"path": entry} if isinstance(entry, str) else dict(entry)
+        for name in values.keys() & {"fraction", "weight", "max_examples"}:
+            if isinstance(values[name], str):
+                with suppress(ValueError):
+                    values[name] = json.loads(values[name])
         names = [option.name for option in fields(cls)]
         for name in values:
             require(name in names, f"{key}: a source has no key {name}.{did_you_mean(name, names)}")

@@ -141,10 +141,15 @@ def _kind(key: Key) -> str:
     return re.sub(r"^(?=number|list|pair|mapping)", "a ", re.sub(r"^integer", "an integer", describe(key.type)))
 
 
+def add_config_arguments(parser: ArgumentParser) -> None:
+    parser.add_class_arguments(Config)
+    parser.set_defaults({"optimizer.lr": None})  # the section's default has settled on one, which would count as given
+
+
 @cache
 def _parser() -> ArgumentParser:
     parser = ArgumentParser(exit_on_error=False)
-    parser.add_class_arguments(Config)
+    add_config_arguments(parser)
     return parser
 
 

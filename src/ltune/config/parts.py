@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from ltune.errors import did_you_mean, require
 
-Named = str | dict[str, Any]
+Named = str | dict
 """A name, `{name, ...arguments}`, or LightningCLI's `{class_path, init_args}`."""
 
 Rows = Literal["answers", "passages", "pairs", "labelled"]

@@ -1,6 +1,7 @@
 """The presets: the files of the repository's `configs/` folder, which a wheel carries inside the package.
 
-A preset's first comment line describes it. A model family lists its versions in `# version:` lines.
+A preset's first comment line describes it. A model family lists its versions in `# version:` lines, and a
+second stage names its first in `# after:`.
 """
 
 import re
@@ -27,6 +28,10 @@ class Preset(NamedTuple):
     @property
     def versions(self) -> list[str]:
         return re.findall(r"^# version: (\S+)", self.text, re.MULTILINE)
+
+    @property
+    def after(self) -> list[str]:
+        return re.findall(r"^# after: (\S+)", self.text, re.MULTILINE)
 
     @property
     def values(self) -> dict[str, Any]:

@@ -18,6 +18,11 @@ def _is_installed(package: str) -> bool:
     return bool(found and found.origin)
 
 
+def allow_file_store() -> None:
+    """Newer MLflow wants a database, and opens a folder only with this consent."""
+    os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
+
+
 def _named(name: str, folder: Path, run_id: str | None) -> Logger:
     names = get_args(LoggerName)
     require(name in names, f"trainer.logger: {name} is not one of {', '.join(names)}.{did_you_mean(name, names)}")
@@ -25,6 +30,7 @@ def _named(name: str, folder: Path, run_id: str | None) -> Logger:
     if name == "wandb":
         return WandbLogger(folder.name, folder, id=run_id, project=os.environ.get("WANDB_PROJECT", "ltune"))
     if name == "mlflow":
+        allow_file_store()
         experiment = os.environ.get("MLFLOW_EXPERIMENT_NAME", "ltune")
         return MLFlowLogger(
             experiment, folder.name, os.environ.get("MLFLOW_TRACKING_URI"), save_dir=str(folder / "mlruns")

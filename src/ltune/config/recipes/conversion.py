@@ -8,6 +8,7 @@ from typing import Any
 
 from ltune.config.presets import dataset_sources
 from ltune.config.recipes.foreign import OPTIONS, SYSTEMS
+from ltune.config.recipes.preference import guess_objective, preference_keys
 from ltune.config.schema import nest
 from ltune.errors import did_you_mean, require
 
@@ -52,6 +53,7 @@ _OLDER_NAMES = (
     *("overwrite_output_dir", "logging_dir", "group_by_length", "save_safetensors", "no_cuda", "dispatch_batches"),
     *("ddp_timeout", "auto_insert_empty_system_msg", "text_column", "dataset_text_field", "dataset_kwargs", "varlen"),
     *("eos_token", "lora_task_type", "dataset_config", "dataset_train_split", "dataset_test_split", "dataset_configs"),
+    *("hub_model_revision", "padding_free", "precompute_ref_log_probs"),
 )
 
 
@@ -99,6 +101,7 @@ class Conversion:
         devices: int,
         other_names: Collection[str],
         base_of: Callable[[str, str], str | None],
+        objective: str | None = None,
     ) -> None:
         """`other_names` are known and have no counterpart. `base_of` gives an adapter's base, or None for a model."""
         known = [*OPTIONS, *other_names, *_OLDER_NAMES]
@@ -114,6 +117,7 @@ class Conversion:
         self._model(base_of)
         self._tuning()
         self._data()
+        self._preferences(objective or guess_objective(self._given))
         self._updates(devices)
         self._precision()
         self._outputs()
@@ -226,13 +230,26 @@ class Conversion:
             require(entry.get("id"), "dataset_mixture: each dataset needs an id.")
             listed = entry.get("columns") or []
             columns = _COLUMNS.get(frozenset(listed))
-            if listed and not columns:
+            if listed and not columns and not {"chosen", "rejected"} <= set(listed):
                 self.left_out[f"the columns of {entry['id']}"] = "its shape is detected, or named in data.columns"
             if entry.get("weight") not in (None, 1):
                 self.left_out[f"the shuffling of {entry['id']}"] = "a fraction takes a source's first rows"
             options = {"subset": entry.get("config"), "split": entry.get("split"), "fraction": entry.get("weight")}
             sources.append(_source(entry["id"], **options, columns=columns))
         return sources
+
+    def _preferences(self, objective: str) -> None:
+        if objective == "next_token":
+            unused = (name for name in self._given if name in OPTIONS and OPTIONS[name].key == "objective")
+            self.left_out |= dict.fromkeys(
+                [*unused, *self._given.keys() & {"max_prompt_length"}], "it is for preferences"
+            )
+            return
+        keys, left_out = preference_keys(self._given, objective)
+        self._keys |= keys
+        self.left_out |= left_out
+        if self._keys.get("model.lora.dropout"):
+            self._drop("model.lora.dropout", "TRL turns dropout off for preferences")
 
     def _updates(self, devices: int) -> None:
         recipe, keys = self._recipe, self._keys

@@ -216,6 +216,13 @@ def _guess(source: str, rows: Rows, names: dict[str, str], rules: int) -> tuple[
     raise _choose(source, f"no known shape has the columns {', '.join(names.values())}.", _suggestions(rows))
 
 
+def _stored(row: dict[str, Any], name: str) -> Any:
+    try:
+        return unwrapped(cell(row, name), name)
+    except BadRow:  # that is reported with its line
+        return []
+
+
 def _pairs(source: str, rows: Rows, names: dict[str, str], given: dict[str, str]) -> tuple[str, dict[str, str]]:
     columns = given if "chosen" in given else _sides(names)
     if not columns or given.keys() & {"response", "text", "label"}:
@@ -232,13 +239,10 @@ def _pairs(source: str, rows: Rows, names: dict[str, str], given: dict[str, str]
         )
     if columns.keys() & {"prompt", "messages"}:
         return "pairs", columns
-    if cell(rows[0], "input.messages") is not MISSING:
+    if cell({"input": _stored(rows[0], "input")}, "input.messages") is not MISSING:
         return "pairs", {"messages": "input.messages"} | columns
     free = {key: name for key, name in names.items() if name not in columns.values()}
-    try:
-        answer = unwrapped(cell(rows[0], columns["chosen"]), "chosen")
-    except BadRow:  # that is reported with its line
-        answer = []
+    answer = _stored(rows[0], columns["chosen"])
     if (chat := next(filter(None, map(free.get, _CHATS)), None)) and not is_whole_chat(answer):
         return "pairs", {"messages": chat} | columns
     prompts = [

@@ -60,6 +60,9 @@ class PreferenceShape(Shape):
         return super().reads(column, value) or self._supervised(prompt).reads(column, value)
 
     def _record(self, row: dict[str, Any], known: dict[str, Any], system_prompt: str | None, keys: Keys) -> Record:
+        if self.columns.get("messages") == "input.messages":  # OpenAI's, with the tools beside them
+            row = row | {"input": unwrapped(optional(row, "input"), "input")}
+            known = {"tools": optional(row, "input.tools")} | known
         cells = {
             role: unwrapped(select(row, name, self.rules), name)
             for role, name in self.columns.items()
@@ -67,8 +70,6 @@ class PreferenceShape(Shape):
         }
         if self.name == "text pairs":
             return Pair(*(Text(as_text(cells[side], side)) for side in ("chosen", "rejected")))
-        if self.columns.get("messages") == "input.messages":  # OpenAI keeps the tools beside them
-            known = {"tools": optional(row, "input.tools")} | known
 
         def read(**parts: Any) -> Conversation:
             shape = self._supervised({role: f"\0{role}" for role in parts})

@@ -27,10 +27,10 @@ CONTEXTS = ("input", "context")
 _MASKS = ("loss_mask", "completion_mask", "assistant_masks")
 _SYSTEMS = ("system", "system_prompt", "system_instruction")
 _TOOLS = ("tools", "functions", "tool_config")
-_PREFERENCE = "it marks preferences, which this objective would pass over. Objectives dpo and kto read them"
+_PREFERENCE = "it marks preferences. To learn from them, set objective: {}"
 _STOPS = {
     r"(image|video|audio)s?(_(url|path)s?)?|pixel_values|attachments": "ltune trains on text only",
-    r"chosen|rejected(_(response|messages))?|(non_)?preferred_output": _PREFERENCE,
+    r"chosen|rejected(_(response|messages))?|(non_)?preferred_output": _PREFERENCE.format("dpo"),
     r"seq_lengths|position_ids": "it packs several examples into the row. Give each a row, and set data.packing",
     r"(loss|token)_weights|enable_thinking|chat_template": "ltune cannot apply it to a row",
     r"context|(chat_)?history|documents": "the prompt would lack it. data.columns can name it in a pattern",
@@ -128,7 +128,7 @@ class Shape:
     def _problem(self, key: str, value: Any, row: dict[str, Any]) -> str | None:
         """Why a column that nothing reads could change what is trained."""
         if key == "kto_tag" or (key == "label" and not self.is_named and str(value).lower() == "false"):
-            return None if as_flag(value) else _PREFERENCE
+            return None if as_flag(value) else _PREFERENCE.format("kto")
         if self.is_named and not isinstance(value, bool) and not _is_structured(value):
             return None
         if key in (*TRAINING_FLAGS, "sample_weight", "masked"):
