@@ -7,7 +7,7 @@ import argparse
 import json
 import tempfile
 from dataclasses import asdict
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,14 @@ def write_case(objective: str, options: argparse.Namespace, batch: int, steps: i
     source = options.data.resolve() / ("kto_llamafactory.json" if objective == "kto" else "openai_dpo_orca.jsonl")
     config = Config(
         ModelConfig(options.model),
-        DataConfig(str(source), global_batch_size=batch, shuffle=False, max_train_examples=steps and steps * batch),
+        DataConfig(
+            str(source),
+            global_batch_size=batch,
+            cutoff_len=options.cutoff_len,
+            truncation="left",
+            shuffle=False,
+            max_train_examples=steps and steps * batch,
+        ),
         objective=objective,
         optimizer=OptimizerConfig(lr=_LR, schedule="constant", warmup_steps=0),
         checkpoint=CheckpointConfig("never"),
@@ -65,8 +72,8 @@ def gap(first: dict[str, Any], second: dict[str, Any]) -> float:
 
 def losses(options: argparse.Namespace, scratch: Path) -> None:
     for objective in options.objectives:
-        write_case(objective, options, 4, 10, case := scratch / objective)
-        run, reference = ours(case, 1), theirs(case, 1, 4, 4)
+        write_case(objective, options, 2, 10, case := scratch / objective)
+        run, reference = ours(case, 1), theirs(case, 1, 2, 2, max_length=options.cutoff_len)
         widest = max(abs(a - b) for a, b in zip(run["losses"], reference["losses"], strict=True))
         ends = f"{run['losses'][0]:.4f} to {run['losses'][-1]:.4f}"
         print(f"{objective}: loss {ends}; largest gap {widest:.1e}, relative {gap(run, reference):.1e}", flush=True)
@@ -75,12 +82,11 @@ def losses(options: argparse.Namespace, scratch: Path) -> None:
 def speed(options: argparse.Namespace, scratch: Path) -> None:
     batch, settings = 8, {}
     write_case("dpo", options, batch, 2, scratch / "trial")
-    for size in [options.trl_rows] if options.trl_rows else (1, 2, 8):
-        for ahead in (False, True) if not options.trl_rows else ():
-            settings[size, ahead] = total(theirs(scratch / "trial", 1, batch, size, precompute_ref_log_probs=ahead))
-            print(f"TRL, {size} pairs a pass{', reference ahead' * ahead}: {settings[size, ahead]:.1f} s", flush=True)
-    size, ahead = min(settings, key=settings.__getitem__) if settings else (options.trl_rows, True)
-    steps, runs = write_case("dpo", options, batch, None, case := scratch / "case"), []
+    for size, ahead in () if options.trl_rows else product((1, 2, 8), (False, True)):
+        settings[size, ahead] = total(theirs(scratch / "trial", 1, batch, size, precompute_ref_log_probs=ahead))
+        print(f"TRL, {size} pairs a pass{', reference ahead' * ahead}: {settings[size, ahead]:.1f} s", flush=True)
+    size, ahead = min(settings, key=settings.__getitem__) if settings else (options.trl_rows, False)
+    steps, runs = write_case("dpo", options, batch, options.steps, case := scratch / "case"), []
     for _ in range(options.runs):
         # Over several epochs, only a reference that is run ahead is run once.
         reference = theirs(case, options.epochs, batch, size, precompute_ref_log_probs=ahead or options.epochs > 1)
@@ -111,6 +117,8 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--objectives", nargs="+", default=["dpo", "ipo", "orpo", "simpo", "kto"])
     parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--steps", type=int, help="Updates of 8 pairs in an epoch. Default: the whole file.")
+    parser.add_argument("--cutoff_len", type=int, default=2048)
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument(
         "--trl_rows", type=int, help="Pairs in one of TRL's passes, to skip the search for the fastest."
