@@ -85,7 +85,7 @@ def check_call(target: Callable[..., Any], key: str, name: str, given: list[str]
         raise UserError(f"{key}: {name}({call}) cannot be called: {error}. {takes}{hint}") from None
 
 
-def typed(target: type, key: str, arguments: dict[str, Any]) -> dict[str, Any]:
+def _typed(target: type, key: str, arguments: dict[str, Any]) -> dict[str, Any]:
     """The arguments as their annotations ask for them, by LightningCLI's rules."""
     hints, converted = {}, dict(arguments)
     with suppress(NameError):  # an annotation that only a type checker can see
@@ -105,18 +105,23 @@ def typed(target: type, key: str, arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def construct(target: type[T], key: str, part: Part, **given: Any) -> T:
-    check_call(target, key, part.name, list(given), part.arguments)
+    """What ltune has `given` goes by name, as under LightningCLI, or else first."""
+    try:
+        inspect.signature(target).bind(**given, **part.arguments)
+        first, named = [], given
+    except TypeError:
+        check_call(target, key, part.name, list(given), part.arguments)
+        first, named = list(given.values()), {}
     with blaming(key, part.name):
-        return target(*given.values(), **typed(target, key, part.arguments))
+        return target(*first, **named, **_typed(target, key, part.arguments))
 
 
-def build(key: str, named: Named | None, base: type[T], config: Config, options: dict[str, Any] | None = None) -> T:
-    """`base`, or the subclass that the config names. It is called with the config, `options` and its own arguments."""
+def build(key: str, named: Named | None, base: type[T], config: Config) -> T:
+    """`base`, or the subclass that the config names."""
     if named is None:
-        return base(config, **options or {})  # type: ignore[call-arg]
+        return base(config)  # type: ignore[call-arg]
     part = Part.parse(named, key)
-    kind = find_subclass(part.name, key, base)
-    built = construct(kind, key, Part(part.name, (options or {}) | part.arguments), config=config)
+    built = construct(find_subclass(part.name, key, base), key, part, config=config)
     require(hasattr(built, "config"), f"{key}: {part.name}.__init__ must call super().__init__(config).")
     return built
 

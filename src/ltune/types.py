@@ -114,7 +114,7 @@ class Data(Protocol):
 
     @property
     def longest(self) -> int:
-        """The length of the longest sequence that the model will get."""
+        """The most tokens that cannot be spread over micro-batches."""
 
     def run_tokens(self, max_steps: int, max_epochs: int | None, step_size: int) -> float:
         """About how many tokens a run reads."""

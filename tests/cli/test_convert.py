@@ -140,7 +140,8 @@ def test_the_whole_table(work, name):
     key, _, system = OPTIONS[name]
     base = BASES[system or "handbook"]
     if key == "HF_TOKEN":
-        assert "secret" not in str(convert(work, base | {name: "secret"})) + work.stderr and "HF_TOKEN" in work.stderr
+        assert "secret" not in str(convert(work, base | {name: "secret"})) + work.stderr
+        assert "HF_TOKEN" in work.stderr
         return
     work.write("adapter/adapter_config.json", '{"base_model_name_or_path": "team/base"}')
     value, expected, needs = (*WALK[name], {})[:3]
@@ -205,7 +206,8 @@ def test_meanings_that_depend_on_the_system(work):
 
 def test_what_is_left_out_is_listed_and_what_is_unknown_is_refused(work):
     convert(work, BASES["handbook"] | {"log_level": "info", "hub_strategy": "end"})
-    assert "Left out log_level" in work.stderr and "Left out hub_strategy" in work.stderr
+    assert "Left out log_level" in work.stderr
+    assert "Left out hub_strategy" in work.stderr
     for change, message in {"lerning_rate": "Did you mean learning_rate?", "load_in_8bit": "both set"}.items():
         assert message in work.refused("convert", work.write("r.json", json.dumps(BASES["handbook"] | {change: True})))
 

@@ -37,7 +37,10 @@ def test_help_and_version_do_not_import_torch():
 def test_every_key_has_help(work):
     text = "".join(printed(work, "--help").split())
     for key in keys():
-        assert key.help and (key.section or (f"--{key.name}" in text and "".join(key.help.split()) in text)), key.name
+        assert key.help, key.name
+        if not key.section:
+            assert f"--{key.name}" in text
+            assert "".join(key.help.split()) in text, key.name
 
 
 def test_configs_and_overrides_apply_in_order(work):
@@ -73,9 +76,8 @@ def test_the_saved_config_repeats_the_run_from_anywhere(work, monkeypatch):
 def test_what_a_run_prints_and_leaves(work):
     output = work.ltune("fit", "--config", work.config({"data.val_size": 2, "trainer.max_steps": 3}))
     (run,) = work.path.glob(f"runs/{tiny().name}-*")
-    assert re.search(r"before +after step 3\nLoss", output) and re.search(
-        r"Prompt +What is.*\nExpected.*\nBefore.*\nAfter", output
-    )
+    assert re.search(r"before +after step 3\nLoss", output)
+    assert re.search(r"Prompt +What is.*\nExpected.*\nBefore.*\nAfter", output)
     assert str(run / "adapter") in output
     assert "10 read = 8 kept + 2 held out + 0 dropped" in work.stderr
     assert "3/3" in work.stderr
@@ -117,7 +119,8 @@ def test_tensorboard_and_the_learning_rate_monitor_also_across_a_resume(work):
 def test_early_stopping(work):
     callback = {"class_path": "EarlyStopping", "init_args": {"monitor": "val/loss", "patience": 1, "min_delta": 99}}
     run = work.fit({"data.val": "train.jsonl", "trainer.callbacks": [callback], "trainer.max_epochs": 9})
-    assert len(column(run, "step")) == 6 and "(step 6)" in work.stdout
+    assert len(column(run, "step")) == 6
+    assert "(step 6)" in work.stdout
 
 
 def test_clipping_by_value(work):
@@ -130,7 +133,8 @@ def test_clipping_by_value(work):
 def test_tokenizer_options_are_saved_with_the_adapter(work):
     run = work.fit({"tokenizer.pad_token": "unk", "tokenizer.padding_side": "left", "tokenizer.use_fast": False})
     saved = AutoTokenizer.from_pretrained(run / "adapter")
-    assert (saved.pad_token, saved.padding_side) == ("<unk>", "left") and "no slow tokenizer" in work.stderr
+    assert (saved.pad_token, saved.padding_side) == ("<unk>", "left")
+    assert "no slow tokenizer" in work.stderr
 
 
 @pytest.mark.parametrize(
@@ -184,7 +188,9 @@ def test_a_mistake_gets_a_short_error_before_weights_load(work, monkeypatch, fla
     work.write("typo.yaml", "data: {shufle: true}")
     work.write("twice.yaml", "data: {}\ndata: {}")
     error = work.fit_error(None, *flags.split())
-    assert message in error and len(error.splitlines()) <= 3 and not (work.path / "run").exists()
+    assert message in error
+    assert len(error.splitlines()) <= 3
+    assert not (work.path / "run").exists()
 
 
 def test_a_missing_key_is_named(work):
@@ -220,7 +226,8 @@ def test_fit_from_python(work):
     code = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/python.md").read_text(), re.DOTALL)[1]
     names = {}
     exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny())), names)
-    assert names["run"].step == 2 and (names["run"].result / "adapter_model.safetensors").exists()
+    assert names["run"].step == 2
+    assert (names["run"].result / "adapter_model.safetensors").exists()
 
 
 def test_a_model_that_does_not_fit_gets_a_short_error(work, monkeypatch):

@@ -33,7 +33,8 @@ def test_every_preset_is_listed_and_parses(work, name):
     work.ltune("init", name)
     with pytest.raises(SystemExit, match="0"):
         work.ltune("fit", "--config", f"{name}.yaml", "--print_config")
-    assert read_config(f"{name}.yaml").model.name_or_path and len(list(CONFIGS.rglob(f"{name}.yaml"))) == 1
+    assert read_config(f"{name}.yaml").model.name_or_path
+    assert len(list(CONFIGS.rglob(f"{name}.yaml"))) == 1
 
 
 @pytest.mark.parametrize("name", [*(p.name for p in presets().values() if p.group == "models"), "zephyr"])
@@ -71,9 +72,8 @@ def test_a_jobs_preset_brings_its_files(work, name):
         else ["--model.name_or_path", tiny()]
     )
     work.ltune("fit", "--config", "deep/job.yaml", *flags, *SMALL)
-    assert column(work.path / "run", "step") == [1, 2] and str(work.path / "deep/data") in str(
-        saved_config(work.path / "run")
-    )
+    assert column(work.path / "run", "step") == [1, 2]
+    assert str(work.path / "deep/data") in str(saved_config(work.path / "run"))
     assert "exists" in work.refused("init", name, "--output", "deep/job.yaml")
 
 
@@ -85,7 +85,8 @@ def test_flags_choose_version_data_and_hardware(work):
         "test_sft",
         "fsdp",
     )
-    assert "val_size" not in values["data"] and "ltune fit --config gemma.yaml" in output
+    assert "val_size" not in values["data"]
+    assert "ltune fit --config gemma.yaml" in output
     assert "It has: google/gemma-2b" in work.refused("init", "gemma", "--version", "9b")
     work.ltune("init", "llama2", "--version", "7b")
     assert read_config("llama2.yaml").model.name_or_path == "meta-llama/Llama-2-7b-hf"

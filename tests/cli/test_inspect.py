@@ -26,7 +26,8 @@ def test_the_figures_add_up_and_match_the_run(work):
     )
     assert (report["duplicates"], report["val_in_train"], report["truncated"]) == (2, 2, 0)
     assert (report["steps"], 2 * report["tokens"]) == (len(column(run, "step")), sum(column(run, "tokens")))
-    assert "a.jsonl:13: invalid JSON" in work.stderr and "2 of 5 validation examples" in work.stderr
+    assert "a.jsonl:13: invalid JSON" in work.stderr
+    assert "2 of 5 validation examples" in work.stderr
 
 
 def test_the_dump_is_training_data_that_gives_the_same_run(work):
@@ -44,7 +45,10 @@ def test_trained_text_is_told_apart_with_and_without_colour_and_without_weights(
         {"model.name_or_path": str(base), "data.train": work.write("a.jsonl", [chat("Q\033[2J", "A")])}
     )
     text = work.ltune("inspect", "--config", config)
-    assert "assistant\n⟦A<|im_end|>⟧" in text and "\033" not in text and "####" in text and "chat (messages" in text
+    assert "assistant\n⟦A<|im_end|>⟧" in text
+    assert "\033" not in text
+    assert "####" in text
+    assert "chat (messages" in text
     monkeypatch.setenv("FORCE_COLOR", "1")
     assert "\033[32m⟦A<|im_end|>⟧\033[0m" in work.ltune("inspect", "--config", config)
 
@@ -89,12 +93,15 @@ def test_labels_are_counted_and_their_variants_pointed_out(work):
     options = {"data.train": work.write("a.jsonl", [{"prompt": f"Q{n}", "response": a} for n, a in enumerate(labels)])}
     warning = "different ones: 'billing' (6), 'Billing' (1), 'billing ' (1). Spell"
     text = work.ltune("inspect", "--config", work.config(options))
-    assert warning in text and "4 labels" in text and "billing (6), tech (4)" in text
+    assert warning in text
+    assert "4 labels" in text
+    assert "billing (6), tech (4)" in text
     work.fit(options)
     assert warning in work.stderr
 
 
 def test_a_run_too_small_to_teach_or_to_tell_says_so(work):
     few_rows, few_steps = work.inspect({"data.val_size": 1})["warnings"]
-    assert "1 validation example say little" in few_rows and "only 3 updates" in few_steps
+    assert "1 validation example say little" in few_rows
+    assert "only 3 updates" in few_steps
     assert work.inspect({"trainer.max_epochs": 4})["warnings"] == []

@@ -59,4 +59,4 @@ def test_validate_takes_a_run_folder(work, options):
     assert float(work.ltune("validate", moved).split()[1]) == pytest.approx(column(moved, "val/loss")[-1], abs=1e-5)
     work.write("train.jsonl", sums(11))
     assert "has changed since the run" in work.refused("validate", moved)
-    assert "val/loss" in work.ltune("validate", moved, "--data.val", "train.jsonl", "--data.val_size", 0)
+    assert "val/loss" in work.ltune("validate", moved, "--data.val", "train.jsonl")

@@ -131,7 +131,8 @@ def test_a_prompt_that_fills_the_cutoff_is_dropped_and_counted(work):
         }
     )
     assert (report["kept"], report["dropped"], report["truncated"]) == (2, {"the prompt fills cutoff_len": 1}, 1)
-    assert "a.jsonl:2" in report["warnings"][0] and "data.cutoff_len cuts" in report["warnings"][1]
+    assert "a.jsonl:2" in report["warnings"][0]
+    assert "data.cutoff_len cuts" in report["warnings"][1]
 
 
 @pytest.fixture(scope="module")

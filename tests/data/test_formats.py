@@ -39,7 +39,8 @@ def test_every_shape_is_the_same_conversation(work, row):
 def test_a_rows_own_system_prompt_wins_even_in_a_late_column(work):
     rows = [{"prompt": "Q", "response": "A"}] * 1001 + [{"prompt": "Q", "response": "A", "system": "Own"}]
     texts = shown(work, *rows, **{"data.system_prompt": "Default"})
-    assert "system\nDefault<" in texts[0] and "system\nOwn<" in texts[-1]
+    assert "system\nDefault<" in texts[0]
+    assert "system\nOwn<" in texts[-1]
 
 
 def test_openai_and_sharegpt_tool_calls_give_the_same_text(work):

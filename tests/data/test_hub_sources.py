@@ -88,11 +88,14 @@ def test_a_cached_copy_of_another_revision_is_pointed_out(work, hub, name, monke
         caplog.clear()
         return len(work.data({"data.train": {"path": name, "subset": "small", "revision": revision}}).train_set)
 
-    assert (rows("old"), rows("main")) == (2, 3) and "may not be" not in caplog.text
+    assert (rows("old"), rows("main")) == (2, 3)
+    assert "may not be" not in caplog.text
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
-    assert rows("main") == 3 and "may not be" not in caplog.text
-    assert rows("old") == 3 and "may not be the revision old" in caplog.text
+    assert rows("main") == 3
+    assert "may not be" not in caplog.text
+    assert rows("old") == 3
+    assert "may not be the revision old" in caplog.text
 
 
 def test_a_stream_that_breaks_says_so(work, hub, name, monkeypatch):

@@ -108,7 +108,8 @@ def test_a_stream_resumes_without_tokenizing_what_it_has_consumed(work, encoded_
 def test_a_stream_mixes_its_sources_throughout_and_reads_little_ahead(work, encoded_rows):
     data = work.data({"data.train": [work.write("a.jsonl", sums(300)), work.write("b.jsonl", sums(100))], **STREAM})
     first = [name for step in order(islice(data.stream.steps(Position(), 4), 4)) for name, _ in step]
-    assert Counter(first) == {"a": 12, "b": 4} and len(encoded_rows) == 32
+    assert Counter(first) == {"a": 12, "b": 4}
+    assert len(encoded_rows) == 32
 
 
 @given(st.lists(st.integers(1, 20), max_size=60))
@@ -138,7 +139,8 @@ def test_packed_gsm8k_is_97_percent_full(work, public_data, smollm2):
         "data.cutoff_len": 2048,
     }
     report = work.inspect(options)
-    assert report["truncated"] == 0 and report["tokens"] / (2048 * report["packed_rows"]) >= 0.97
+    assert report["truncated"] == 0
+    assert report["tokens"] / (2048 * report["packed_rows"]) >= 0.97
 
 
 def test_the_cache_is_keyed_on_content_and_options(work, encoded_rows):
@@ -147,7 +149,9 @@ def test_the_cache_is_keyed_on_content_and_options(work, encoded_rows):
         work.data({"data.cache_dir": "cache", **(options or {})}).prepare_data()
         return bool(encoded_rows)
 
-    assert rebuilt() and not rebuilt() and not rebuilt({"data.global_batch_size": 2})
+    assert rebuilt()
+    assert not rebuilt()
+    assert not rebuilt({"data.global_batch_size": 2})
     assert list(Path("cache").glob("*/ids"))
     path, before = Path("train.jsonl"), Path("train.jsonl").stat()
     path.write_text(path.read_text().replace("It is 7.", "It is 8."))
@@ -165,7 +169,8 @@ def test_the_cache_is_keyed_on_content_and_options(work, encoded_rows):
 def test_workers_give_the_same_examples(work, encoded_rows):
     options = {"data.train": work.write("a.jsonl", sums(700))}
     parallel = work.data(options | {"data.cache_dir": "two", "data.preprocessing_workers": 2})
-    assert len(parallel.train_set) == 700 and not encoded_rows
+    assert len(parallel.train_set) == 700
+    assert not encoded_rows
     assert parallel.fingerprint == work.data(options).fingerprint
 
 

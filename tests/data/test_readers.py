@@ -167,7 +167,8 @@ def test_a_fault_is_named_with_its_place(work, name):
     content, message = FAULTS[name]
     with pytest.raises(UserError) as caught:
         tokens(work, work.write(name, content))
-    assert name in str(caught.value) and message in str(caught.value)
+    assert name in str(caught.value)
+    assert message in str(caught.value)
 
 
 def test_a_row_past_the_size_limit_is_refused_and_the_next_is_read(work):

@@ -90,9 +90,8 @@ def is_right(name, case):
     try:
         (messages, tools, *_), found = encode(name, case)[0], trained_spans(name, case)
     except BadRow as fault:
-        assert re.match("the template.* (drops|refuses|skips|gives)", str(fault)) and "tokenizer.chat_template" in str(
-            fault
-        )
+        assert re.match("the template.* (drops|refuses|skips|gives)", str(fault))
+        assert "tokenizer.chat_template" in str(fault)
         return False
     library, stops = encoder(name).tokenizer.library, encoder(name).vocabulary(True).stop_ids
     answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
@@ -103,18 +102,20 @@ def is_right(name, case):
         )
         assert [p for p in PHRASES + CONTEXT if p in text] == [p for p in PHRASES if p in str(messages[index])]
         assert all(phrase in library.decode(before) for phrase in CONTEXT if phrase in str(messages[:index]))
-        assert ids[-1] in stops and not set(ids[:-1]) & set(stops)
+        assert ids[-1] in stops
+        assert not set(ids[:-1]) & set(stops)
         if library.decode(before).rstrip().endswith("<think>"):
-            assert (
-                "<think>" not in text and text.count("</think>") == 1 and "answer" not in text.partition("</think>")[0]
-            )
+            assert "<think>" not in text
+            assert text.count("</think>") == 1
+            assert "answer" not in text.partition("</think>")[0]
     return True
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_each_case_is_right_or_refused_and_plain_chat_is_right(name):
     results = {case: is_right(name, case) for case in CASES}
-    assert results["single turn"] and results["multi-turn"]
+    assert results["single turn"]
+    assert results["multi-turn"]
 
 
 def test_the_docs_give_the_counts():

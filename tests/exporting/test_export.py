@@ -129,19 +129,20 @@ def test_a_push_is_private_and_a_failed_one_can_be_repeated(work, hub, monkeypat
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     hub.refuses_commits = True
     message = work.fit_error({"export.repo_id": "me/tuned"})
-    assert "quota" in message and f"ltune export {work.path}/run --push" in message
+    assert "quota" in message
+    assert f"ltune export {work.path}/run --push" in message
     hub.refuses_commits = False
     assert "without --format" in work.refused("export", "run", "--push", "--gguf_type", "q8_0")
     assert "Pushed to" in work.ltune("export", "run", "--push")
     repo = hub.find("me/tuned", "main")
-    assert repo.private and repo.files == {path.name: path.read_bytes() for path in Path("run/adapter").iterdir()}
+    assert repo.private
+    assert repo.files == {path.name: path.read_bytes() for path in Path("run/adapter").iterdir()}
     repo.files["notes.md"] = b"mine"
     work.ltune("export", "run", "--format", "merged", "--push")
     assert repo.files.keys() == {"notes.md", *(path.name for path in Path("run/merged").iterdir())}
     work.fit({"export.repo_id": "open", "export.private": False, "export.merge": True}, name="open")
-    assert not hub.find("me/open", "main").private and "architectures" in json.loads(
-        hub.find("me/open", "main").files["config.json"]
-    )
+    assert not hub.find("me/open", "main").private
+    assert "architectures" in json.loads(hub.find("me/open", "main").files["config.json"])
 
 
 def test_access_is_checked_before_weights_load(work, hub, monkeypatch):
@@ -168,4 +169,5 @@ def test_a_model_that_the_gpu_cannot_hold_is_exported_from_the_cpu(work, monkeyp
     monkeypatch.setattr(Network, "load", cramped)
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     work.ltune("export", run, "--format", "merged")
-    assert "does not fit on the GPU" in work.stderr and (run / "merged/model.safetensors").exists()
+    assert "does not fit on the GPU" in work.stderr
+    assert (run / "merged/model.safetensors").exists()

@@ -150,7 +150,8 @@ def test_other_architectures_go_to_llama_cpps_converter(work):
     assert "add --llama_cpp" in work.refused("export", run, "--format", "gguf")
     flags = ["--format", "gguf", "--llama_cpp", "checkout", "--gguf_type", "q8_0"]
     work.write("checkout/convert_hf_to_gguf.py", "raise SystemExit('No such architecture')")
-    assert "No such architecture" in work.refused("export", run, *flags) and not (run / "gguf").exists()
+    assert "No such architecture" in work.refused("export", run, *flags)
+    assert not (run / "gguf").exists()
     work.write(
         "checkout/convert_hf_to_gguf.py",
         "import os, sys\nopen(sys.argv[3], 'w').write(str((os.listdir(sys.argv[1]), sys.argv[4:])))",

@@ -48,16 +48,15 @@ def classifier(tmp_path_factory):
 def test_evaluate_compares_base_and_tuned(work, classifier):
     results = json.loads(work.ltune("evaluate", classifier, "--json"))
     base, tuned = results["base"], results["tuned"]
-    assert results["examples"] == 18 and tuned["loss"] == pytest.approx(column(classifier, "val/loss")[-1], rel=1e-3)
+    assert results["examples"] == 18
+    assert tuned["loss"] == pytest.approx(column(classifier, "val/loss")[-1], rel=1e-3)
     assert base["loss"] == pytest.approx(Run(classifier).record.baseline["val/loss"], rel=1e-5)
     assert [tuned[key] for key in ("exact_match", "macro_f1", "stopped", "invalid_label", "rouge_l")] == [1, 1, 1, 0, 1]
     assert (base["exact_match"], base["invalid_label"]) == (0, 1)
     first = json.loads((classifier / "predictions.jsonl").read_text().splitlines()[0])
     assert (first["line"], first["prompt"], first["reference"], first["tuned"]) == (2, "Look: 1", "digit", "digit")
-    assert (
-        "Exact match" in (classifier / "report.html").read_text()
-        and "Exact match" in (classifier / "model/README.md").read_text()
-    )
+    assert "Exact match" in (classifier / "report.html").read_text()
+    assert "Exact match" in (classifier / "model/README.md").read_text()
     text = work.ltune(
         "evaluate",
         classifier,
@@ -66,7 +65,8 @@ def test_evaluate_compares_base_and_tuned(work, classifier):
         "--max_examples",
         3,
     )
-    assert "66.7% (20.8% to 93.9%)" in text and "letter     digit" in text
+    assert "66.7% (20.8% to 93.9%)" in text
+    assert "letter     digit" in text
 
 
 def test_scores():
@@ -129,7 +129,9 @@ def test_chat_keeps_the_conversation_until_it_is_cleared(work, classifier, monke
     lines = work.ltune("chat", classifier, "--max_new_tokens", 9).splitlines()
     first, second, third = map(AutoTokenizer.from_pretrained(classifier / "model").decode, prompts)
     assert (lines[0], lines[-1]) == ("digit", "letter")
-    assert SYSTEM in first and second.startswith(first + "digit<|im_end|>") and "Look: 1" not in third
+    assert SYSTEM in first
+    assert second.startswith(first + "digit<|im_end|>")
+    assert "Look: 1" not in third
 
 
 def test_an_interrupted_run_can_be_used_and_exported(work):
@@ -142,9 +144,8 @@ def test_an_interrupted_run_can_be_used_and_exported(work):
         work.fit(options | named("Signal", step=3))
     Path("t.jinja").unlink()
     results = json.loads(work.ltune("evaluate", "run", "--json", "--max_new_tokens", 2))
-    assert results["step"] == 3 and results["tuned"]["loss"] == pytest.approx(
-        column(work.path / "run", "val/loss")[2], rel=1e-5
-    )
+    assert results["step"] == 3
+    assert results["tuned"]["loss"] == pytest.approx(column(work.path / "run", "val/loss")[2], rel=1e-5)
     work.ltune("export", "run", "--format", "adapter")
     assert Path("run/adapter/adapter_model.safetensors").exists()
 
@@ -167,7 +168,8 @@ def test_the_report_is_offline_and_users_text_stays_text(work):
         }
     )
     page = (run / "report.html").read_text()
-    assert "&lt;script&gt;" in page and page.count("<svg") == 3
+    assert "&lt;script&gt;" in page
+    assert page.count("<svg") == 3
     assert not any(text in page for text in ("<script", "<img", "<link", "http://", "https://"))
 
 
@@ -190,8 +192,10 @@ def test_a_file_of_prompts_keeps_the_runs_system_column(work):
 def test_evaluate_says_when_it_scores_training_rows_or_replaces_other_scores(work):
     work.fit({"data.val_size": 2})
     brief = ("--json", "--max_new_tokens", 1)
-    assert json.loads(work.ltune("evaluate", "run", *brief))["trained_on"] == 0 and "flatters" not in work.stderr
+    assert json.loads(work.ltune("evaluate", "run", *brief))["trained_on"] == 0
+    assert "flatters" not in work.stderr
     assert json.loads(work.ltune("evaluate", "run", "--data", "train.jsonl", *brief))["trained_on"] == 8
-    assert "8 of these 10 examples were trained on" in work.stderr and "replaces the scores on 2" in work.stderr
+    assert "8 of these 10 examples were trained on" in work.stderr
+    assert "replaces the scores on 2" in work.stderr
     (work.path / "train.jsonl").rename("moved.jsonl")
     assert json.loads(work.ltune("evaluate", "run", "--data", "moved.jsonl", *brief))["trained_on"] == 8

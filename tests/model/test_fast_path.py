@@ -133,7 +133,8 @@ def test_dora_equals_the_plain_libraries():
 @pytest.mark.parametrize("architecture", ["bloom", "lfm2"])
 def test_a_model_that_would_leak_falls_back_and_is_still_right(architecture, caplog):
     built = build(architecture)
-    assert built.speed_ups == {"fused_loss", "fused_lora"} and caplog.text.count("Training without") == 1
+    assert built.speed_ups == {"fused_loss", "fused_lora"}
+    assert caplog.text.count("Training without") == 1
     assert_agree(measured(built), reference(built, architecture, nf4=True))
     with pytest.raises(UserError, match=r"model.speed.flatten is true, but"):
         build(architecture, speed=SpeedConfig(flatten=True))
@@ -204,7 +205,8 @@ def test_the_check_catches_a_planted_leak(monkeypatch, caplog):
 
     plant = network.plant
     monkeypatch.setattr(network, "plant", leaky)
-    assert "flatten" not in build().speed_ups and "differ from the plain path's" in caplog.text
+    assert "flatten" not in build().speed_ups
+    assert "differ from the plain path's" in caplog.text
     assert "flatten" not in build(dtype=torch.bfloat16).speed_ups
 
 
@@ -237,9 +239,9 @@ def test_the_check_sees_errors_in_adapters_that_start_at_zero_and_leaves_no_trac
     monkeypatch.setattr("ltune.model.speed.fused_lora._Settings.scale", property(lambda _: 1.0))
     assert choose_speed_ups(built, config.model) == SPEED_UPS - {"fused_lora"}
     torch.testing.assert_close(built.trainable(), before, rtol=0, atol=0)
-    assert (
-        torch.equal(state, torch.get_rng_state()) and built.training and all(p.grad is None for p in built.parameters())
-    )
+    assert torch.equal(state, torch.get_rng_state())
+    assert built.training
+    assert all(p.grad is None for p in built.parameters())
     with pytest.raises(UserError, match="fused_lora is true"):
         choose_speed_ups(built, replace(config.model, speed=SpeedConfig(fused_lora=True)))
 
@@ -275,7 +277,8 @@ def test_fused_layers_keep_no_dequantized_weight_and_no_logits():
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
         built(sequences())
     shapes = {tuple(t.shape) for t in kept if t.is_floating_point() and not isinstance(t, torch.nn.Parameter)}
-    assert not shapes & {(96, 64), (64, 96), (64, 64)} and not any(VOCABULARY.size in shape for shape in shapes)
+    assert not shapes & {(96, 64), (64, 96), (64, 64)}
+    assert not any(VOCABULARY.size in shape for shape in shapes)
 
 
 def flash_2_12(q, k, v, query_offsets, key_offsets, most_queries, most_keys, *, scale, window_size, enable_gqa=False):

@@ -26,7 +26,8 @@ rows = rows_of([[1], [2], [1, 2, 1], [300, 1, 1, 1]])
 def test_each_sequence_sees_exactly_itself(sequences, min_shared):
     forest = plant(sequences, True, min_shared)
     for ids, slots in zip(sequences, forest.slots, strict=True):
-        assert forest.ids[slots].tolist() == ids.tolist() and forest.positions[slots].tolist() == list(range(len(ids)))
+        assert forest.ids[slots].tolist() == ids.tolist()
+        assert forest.positions[slots].tolist() == list(range(len(ids)))
         last = next(segment for segment in forest.segments if segment.start <= slots[-1] < segment.stop)
         assert forest.visible(last)[: len(ids)].tolist() == slots.tolist()
     if min_shared == 1:
@@ -73,7 +74,8 @@ def test_micro_batches_hold_everything_once_within_the_budget(sequences, tokens,
     for batch in batches:
         ids = [sequence.ids for sequence in batch]
         computed = len(plant(ids, share).ids) if flatten else len(ids) * max(map(len, ids))
-        assert len(batch) <= (size or 99) and (len(batch) == 1 or computed <= tokens)
+        assert len(batch) <= (size or 99)
+        assert len(batch) == 1 or computed <= tokens
 
 
 def test_a_long_shared_prefix_is_not_computed_again_for_the_sake_of_small_micro_batches():
@@ -84,7 +86,8 @@ def test_a_long_shared_prefix_is_not_computed_again_for_the_sake_of_small_micro_
 @given(rows, st.integers(1, 4))
 def test_ranks_get_near_equal_tokens(sequences, ranks):
     loads = [sum(map(count_tokens, share)) for share in deal(tuple(examples_of(sequences)), ranks)]
-    assert sum(loads) == sum(map(len, sequences)) and max(loads) - min(loads) <= max(map(len, sequences))
+    assert sum(loads) == sum(map(len, sequences))
+    assert max(loads) - min(loads) <= max(map(len, sequences))
 
 
 def test_large_blocks_are_right_when_key_heads_do_not_divide_among_threads(monkeypatch):

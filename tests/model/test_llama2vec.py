@@ -68,12 +68,10 @@ def test_under_qlora_the_new_tokens_train_and_the_micro_batch_does_not_matter(wo
 def test_only_the_passage_is_cut_and_all_trains_the_branches(work, options):
     data = work.data(options | {"data.cutoff_len": 130})
     first, second = data.train_set[5]
-    assert trained_text(data, first).startswith('<s>"[The user') and trained_text(data, first).endswith(
-        "]" + ENDINGS[0]
-    )
-    assert (
-        "[" not in trained_text(data, second) and len(first.ids) + len(data.encoder.tokenizer.encode(ENDINGS[1])) == 130
-    )
+    assert trained_text(data, first).startswith('<s>"[The user')
+    assert trained_text(data, first).endswith("]" + ENDINGS[0])
+    assert "[" not in trained_text(data, second)
+    assert len(first.ids) + len(data.encoder.tokenizer.encode(ENDINGS[1])) == 130
     data = work.data(options | {"data.train_on": "all"})
     assert trained_text(data, data.train_set[0][1]).endswith(f"[{ENDINGS[1]}]")
 
@@ -82,6 +80,5 @@ def test_stop_words_leave_the_targets_only(work, options):
     assert without_stop_words("THE cat's hat -- is_not here, Élan 42!") == "cat hat Élan 42"
     data = work.data(options | {"data.remove_stop_words": True})
     first, second = data.train_set[0]
-    assert second.bag.tolist() == sorted(set(data.encoder.tokenizer.encode("19"))) and "The user" in trained_text(
-        data, first
-    )
+    assert second.bag.tolist() == sorted(set(data.encoder.tokenizer.encode("19")))
+    assert "The user" in trained_text(data, first)

@@ -57,7 +57,8 @@ def test_the_estimate_needs_only_a_config(work):
     assert roomy["memory"]["weights"] == pytest.approx(3.643e9 + 0.524e9 + 0.160e9, rel=0.01)
     assert roomy["memory"]["optimizer"] == pytest.approx(3 * 0.160e9, rel=0.01)
     assert roomy["peak_memory_bytes"] == sum(roomy["memory"].values())
-    assert not roomy["warnings"] and "may not fit" in tight["warnings"][0]
+    assert not roomy["warnings"]
+    assert "may not fit" in tight["warnings"][0]
 
 
 @pytest.mark.parametrize("unpacked", [{"model.quantization.experts": False}, {"model.quantization": "int8"}])

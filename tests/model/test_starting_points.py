@@ -69,5 +69,6 @@ def test_pretraining_follows_the_tokenizer_and_reads_a_tokenized_folder(work, as
     )
     size, losses = AutoModelForCausalLM.from_pretrained(run / "model").config.vocab_size, column(run, "train/loss")
     assert size == work.data(options).vocabulary.size
-    assert losses[0] == pytest.approx(math.log(size), rel=0.02) and losses[-1] < 0.7 * losses[0]
+    assert losses[0] == pytest.approx(math.log(size), rel=0.02)
+    assert losses[-1] < 0.7 * losses[0]
     assert work.ltune("generate", run, "--prompt", "Hello", "--max_new_tokens", 3).strip()

@@ -51,9 +51,8 @@ def test_training_equals_a_plain_loop(work, clip):
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), clip or math.inf).item())
         torch.optim.SGD(model.parameters(), lr=0.1 * (1 - number / 3)).step()
-    assert column(run, "train/loss") == pytest.approx(losses, rel=1e-5) and column(run, "grad_norm") == pytest.approx(
-        norms, rel=1e-4
-    )
+    assert column(run, "train/loss") == pytest.approx(losses, rel=1e-5)
+    assert column(run, "grad_norm") == pytest.approx(norms, rel=1e-4)
     changes = (
         {name: (after[name] - start).detach() for name, start in before.items()}
         for after in (weights(run), dict(model.named_parameters()))
@@ -74,7 +73,8 @@ def test_training_equals_a_plain_loop(work, clip):
 def test_the_update_is_the_same_however_it_is_computed(work, change):
     first, second = work.fit(SGD, name="first"), work.fit(SGD | change, name="second")
     ours, theirs = ({k: v for k, v in weights(run).items() if "lora_B" in k} for run in (first, second))
-    assert relative_error(ours, theirs) < 1e-4 and column(first, "tokens") == column(second, "tokens")
+    assert relative_error(ours, theirs) < 1e-4
+    assert column(first, "tokens") == column(second, "tokens")
 
 
 def test_packed_rows_stay_isolated(work):
@@ -159,9 +159,8 @@ def test_new_chat_tokens_are_trained_in_both_embeddings(work, tied):
         {k: v for k, v in weights(run, name).items() if "trainable_tokens" in k}
         for name in ("step-000001.ckpt", "last.ckpt")
     )
-    assert len(last) == (1 if tied else 2) and all(
-        rows.shape == (2, 64) and (rows != first[k]).any(1).all() for k, rows in last.items()
-    )
+    assert len(last) == (1 if tied else 2)
+    assert all(rows.shape == (2, 64) and (rows != first[k]).any(1).all() for k, rows in last.items())
 
 
 def test_a_marker_that_pretraining_never_moved_is_trained(work):
@@ -246,7 +245,8 @@ def test_optimizer_settings_reach_their_groups(work):
 def test_only_frozen_weights_take_the_compute_dtype(work, options, frozen):
     facts = spied(work, options | {"model.name_or_path": str(tiny("qwen2")), "model.lora": {"bias": "lora_only"}})
     assert facts["dtypes"] == [f"frozen torch.{frozen}", "frozen torch.uint8", "trained torch.float32"]
-    assert facts["frequencies"] == ["torch.float32"] and len(facts["speed_ups"]) == 4
+    assert facts["frequencies"] == ["torch.float32"]
+    assert len(facts["speed_ups"]) == 4
 
 
 @pytest.mark.parametrize("change", [{"model.dtype": "float16"}, {"model.quantization": {"compute_dtype": "float16"}}])
@@ -264,7 +264,8 @@ def test_auto_dtype_looks_at_the_hardware():
 
 def test_layers_are_in_train_mode_in_every_step(work):
     facts = spied(work, {"data.val_size": 2, "trainer.val_check_interval": 1, "model.gradient_checkpointing": True})
-    assert facts["training"] == [True, True] and facts["checkpointing"]
+    assert facts["training"] == [True, True]
+    assert facts["checkpointing"]
 
 
 def test_revisions_and_the_download_cache(work, hub):
@@ -307,12 +308,11 @@ def test_running_out_of_memory_retries_with_the_same_result(work, monkeypatch):
 
     monkeypatch.setattr(Network, "forward", cramped)
     limit = 1
-    assert (
-        relative_error(weights(work.fit(SGD, name="cramped")), expected) < 1e-5
-        and "Out of memory in step 1" in work.stderr
-    )
+    assert relative_error(weights(work.fit(SGD, name="cramped")), expected) < 1e-5
+    assert "Out of memory in step 1" in work.stderr
     limit = 0
-    assert "alone" in (message := work.fit_error(SGD)) and "data.cutoff_len" in message
+    assert "alone" in (message := work.fit_error(SGD))
+    assert "data.cutoff_len" in message
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-true"])

@@ -172,7 +172,8 @@ def test_fsdp_shards_are_half_size(ranks, case):
         json.loads((ranks.path / name).read_text())["elements"]
         for name in (f"{case}.spy.0", f"{case}-fsdp.spy.0", f"{case}-fsdp.spy.1")
     )
-    assert halves == pytest.approx([whole / 2] * 2, rel=0.01) and sum(halves) == whole
+    assert halves == pytest.approx([whole / 2] * 2, rel=0.01)
+    assert sum(halves) == whole
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -207,7 +208,8 @@ def test_sharded_ranks_load_in_turns_and_sigterm_saves_and_exits_143(work):
     assert (work.path / "loads").read_text().splitlines() == ["load 0", "shard 0", "load 1", "shard 1"]
     leader.terminate()
     _, errors = leader.communicate(timeout=60)
-    assert leader.returncode == 143 and "Traceback" not in errors
+    assert leader.returncode == 143
+    assert "Traceback" not in errors
     assert (work.path / f"run/checkpoints/step-{len(column(work.path / 'run', 'step')):06d}.ckpt").exists()
 
 

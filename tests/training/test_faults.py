@@ -28,8 +28,10 @@ def test_a_full_disk_fails_the_run_and_keeps_the_checkpoint(work):
         message = work.fit_error({"trainer.max_epochs": 2}, "--ckpt_path", "last")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert "Cannot write" in message and "step-000006.ckpt" in message
-    assert (run / "checkpoints/last.ckpt").read_bytes() == before and len(list((run / "checkpoints").iterdir())) == 2
+    assert "Cannot write" in message
+    assert "step-000006.ckpt" in message
+    assert (run / "checkpoints/last.ckpt").read_bytes() == before
+    assert len(list((run / "checkpoints").iterdir())) == 2
 
 
 def test_a_folder_that_cannot_be_written_fails_the_run(work, monkeypatch):
@@ -44,10 +46,10 @@ def test_a_folder_that_cannot_be_written_fails_the_run(work, monkeypatch):
 
 def test_a_non_finite_gradient_stops_before_it_reaches_the_weights(work):
     message = work.fit_error(named("Poison", step=3) | {"checkpoint.every": 1, "data.shuffle": False})
-    assert "gradient of step 3" in message and "train.jsonl:9,10" in message
-    assert all(tensor.isfinite().all() for tensor in weights(work.path / "run").values()) and column(
-        work.path / "run", "step"
-    ) == [1, 2]
+    assert "gradient of step 3" in message
+    assert "train.jsonl:9,10" in message
+    assert all(tensor.isfinite().all() for tensor in weights(work.path / "run").values())
+    assert column(work.path / "run", "step") == [1, 2]
 
 
 def test_a_non_finite_loss_names_its_step(work):
@@ -62,7 +64,8 @@ def test_a_non_finite_loss_names_its_step(work):
 def test_float16_skips_such_a_step(work):
     run = work.fit(named("Poison", step=2) | {"model.dtype": "float16", "checkpoint.every": 1, "checkpoint.keep": 3})
     torch.testing.assert_close(weights(run, "step-000001.ckpt"), weights(run, "step-000002.ckpt"), rtol=0, atol=0)
-    assert column(run, "step") == [1, 2, 3] and "Step 2 overflows float16" in work.stderr
+    assert column(run, "step") == [1, 2, 3]
+    assert "Step 2 overflows float16" in work.stderr
 
 
 def test_damaged_and_foreign_checkpoints(work):

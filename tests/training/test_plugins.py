@@ -64,6 +64,21 @@ def test_all_parts_together_give_the_same_update_and_resume_exactly(work):
     assert work.inspect(EVERYTHING)["steps"] == 6
 
 
+@pytest.mark.parametrize(
+    "constructor",
+    [
+        "(self, settings, size: int = 1): super().__init__(settings)",
+        "(self, size: int = 1, **more): super().__init__(**more)",
+    ],
+)
+def test_the_trainers_keys_reach_a_subclass_however_it_is_made(work, constructor):
+    work.plug(f"class Mine(ltune.Module):\n def __init__{constructor}; assert size == 3")
+    module = {"class_path": "mine.Mine", "init_args": {"size": 3}}
+    run = work.fit({"module": module, "trainer.accumulate_grad_batches": 3})
+    assert column(run, "step") == [1]
+    assert sys.modules["mine"].Mine.load_from_checkpoint(run / "checkpoints/last.ckpt").step_size == 12
+
+
 def test_a_pairwise_loss_of_ones_own(work):
     run = work.fit({"objective": "examples.losses.Hinge", "data.train": work.write("pairs.jsonl", pairs(4))})
     assert column(run, "train/loss") == [1]
@@ -138,8 +153,6 @@ class Typo(ltune.Objective):
     def sums(self, output): return {"loss": output.logprobs.sum()}
 class NoConfig(ltune.Module):
     def __init__(self): ...
-class Bare(ltune.Module):
-    def __init__(self, config): super().__init__(config)
 class Short(ltune.DataModule):
     def order(self, epoch): return [0]
 def lonely(step): return 1
@@ -160,7 +173,6 @@ def lonely(step): return 1
         ({"module": "Mine"}, "module must be a dotted path"),
         ({"module": "mine.Short"}, "must be a subclass of ltune.Module"),
         ({"module": "mine.NoConfig"}, "mine.NoConfig(config) cannot be called"),
-        ({"module": "mine.Bare", "trainer.accumulate_grad_batches": 2}, "accumulate_grad_batches"),
         ({"datamodule": "mine.Short"}, "order must give 10 indices"),
         ({"optimizer.name": "torch.optim.RMSProp"}, "Did you mean RMSprop?"),
         ({"optimizer.name": "torch.optim.RMSprop", "optimizer.kwargs": {"alfa": 1}}, "Did you mean alpha?"),

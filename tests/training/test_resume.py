@@ -51,7 +51,8 @@ def test_signals_save_and_two_resumes_make_one_run(work):
         "data.val": "train.jsonl",
         "checkpoint.every": 100,
     }
-    assert stop(work, options, 2, "--ckpt_path", "last") == 143 and "starts afresh" in work.stderr
+    assert stop(work, options, 2, "--ckpt_path", "last") == 143
+    assert "starts afresh" in work.stderr
     assert f"ltune fit --config {work.path}/run/config.yaml --ckpt_path last" in work.stderr
     assert stop(work, options, 3, "--ckpt_path", "last", signal="SIGINT") == 130
     assert column(work.path / "run", "step") == [1, 2, 3]
@@ -72,7 +73,8 @@ def test_a_new_rate_and_more_epochs_are_applied_and_reported(work):
     run = work.fit(options)
     work.fit(options, "--ckpt_path", "last", "--optimizer.lr", 0.5, "--trainer.max_epochs", 2)
     assert column(run, "lr") == [0.01] * 3 + [0.5] * 3
-    assert "optimizer.lr: 0.01 -> 0.5" in work.stderr and "trainer.max_epochs: null -> 2" in work.stderr
+    assert "optimizer.lr: 0.01 -> 0.5" in work.stderr
+    assert "trainer.max_epochs: null -> 2" in work.stderr
     assert torch.load(run / "checkpoints/last.ckpt")["optimizer_states"][0]["param_groups"][0]["lr"] == 0.5
 
 
@@ -90,7 +92,8 @@ def test_what_would_make_it_another_run_is_refused_by_name(work):
     }
     for key, value in changes.items():
         message = work.fit_error({key: value}, "--ckpt_path", "last")
-        assert f"\n  {key}: " in message and f"--model.adapter.name_or_path {run}/adapter" in message
+        assert f"\n  {key}: " in message
+        assert f"--model.adapter.name_or_path {run}/adapter" in message
     work.write("train.jsonl", sums(11))
     assert "data.train: its contents" in work.fit_error(None, "--ckpt_path", "last")
     assert (run / "config.yaml").read_text() == config
@@ -148,7 +151,8 @@ def test_the_best_step_is_shipped_also_after_a_resume(work):
     run = work.fit(options, "--ckpt_path", "last")
     losses = column(run, "val/loss")
     best = losses.index(min(losses)) + 1
-    assert best < 7 and f"(step {best})" in work.stdout
+    assert best < 7
+    assert f"(step {best})" in work.stdout
     expected = {name.replace(".default", ""): tensor for name, tensor in weights(run, f"step-{best:06d}.ckpt").items()}
     torch.testing.assert_close(load_file(run / "adapter/adapter_model.safetensors"), expected)
     harder = work.write("harder.jsonl", [{"prompt": "Hello", "response": "ZQXJ" * 20}])

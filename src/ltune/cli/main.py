@@ -50,8 +50,8 @@ def run(arguments: list[str]) -> None:
     else:
         require(name in COMMANDS, f"There is no command {name}.{did_you_mean(name, COMMANDS)} See `ltune --help`.")
         if name in ("fit", "validate", "inspect"):
+            from ltune.cli.flags import checked, names_a_run
             from ltune.cli.help import asked_about
-            from ltune.cli.keys import checked, names_a_run
 
             if text := asked_about(rest):
                 print(text)

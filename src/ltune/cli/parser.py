@@ -13,8 +13,9 @@ from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import Logger
 
+from ltune.cli.flags import is_read_as_flag
 from ltune.cli.help import entry
-from ltune.cli.keys import KEYS, NULLABLE, SECTIONS, is_read_as_flag
+from ltune.cli.keys import KEYS, NULLABLE, SECTIONS
 from ltune.cli.main import COMMANDS
 from ltune.config import Config, OptimizerConfig
 from ltune.config.files import add_config_arguments, check_nulls, dump_yaml, load_yaml, short_error

@@ -1,10 +1,11 @@
 """`ltune validate`, of a config or of a run folder."""
 
 import json
+import re
 from dataclasses import asdict
 
 from ltune.cli.fit import TrainerCLI
-from ltune.cli.keys import checked, names_a_run
+from ltune.cli.flags import checked, names_a_run
 from ltune.display import aligned
 from ltune.run.loader import Run
 from ltune.training.job import Job
@@ -20,10 +21,11 @@ def _as_config(run: Run) -> str:
 def main(command: str, arguments: list[str]) -> None:
     run = None
     if names_a_run(command, arguments):
-        flags = [argument for argument in arguments[1:] if argument != "--trust_code"]
-        run = Run(arguments[0], trust_code="--trust_code" in arguments)
-        run.explain_withheld(has_other_rows=any(flag.startswith("--data.val") for flag in flags))
-        arguments = checked(command, ["--config", _as_config(run), *flags])
+        folder, *flags = (argument for argument in arguments if argument != "--trust_code")
+        run = Run(folder, trust_code="--trust_code" in arguments)
+        has_other_rows = any(re.match(r"--data\.val\b", flag) for flag in flags)
+        run.explain_withheld(has_other_rows)
+        arguments = checked(command, ["--config", _as_config(run), *["--data.val_size=0"] * has_other_rows, *flags])
     cli = TrainerCLI(command, arguments)
     job = Job(cli.settings, cli.trainer_options, cli.config.ckpt_path, training=False)
     scores = job.validate(run)

@@ -132,10 +132,12 @@ class DataModule(LightningDataModule):
 
     @cached_property
     def longest(self) -> int:
-        """The length of the longest sequence that the model will get."""
+        """The most tokens that cannot be spread over micro-batches: a sequence's, or a pair's."""
+        are_pairs = self.encoder.rows == "pairs"
         if self.config.data.streaming:
-            return self.config.data.cutoff_len
-        return max(self._longest(corpus) for corpus in (self.train_set, self.val_set) if corpus)
+            return self.config.data.cutoff_len * (1 + are_pairs)
+        sets = filter(None, (self.train_set, self.val_set))
+        return max(int(corpus.column("tokens").max()) if are_pairs else self._longest(corpus) for corpus in sets)
 
     def prepare_data(self) -> None:
         self.check()

@@ -1,6 +1,5 @@
 """The LightningModule. One training step is one update: its micro-batches are summed and divided once."""
 
-import inspect
 import logging
 import math
 from collections.abc import Mapping
@@ -35,12 +34,11 @@ from ltune.model.optim import build_optimizer
 from ltune.model.pace import Pace
 from ltune.model.passes import Passes
 from ltune.model.planning.plan import Plan
-from ltune.model.restoring import saved_config, saved_network
+from ltune.model.restoring import own_arguments, saved_config, saved_network
 from ltune.model.weights import gather_weights, open_checkpoint, restore_weights
 from ltune.types import Sequence, Step, Vocabulary, count_tokens, examples_in
 
 log = logging.getLogger(__name__)
-
 
 TRAINER_KEYS: dict[str, Any] = {
     "accumulate_grad_batches": 1,
@@ -76,19 +74,14 @@ class Module(LightningModule):
         gradient_clip_algorithm: Literal["norm", "value"] = "norm",
     ) -> None:
         super().__init__()
-        require(accumulate_grad_batches >= 1, "trainer.accumulate_grad_batches must be at least 1.")
-        require((gradient_clip_val or 0) >= 0, "trainer.gradient_clip_val must not be negative.")
-        require(gradient_clip_algorithm in ("norm", "value"), "trainer.gradient_clip_algorithm is norm or value.")
-        self.automatic_optimization = False
-        self.config, self.accumulate_grad_batches = config, accumulate_grad_batches
-        self.gradient_clip_val, self.gradient_clip_algorithm = gradient_clip_val, gradient_clip_algorithm
+        self.config, self.automatic_optimization = config, False
         self.reference: Reference | None = None
         self.results: dict[str, float] = {}
         """The last update's figures."""
         self._step, self._skeletons = Step(()), dict[tuple[Vocabulary, torch.dtype], Network]()
         self._grad_norm: float | None = None
-        options = {key: getattr(self, key) for key in TRAINER_KEYS}
-        self.save_hyperparameters(as_plain({"config": asdict(config), **options}))
+        self.save_hyperparameters(as_plain({"config": asdict(config)}))
+        self.configure_update(accumulate_grad_batches, gradient_clip_val, gradient_clip_algorithm)
 
     def __init_subclass__(cls, **options: Any) -> None:
         """As in Lightning, an override sees the gradients before they are clipped, and need not call `super()`."""
@@ -104,6 +97,16 @@ class Module(LightningModule):
             cls.on_before_optimizer_step = then_clip  # type: ignore[method-assign]
 
     # Setting up
+
+    def configure_update(
+        self, accumulate_grad_batches: int, gradient_clip_val: float | None, gradient_clip_algorithm: str
+    ) -> None:
+        require(accumulate_grad_batches >= 1, "trainer.accumulate_grad_batches must be at least 1.")
+        require((gradient_clip_val or 0) >= 0, "trainer.gradient_clip_val must not be negative.")
+        require(gradient_clip_algorithm in ("norm", "value"), "trainer.gradient_clip_algorithm is norm or value.")
+        self.accumulate_grad_batches = accumulate_grad_batches
+        self.gradient_clip_val, self.gradient_clip_algorithm = gradient_clip_val, gradient_clip_algorithm
+        self.save_hyperparameters({key: getattr(self, key) for key in TRAINER_KEYS})
 
     @cached_property
     def terms(self) -> Terms:
@@ -214,10 +217,8 @@ class Module(LightningModule):
                 try:
                     with network.working():
                         sums = network(batch, self.terms.sums) if is_real else network(batch)
-                        terms = (
-                            [sums[name] * factors[name] for name in factors] if is_real else [sums["next_token"] * 0]
-                        )
-                        self.manual_backward(torch.stack(terms).sum())
+                        wanted = factors if is_real else {"next_token": 0}
+                        self.manual_backward(torch.stack([sums[name] * wanted[name] for name in wanted]).sum())
                 except (RuntimeError, MemoryError) as error:
                     self._shrink_plan(error, batch)
                     return False
@@ -308,13 +309,12 @@ class Module(LightningModule):
         checkpoint = open_checkpoint(path)
         kwargs = {key: value for key, value in kwargs.items() if key not in ("strict", "weights_only")}
         config = kwargs.pop("config", None) or saved_config(checkpoint, path)
-        saved = checkpoint.get("hyper_parameters", {}) | (
-            Part.parse(config.module, "module").arguments if config.module else {}
+        saved = checkpoint.get("hyper_parameters", {})
+        update = {key: kwargs.pop(key, saved.get(key, default)) for key, default in TRAINER_KEYS.items()}
+        module = plugins.construct(
+            cls, "module", Part(cls.__name__, own_arguments(cls, config, saved) | kwargs), config=config
         )
-        takes = inspect.signature(cls).parameters
-        passes_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in takes.values())
-        saved = {k: v for k, v in saved.items() if k != "config" and (k in takes or (passes_on and k in TRAINER_KEYS))}
-        module = cls(config, **plugins.typed(cls, "module", saved) | kwargs)
+        module.configure_update(**update)
         device = torch.device(map_location or ("cuda" if torch.cuda.is_available() else "cpu"))
         module.network = saved_network(checkpoint, path, config, device)
         module.load_state_dict(checkpoint["state_dict"])

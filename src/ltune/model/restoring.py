@@ -1,5 +1,6 @@
 """From a checkpoint alone to the config and the network that it was saved with."""
 
+import inspect
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 from ltune.config import Config
 from ltune.config.earlier import as_it_began
 from ltune.config.files import parse_config
+from ltune.config.parts import Part
 from ltune.config.schema import nest
 from ltune.errors import require
 from ltune.hub import identify_base
@@ -47,3 +49,9 @@ def saved_network(checkpoint: dict[str, Any], path: Path, config: Config, device
         facts = json.loads(record.read_bytes())
     dtype = torch.float32 if facts["dtype"] == "float32" else fast_dtype(device)
     return Network.load(config, Vocabulary.from_dict(facts["vocabulary"]), device, dtype)
+
+
+def own_arguments(kind: type, config: Config, hyper_parameters: dict[str, Any]) -> dict[str, Any]:
+    """What a subclass of the Module was made with, as far as `kind` takes it."""
+    saved = hyper_parameters | (Part.parse(config.module, "module").arguments if config.module else {})
+    return {name: saved[name] for name in (inspect.signature(kind).parameters.keys() & saved.keys()) - {"config"}}

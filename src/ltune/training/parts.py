@@ -10,7 +10,6 @@ from ltune import plugins
 from ltune.config import Config
 from ltune.config.parts import PREFERENCES, Part, is_path
 from ltune.data.datamodule import DataModule
-from ltune.errors import require
 from ltune.model.loading.adapter import check_readable
 from ltune.model.module import TRAINER_KEYS, Module
 from ltune.model.optim import rehearse_optimizer
@@ -26,16 +25,15 @@ def build_data(config: Config) -> DataModule:
 
 
 def build_module(config: Config, trainer_options: dict[str, Any]) -> Module:
-    """Of the `trainer` keys that are the Module's, a subclass gets those that are set, and need take no others."""
+    """Keys of the `trainer` section that are set reach a subclass too, whatever its constructor takes."""
     given = {key: trainer_options.get(key, default) for key, default in TRAINER_KEYS.items()}
     given["gradient_clip_algorithm"] = given["gradient_clip_algorithm"] or "norm"
-    given = {key: value for key, value in given.items() if value != TRAINER_KEYS[key]}
-    module = plugins.build("module", config.module, Module, config, given)
-    for key, value in given.items():
-        require(
-            getattr(module, key) == value,
-            f"trainer.{key} is {value}, but the module has {getattr(module, key)}. Pass it on to super().__init__.",
-        )
+    if config.module is None:
+        return Module(config, **given)
+    module = plugins.build("module", config.module, Module, config)
+    module.configure_update(
+        **{key: getattr(module, key) if value == TRAINER_KEYS[key] else value for key, value in given.items()}
+    )
     return module
 
 

@@ -31,7 +31,11 @@ class Progress(ProgressBar):
         self._bars["train"].update()
 
     def _show_scores(self, trainer: Trainer) -> None:
-        scores = {"loss": trainer.callback_metrics.get("train/loss"), "val": trainer.callback_metrics.get("val/loss")}
+        scores: dict[str, Any] = {
+            "loss": trainer.callback_metrics.get("train/loss"),
+            "val": trainer.callback_metrics.get("val/loss"),
+        }
+        scores |= trainer.progress_bar_metrics
         self._bars["train"].set_postfix({k: f"{v:.3f}" for k, v in scores.items() if v is not None}, refresh=False)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

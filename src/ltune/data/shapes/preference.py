@@ -14,7 +14,7 @@ from ltune.data.shapes.shape import Shape
 
 EQUAL = "equal answers"
 _SPEAKER = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt|function_call)["']""")
-_VERDICTS = {**dict.fromkeys(("yes", "good", "desirable"), True), **dict.fromkeys(("no", "bad", "undesirable"), False)}
+_WORDS = {**dict.fromkeys(("yes", "good", "desirable"), True), **dict.fromkeys(("no", "bad", "undesirable"), False)}
 
 
 def unwrapped(value: Any, what: str) -> Any:
@@ -32,7 +32,7 @@ def is_whole_chat(value: Any) -> bool:
 
 def as_verdict(value: Any) -> bool | None:
     flag = as_flag(str(value).strip())
-    return _VERDICTS.get(str(value).strip().lower()) if flag is None else flag
+    return _WORDS.get(str(value).strip().lower()) if flag is None else flag
 
 
 def _answering_from(conversation: Conversation, start: int, what: str) -> Conversation:
@@ -72,10 +72,7 @@ class PreferenceShape(Shape):
             return Pair(*(Text(as_text(cells[side], side)) for side in ("chosen", "rejected")))
 
         def read(**parts: Any) -> Conversation:
-            shape = self._supervised({role: f"\0{role}" for role in parts})
-            record = shape._record(
-                row | {f"\0{role}": part for role, part in parts.items()}, known, system_prompt, keys
-            )
+            record = self._supervised({role: role for role in parts})._record(row | parts, known, system_prompt, keys)
             assert isinstance(record, Conversation)
             return record
 

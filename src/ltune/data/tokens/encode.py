@@ -1,4 +1,4 @@
-"""From records to token sequences: masking and truncation."""
+"""From records to token sequences: which tokens there are, and which of them are trained."""
 
 import json
 from collections import Counter
@@ -6,7 +6,6 @@ from datetime import date, datetime
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
 import xxhash
 
 from ltune.compat import sanitizes_control_tokens
@@ -20,9 +19,9 @@ from ltune.data.shapes.shape import Shape
 from ltune.data.tokens.controls import Controls
 from ltune.data.tokens.dialogue import Dialogue
 from ltune.data.tokens.llama2vec import PassageEncoder
-from ltune.data.tokens.pairs import are_equal, prompt_overflow
 from ltune.data.tokens.template import ChatTemplate
 from ltune.data.tokens.tokenizer import Tokenizer
+from ltune.data.tokens.truncation import are_equal, as_sequence, truncate
 from ltune.errors import require
 from ltune.hub import known_stop_ids, load_architecture, max_positions
 from ltune.plugins import objective_rows
@@ -47,12 +46,6 @@ class Encoded(NamedTuple):
     passed_over: tuple[str, ...] = ()
     """The row's keys that nothing read."""
     question: int = 0
-
-
-def _sequence(ids: list[int], trained: list[bool]) -> Sequence:
-    mask = np.array(trained, np.bool_)
-    mask[:1] = False
-    return Sequence(np.array(ids, np.int32), mask)
 
 
 class Encoder:
@@ -153,8 +146,13 @@ class Encoder:
         is_whole_text = isinstance(record, Text | Tokenized) and sequences[0].trained[1:].all()
         if data.packing and is_whole_text and len(sequences[0].ids) > 1:
             return Encoded(tuple(sequences))  # packing splits it across rows instead of cutting it
-        encoded = self._truncate(sequences, unread.total(), isinstance(record, Pair))
-        return encoded._replace(cut=encoded.cut + unread.total(), cut_trained=encoded.cut_trained + unread[True])
+        whole = [sequence for sequence in sequences if sequence.trained.any()]
+        kept = truncate(whole, data, self.tokenizer.library.bos_token_id, isinstance(record, Pair), unread.total())
+        return Encoded(
+            tuple(kept),
+            cut=sum(len(s.ids) for s in whole) - sum(len(s.ids) for s in kept) + unread.total(),
+            cut_trained=int(sum(s.trained.sum() for s in whole) - sum(s.trained.sum() for s in kept)) + unread[True],
+        )
 
     def _sequences(self, record: Record, unread: Counter[bool]) -> list[Sequence]:
         """Before truncation."""
@@ -164,16 +162,16 @@ class Encoder:
                     m | {"content": self._shortened(m["content"], unread, m["role"] == "assistant")} for m in messages
                 ]
                 dialogue = self.dialogue(record._replace(messages=short))
-                sequences = [_sequence(*piece) for piece in dialogue.pieces()]
+                sequences = [as_sequence(*piece) for piece in dialogue.pieces()]
                 unread[True] += dialogue.unreached
                 return sequences
             case Text(text):
                 ids = self._document(text if self.config.data.packing else self._shortened(text, unread, True))
-                return [_sequence(ids, [True] * len(ids))]
+                return [as_sequence(ids, [True] * len(ids))]
             case Tokenized(ids, trained):
                 if ids and not 0 <= min(ids) <= max(ids) < self._embeddings:
                     raise BadRow("invalid token ids", f"this model's are 0 to {self._embeddings - 1}")
-                return [_sequence(ids, trained)]
+                return [as_sequence(ids, trained)]
             case Labelled(conversation, is_good):
                 return [s._replace(role=0 if is_good else REJECTED) for s in self._sequences(conversation, unread)]
         assert isinstance(record, Pair)
@@ -231,36 +229,3 @@ class Encoder:
         """What the model gets before it answers these messages: the text and its tokens."""
         dialogue = self.dialogue(conversation)
         return dialogue.prompt(dialogue.messages)
-
-    def _truncate(self, sequences: list[Sequence], unread: int, is_pair: bool) -> Encoded:
-        cutoff, side = self.config.data.cutoff_len, self.config.data.truncation
-
-        def has_each_side(parts: list[Sequence]) -> bool:
-            return len({part.role for part in parts}) == 1 + is_pair
-
-        sequences = [sequence for sequence in sequences if sequence.trained.any()]
-        if not has_each_side(sequences):
-            raise Unusable("nothing to train on")
-        longest = max(len(sequence.ids) for sequence in sequences)
-        if longest <= cutoff:
-            return Encoded(tuple(sequences))
-        if side == "drop":
-            raise Unusable("longer than cutoff_len", f"{longest + unread} tokens")
-        kept = []
-        for sequence in sequences:
-            overflow = prompt_overflow(sequences, cutoff) if is_pair else max(len(sequence.ids) - cutoff, 0)
-            keep = np.arange(len(sequence.ids))[overflow if side == "left" else 0 :][:cutoff]
-            if sequence.ids[0] == self.tokenizer.library.bos_token_id:
-                keep[0] = 0
-            short = _sequence(sequence.ids[keep].tolist(), sequence.trained[keep].tolist())
-            if short.trained.any():
-                kept.append(short._replace(role=sequence.role))
-        if not has_each_side(kept):
-            raise Unusable("the prompt fills cutoff_len", f"{longest + unread} tokens with the answer")
-        if is_pair and are_equal(*([s for s in kept if s.role == role] for role in (0, REJECTED))):
-            raise Unusable(f"{EQUAL} within cutoff_len")
-        return Encoded(
-            tuple(kept),
-            cut=sum(len(s.ids) for s in sequences) - sum(len(s.ids) for s in kept),
-            cut_trained=int(sum(s.trained.sum() for s in sequences) - sum(s.trained.sum() for s in kept)),
-        )

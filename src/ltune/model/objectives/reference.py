@@ -33,7 +33,12 @@ def store_path(network: Network, config: Config) -> Path:
         *(__version__, identify_base(config), identify_adapter(config), model.adapter and model.adapter.merge),
         *(model.config_name_or_path, model.code_revision, model.load_as, model.dtype, str(network.dtype)),
         *(part and asdict(part) for part in (model.quantization, model.lora)),
-        *(config.seed_everything, network.vocabulary, network.language_model.config.to_dict() | {"_name_or_path": ""}),
+        *(
+            config.module,
+            config.seed_everything,
+            network.vocabulary,
+            network.language_model.config.to_dict() | {"_name_or_path": ""},
+        ),
         digest_of(whole(parameter.detach()).cpu() for parameter in network.trainable().values()),
     ]
     name = xxhash.xxh3_128_hexdigest(json.dumps(key, sort_keys=True, default=str).encode())
