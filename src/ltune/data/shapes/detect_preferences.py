@@ -1,6 +1,6 @@
 """Telling preference rows from their columns, and refusing them where the objective is of another kind."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from ltune.data.reading.rows import BadRow, column_key
@@ -122,6 +122,5 @@ def preference_shape(
     names = {key: name for key, name in names.items() if name != columns.get("system")}
     name, found = _pairs(source, rows, names, given) if kind == "pairs" else _labelled(source, names, given)
     has_context = "prompt" not in given and column_key(found.get("prompt", "")) == "instruction"
-    return PreferenceShape(
-        **asdict(blank) | {"name": name, "columns": found | columns, "is_named": bool(given)}, has_context=has_context
-    )
+    shape = replace(blank, name=name, columns=found | columns, is_named=bool(given))
+    return PreferenceShape(**asdict(shape), has_context=has_context)
