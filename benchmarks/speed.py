@@ -94,7 +94,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=NAMES)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--shape", choices=shapes.NAMED, help="Random weights of this size, with --model's tokenizer.")
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--steps", type=int, default=3, help="Timed updates in a run.")
     parser.add_argument("--warm_rows", type=int, help="Rows of the untimed first update that stay whole. Default: all.")
     parser.add_argument("--trl_setting", help="Such as padded-1, to skip the search for the fastest.")

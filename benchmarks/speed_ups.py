@@ -9,7 +9,7 @@ from pathlib import Path
 
 from workloads import MODEL, make_config, run_ltune, write_case
 
-SPEED_UPS = ("flatten", "share_prefixes", "fused_loss", "fused_lora", "compile")
+SPEED_UPS = ("flatten", "share_prefixes", "fused_loss", "fused_lora", "fused_layer", "compile")
 
 
 def main() -> None:
@@ -25,9 +25,8 @@ def main() -> None:
         case = Path(scratch, "case")
         write_case(make_config("gsm8k", options.data, options.model), options.steps + 1, case, warm_rows=0)
         for count in options.rows:
-            run = run_ltune(
-                case, *(f"--model.speed.{name}={str(n < count).lower()}" for n, name in enumerate(SPEED_UPS))
-            )
+            switches = (f"--model.speed.{name}={str(n < count).lower()}" for n, name in enumerate(SPEED_UPS))
+            run = run_ltune(case, *switches, "--model.speed.onednn=false")
             speed = sum(run["tokens"][1:]) / sum(run["seconds"][1:])
             label = f"+ {SPEED_UPS[count - 1]}" if count else "plain"
             print(

@@ -14,7 +14,6 @@ import peft
 import torch
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
-from transformers import PreTrainedModel
 
 VARLEN_OPTIONS = frozenset(inspect.signature(varlen_attn).parameters)
 """torch 2.10 has `is_causal`, 2.11 has `scale` and `window_size` instead, and 2.12 adds `enable_gqa`."""
@@ -43,6 +42,11 @@ def causal_flash_attention(
     return output
 
 
+def cpu_name() -> str:
+    """Empty where torch is too old to say."""
+    return torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
+
+
 @contextmanager
 def sharding_integers() -> Iterator[None]:
     """Older FSDP makes each shard a trainable parameter and then freezes it, which fails for packed bytes."""
@@ -64,22 +68,6 @@ def reset_sharded(root: Any) -> None:
     state = root._get_fsdp_state()
     state._state_ctx.iter_forward_root = None
     state._root_post_backward_final_callback()
-
-
-# transformers renamed gradient checkpointing, and warns of the old name.
-_IS_RENAMED = hasattr(PreTrainedModel, "is_activation_checkpointing")
-_CHECKPOINTING = "activation_checkpointing" if _IS_RENAMED else "gradient_checkpointing"
-
-
-def is_checkpointing(model: PreTrainedModel) -> bool:
-    return getattr(model, f"is_{_CHECKPOINTING}")
-
-
-def set_checkpointing(model: PreTrainedModel, enabled: bool) -> None:
-    if enabled:  # re-entrant checkpointing would hide the adapters' gradients from DDP
-        getattr(model, f"{_CHECKPOINTING}_enable")({"use_reentrant": False})
-    elif is_checkpointing(model):
-        getattr(model, f"{_CHECKPOINTING}_disable")()
 
 
 def sanitizes_control_tokens(tokenizer: Any) -> bool:

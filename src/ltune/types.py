@@ -1,6 +1,6 @@
 """The values that pass between the data side and the model side."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 
 IGNORE = -100
 """The label of a token that is not trained."""
+
+Forward = Callable[..., Any]
+"""What runs in the place of a module's own `forward`."""
 
 Ids = NDArray[np.int32]
 NO_IDS: Ids = np.empty(0, np.int32)

@@ -3,6 +3,7 @@
 import logging
 import subprocess
 import sys
+from importlib.resources import files
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from ltune import compat
 from ltune.config import Config, DataConfig, ModelConfig, OptimizerConfig, QuantizationConfig
 from ltune.errors import is_out_of_memory
 from ltune.model.device import fast_dtype
+from ltune.model.gradient_checkpointing import Checkpointing
 from ltune.model.network import Network
 from ltune.model.objectives.objective import NextToken
 from ltune.model.objectives.scores import Scores
@@ -18,7 +20,7 @@ from ltune.model.objectives.terms import Terms
 from ltune.model.optim import build_optimizer, restore_paged
 from ltune.model.planning.footprint import footprint
 from ltune.model.planning.selfcheck import has_flash_attention
-from tests.model.test_fast_path import CPU, SPEED_UPS, VOCABULARY, sequences
+from tests.model.test_fast_path import CPU, SPEED_UPS, VOCABULARY, expected_speed_ups, sequences
 from tests.support.models import tiny
 from tests.support.reference import DOCS
 from tests.support.trace import META, Trace, allow_meta
@@ -34,7 +36,7 @@ def traced(monkeypatch, folder, speed_ups, dtype=torch.bfloat16, vocabulary=VOCA
             layer.weight = torch.nn.Parameter(layer.weight.data, requires_grad=False)
             layer.quant_state.to(META)
     network.to(META).use(frozenset(speed_ups))
-    network.set_checkpointing(checkpointing)
+    network.set_checkpointing(Checkpointing(len(network.layers) * checkpointing))
     scores = Scores(terms := Terms(NextToken()), False).to(META)
     allow_meta(monkeypatch)
     with Trace() as trace:
@@ -51,7 +53,8 @@ def traced(monkeypatch, folder, speed_ups, dtype=torch.bfloat16, vocabulary=VOCA
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "mistral", "gemma2"])
 def test_a_micro_batch_never_waits_for_the_device(monkeypatch, architecture, dtype, flash, checkpointing):
     options = {"checkpointing": checkpointing, "quantization": QuantizationConfig(double_quant=checkpointing)}
-    trace = traced(monkeypatch, tiny(architecture), SPEED_UPS | ({"varlen"} if flash else set()), dtype, **options)
+    speed_ups = expected_speed_ups(architecture) | ({"varlen"} if flash else set())
+    trace = traced(monkeypatch, tiny(architecture), speed_ups, dtype, **options)
     assert trace.blocking == []
     suits_flash = architecture != "gemma2" and (architecture != "mistral" or compat.flash_has_windows())
     assert any("varlen_attn_backward" in name for name in trace.calls) == (flash and suits_flash)
@@ -67,11 +70,18 @@ def test_the_trace_sees_waits():
 
 
 def test_the_docs_give_a_layers_operator_calls(monkeypatch):
-    two, three = (traced(monkeypatch, tiny(num_hidden_layers=n), SPEED_UPS | {"varlen"}).calls.total() for n in (2, 3))
+    speed_ups = SPEED_UPS | {"fused_layer", "varlen"}
+    two, three = (traced(monkeypatch, tiny(num_hidden_layers=n), speed_ups).calls.total() for n in (2, 3))
     page = (DOCS / "performance.md").read_text()
     if f"torch {torch.__version__.partition('+')[0]}" not in page:
         pytest.skip("the docs count them on another version")
     assert f"{three - two} operator calls" in page
+
+
+def test_cuda_has_the_fused_norm_that_the_trace_stands_in_for():
+    operators = (files("torchgen") / "packaged/ATen/native/native_functions.yaml").read_text(encoding="utf-8")
+    assert "CUDA: _fused_rms_norm_cuda" in operators
+    assert "CUDA: _fused_rms_norm_backward_cuda" in operators
 
 
 def test_the_estimate_has_the_copies_that_trained_token_rows_make(monkeypatch):

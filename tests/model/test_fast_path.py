@@ -16,10 +16,12 @@ from ltune import compat
 from ltune.config import Config, DataConfig, LoraConfig, ModelConfig, QuantizationConfig, SpeedConfig
 from ltune.errors import UserError
 from ltune.model import network
+from ltune.model.gradient_checkpointing import Checkpointing
 from ltune.model.network import Network
 from ltune.model.planning.probes import probing, rows_are_isolated
 from ltune.model.planning.selfcheck import choose_speed_ups, has_flash_attention
 from ltune.model.speed import cross_entropy
+from ltune.model.speed.products import onednn_is_faster, suits_onednn
 from ltune.types import IGNORE, Sequence, Vocabulary
 from tests.support.families import shrunk
 from tests.support.models import tiny, tokenizer
@@ -27,7 +29,10 @@ from tests.support.runs import SGD, relative_error, weights
 
 CPU = torch.device("cpu")
 VOCABULARY = Vocabulary(len(tokenizer()), pad_id=4, stop_ids=(4,))
+ONEDNN = {"onednn"} if onednn_is_faster(CPU, torch.float32) else set()
 SPEED_UPS = {"flatten", "share_prefixes", "fused_loss", "fused_lora"}
+"""Those that any device and most models have."""
+LLAMA_SHAPED = ["llama", "mistral", "qwen2", "qwen3"]
 FAST = [
     "llama",
     "mistral",
@@ -47,7 +52,8 @@ FAST = [
 def expected_speed_ups(architecture):
     """Older versions of transformers cannot replace Falcon's attention."""
     is_fixed = architecture == "falcon" and not FalconForCausalLM._can_set_attn_implementation()
-    return SPEED_UPS - {"flatten", "share_prefixes"} if is_fixed else SPEED_UPS
+    fused = {"fused_layer"} if architecture in LLAMA_SHAPED else set()
+    return SPEED_UPS - {"flatten", "share_prefixes"} if is_fixed else SPEED_UPS | fused
 
 
 def sequences():
@@ -109,11 +115,12 @@ def assert_agree(ours, theirs, tolerance=1e-4):
 
 @pytest.mark.parametrize("nf4", [False, True])
 @pytest.mark.parametrize("architecture", FAST)
-def test_loss_and_gradients_equal_the_plain_libraries(architecture, nf4):
+def test_loss_and_gradients_equal_the_plain_libraries(monkeypatch, architecture, nf4):
+    monkeypatch.setattr("ltune.model.gradient_checkpointing.TILE", 40)
     built = build(architecture, quantization=QuantizationConfig() if nf4 else None)
-    assert built.speed_ups == expected_speed_ups(architecture)
+    assert built.speed_ups == expected_speed_ups(architecture) | ONEDNN
     expected = reference(built, architecture, nf4)
-    for checkpointing in (False, True):
+    for checkpointing in (Checkpointing(), Checkpointing(1), Checkpointing(2, tiled=True, offloaded=True)):
         built.set_checkpointing(checkpointing)
         assert_agree(measured(built), expected)
 
@@ -133,7 +140,7 @@ def test_dora_equals_the_plain_libraries():
 @pytest.mark.parametrize("architecture", ["bloom", "lfm2"])
 def test_a_model_that_would_leak_falls_back_and_is_still_right(architecture, caplog):
     built = build(architecture)
-    assert built.speed_ups == {"fused_loss", "fused_lora"}
+    assert built.speed_ups == {"fused_loss", "fused_lora"} | ONEDNN
     assert caplog.text.count("Training without") == 1
     assert_agree(measured(built), reference(built, architecture, nf4=True))
     with pytest.raises(UserError, match=r"model.speed.flatten is true, but"):
@@ -146,6 +153,8 @@ def test_a_model_that_would_leak_falls_back_and_is_still_right(architecture, cap
         {"speed": SpeedConfig(False, False, False, False, False)},
         {"speed": SpeedConfig(flatten=False), "vocabulary": VOCABULARY._replace(padding_side="left")},
         {"speed": SpeedConfig(share_prefixes=False, fused_loss=False)},
+        {"speed": SpeedConfig(fused_layer=False)},
+        {"speed": SpeedConfig(onednn=not ONEDNN and suits_onednn(CPU, torch.float32))},
         {"attention": "eager"},
         {"attention": "sdpa"},
     ],
@@ -156,10 +165,11 @@ def test_every_way_of_running_gives_the_same(architecture, options):
     assert_agree(measured(built), reference(built, architecture, nf4=True))
 
 
-def test_compiled_layers_give_the_same():
-    built = build(speed=SpeedConfig(compile=True))
+@pytest.mark.parametrize("fused_layer", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_compiled_layers_give_the_same(fused_layer):
+    built = build(speed=SpeedConfig(compile=True, fused_layer=fused_layer))
     assert "compile" in built.speed_ups
-    built.set_checkpointing(True)
+    built.set_checkpointing(Checkpointing(2))
     assert_agree(measured(built), reference(built, "llama", nf4=True))
 
 
@@ -233,7 +243,7 @@ def test_a_model_that_mixes_the_rows_of_a_padded_batch_runs_them_alone(work, mon
 
 
 def test_the_check_sees_errors_in_adapters_that_start_at_zero_and_leaves_no_trace(monkeypatch):
-    config = Config(ModelConfig(str(tiny())), DataConfig("unused"))
+    config = Config(ModelConfig(str(tiny("gemma"))), DataConfig("unused"))
     built = Network.load(config, VOCABULARY, CPU, torch.float32)
     before, state = {name: p.clone() for name, p in built.trainable().items()}, torch.get_rng_state()
     monkeypatch.setattr("ltune.model.speed.fused_lora._Settings.scale", property(lambda _: 1.0))
@@ -321,7 +331,7 @@ def test_a_real_model_passes_the_check(smollm2):
     config = Config(ModelConfig(smollm2), DataConfig("unused"))
     assert (
         choose_speed_ups(Network.load(config, VOCABULARY._replace(size=49152), CPU, torch.float32), config.model)
-        == SPEED_UPS
+        == expected_speed_ups("llama") | ONEDNN
     )
 
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ltune.model.batches import Budget, deal, split
-from ltune.model.speed.attention import Layout, _attend
+from ltune.model.speed.attention import Layout, attend
 from ltune.model.speed.forest import plant
 from ltune.types import Sequence, count_tokens
 
@@ -39,7 +39,7 @@ def test_attention_equals_that_of_each_sequence_alone(sequences, window, softcap
     forest = plant(sequences, True, min_shared=1)
     torch.manual_seed(0)
     q, k, v = (torch.randn(1, heads, len(forest.ids), 8, requires_grad=True) for heads in (4, 2, 2))
-    output, _ = _attend(None, q, k, v, Layout(forest, q.device, kernel, window), scaling=0.5, softcap=softcap)
+    output, _ = attend(None, q, k, v, Layout(forest, q.device, kernel, window), scaling=0.5, softcap=softcap)
     ours, theirs = [], []
     for slots in forest.slots:
         scores = 0.5 * q[0][:, slots] @ k[0][:, slots].repeat_interleave(2, 0).mT
@@ -94,6 +94,6 @@ def test_large_blocks_are_right_when_key_heads_do_not_divide_among_threads(monke
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     forest = plant([np.array([7] * 400 + [n] * 200, np.int32) for n in (1, 2)], True)
     inputs = [torch.randn(1, heads, len(forest.ids), 8, requires_grad=True) for heads in (6, 3, 3)]
-    outputs = [_attend(None, *inputs, Layout(forest, inputs[0].device, kernel))[0] for kernel in ("sdpa", "eager")]
+    outputs = [attend(None, *inputs, Layout(forest, inputs[0].device, kernel))[0] for kernel in ("sdpa", "eager")]
     gradients = (torch.autograd.grad(output.square().sum(), inputs) for output in outputs)
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)

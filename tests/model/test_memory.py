@@ -6,11 +6,14 @@ import pytest
 import torch
 
 from ltune.config import Config, DataConfig, ModelConfig
+from ltune.model.batches import Budget
+from ltune.model.gradient_checkpointing import Checkpointing, choices
 from ltune.model.memory import free_memory
 from ltune.model.planning.footprint import Footprint, fit_memory
+from ltune.model.planning.plan import Plan
 from tests.support.models import tiny
 
-CPU = torch.device("cpu")
+CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 
 
 @pytest.mark.parametrize(
@@ -30,14 +33,45 @@ def test_a_containers_limit_counts(work, files):
     assert free_memory(CPU, work.path) == 3000
 
 
-def test_auto_checkpoints_only_when_the_longest_row_needs_it():
-    config, needs = (
-        Config(ModelConfig("m"), DataConfig("d")),
-        Footprint(0, 0, 0, per_token=1000, per_token_checkpointed=100),
-    )
-    for free, tokens, checkpointing in ((10**7, 8192, False), (2 * 10**6, 1024, False), (10**6, 8192, True)):
-        budget, chosen = fit_memory(config, needs, free, 1000, CPU)
-        assert (budget.tokens, chosen) == (tokens, checkpointing)
+NEEDS = Footprint(
+    0, 0, 0, layers=10, layer=100, mlp=60, layer_input=10, logits=0, choices=choices("auto", 10, True, CUDA)
+)
+
+
+@pytest.mark.parametrize(
+    ("room", "expected"),
+    [
+        (1101, Checkpointing()),  # for each token: ten layers, and one more at work
+        (1099, Checkpointing(1)),
+        (700, Checkpointing(5)),
+        (391, Checkpointing(8)),
+        (300, Checkpointing(10, tiled=True)),
+        (200, Checkpointing(10, tiled=True, offloaded=True)),
+        (1, Checkpointing(10, tiled=True, offloaded=True)),
+    ],
+)
+def test_auto_recomputes_no_more_than_the_longest_row_needs(room, expected):
+    config, longest = Config(ModelConfig("m"), DataConfig("d")), 100_000
+    assert fit_memory(config, NEEDS, int(room * longest / 0.85), longest, CUDA)[1] == expected
+
+
+def test_a_switch_that_is_set_leaves_no_choice_of_layers():
+    assert choices(False, 3, True, CUDA) == [Checkpointing()]
+    assert choices(True, 3, True, CPU) == [Checkpointing(3), Checkpointing(3, tiled=True)]
+
+
+def test_a_row_that_runs_out_of_memory_gets_each_leaner_plan_in_turn():
+    plan, tried = Plan(frozenset(), Budget(8, 8, None), Checkpointing(4)), []
+    while plan := plan.smaller(8, True, NEEDS.choices):
+        tried.append(plan.checkpointing)
+        assert Plan.from_dict(plan.to_dict(), 10) == plan
+    assert tried == [Checkpointing(10), Checkpointing(10, True), Checkpointing(10, True, True)]
+
+
+@pytest.mark.parametrize(("stored", "layers"), [(False, 0), (True, 10)])
+def test_a_released_plan_recomputes_all_layers_or_none(stored, layers):
+    values = {"levers": [], "budget": [8, 8, None, 0.0], "checkpointing": stored}
+    assert Plan.from_dict(values, 10).checkpointing == Checkpointing(layers)
 
 
 def test_the_estimate_needs_only_a_config(work):
@@ -59,6 +93,9 @@ def test_the_estimate_needs_only_a_config(work):
     assert roomy["peak_memory_bytes"] == sum(roomy["memory"].values())
     assert not roomy["warnings"]
     assert "may not fit" in tight["warnings"][0]
+    assert tight["longest_row_that_fits"] == 0
+    unchecked = ("inspect", "--config", config, "--json", "--gpu_memory", 24, "--model.gradient_checkpointing", False)
+    assert 2048 < json.loads(work.ltune(*unchecked))["longest_row_that_fits"] < roomy["longest_row_that_fits"] / 8
 
 
 @pytest.mark.parametrize("unpacked", [{"model.quantization.experts": False}, {"model.quantization": "int8"}])

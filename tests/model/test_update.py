@@ -246,7 +246,7 @@ def test_only_frozen_weights_take_the_compute_dtype(work, options, frozen):
     facts = spied(work, options | {"model.name_or_path": str(tiny("qwen2")), "model.lora": {"bias": "lora_only"}})
     assert facts["dtypes"] == [f"frozen torch.{frozen}", "frozen torch.uint8", "trained torch.float32"]
     assert facts["frequencies"] == ["torch.float32"]
-    assert len(facts["speed_ups"]) == 4
+    assert set(facts["speed_ups"]) >= {"flatten", "share_prefixes", "fused_loss", "fused_lora"}
 
 
 @pytest.mark.parametrize("change", [{"model.dtype": "float16"}, {"model.quantization": {"compute_dtype": "float16"}}])

@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 from lightning import Callback
 
-from ltune.compat import is_checkpointing
 from ltune.model import network
 from ltune.model.loading import sharding
 from ltune.model.loading.sharding import local
@@ -73,6 +72,6 @@ class Spy(Callback):
         self.facts["frequencies"] = [str(b.dtype) for name, b in network.named_buffers() if name.endswith(".inv_freq")]
         self.facts["speed_ups"], self.facts["checkpointing"] = (
             sorted(network.speed_ups),
-            is_checkpointing(network.language_model),
+            network.checkpointing.layers,
         )
         Path(f"{self.path}.{trainer.global_rank}").write_text(json.dumps(self.facts))

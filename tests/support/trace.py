@@ -5,6 +5,7 @@ import weakref
 from collections import Counter
 
 import torch
+from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -12,7 +13,11 @@ META = torch.device("meta")
 
 
 def allow_meta(monkeypatch):
-    """torch has no autocast for it. The fast path casts for itself."""
+    """torch has no autocast for it. The fast path casts for itself.
+
+    Nor has it CUDA's fused RMS norm, so a layer norm stands in: one call each way, which keeps the same tensors.
+    """
+    monkeypatch.setattr(functional, "rms_norm", lambda x, shape, weight, _: functional.layer_norm(x, shape, weight))
     autocast, is_enabled = torch.autocast, torch.is_autocast_enabled
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: autocast("cpu", enabled=False))
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: is_enabled("cpu"))

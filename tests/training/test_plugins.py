@@ -80,7 +80,8 @@ def test_the_trainers_keys_reach_a_subclass_however_it_is_made(work, constructor
 
 
 def test_a_pairwise_loss_of_ones_own(work):
-    run = work.fit({"objective": "examples.losses.Hinge", "data.train": work.write("pairs.jsonl", pairs(4))})
+    data = {"data.train": work.write("pairs.jsonl", pairs(4)), "data.cache_dir": "cache"}  # no other run's rounding
+    run = work.fit({"objective": "examples.losses.Hinge"} | data)
     assert column(run, "train/loss") == [1]
 
 

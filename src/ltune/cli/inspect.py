@@ -171,6 +171,7 @@ def main(command: str, arguments: list[str]) -> None:
             "steps": steps,
             "peak_memory_bytes": memory.total,
             "memory": memory.parts,
+            "longest_row_that_fits": memory.longest_row,
             "warnings": warnings,
             "balance": summary.balance and summary.balance.figures,
         }

@@ -94,6 +94,9 @@ class AdapterConfig:
             object.__setattr__(self, "name_or_path", str(Path(self.name_or_path, "adapter")))
 
 
+SPEED_NEEDS = {"share_prefixes": ("flatten",), "fused_layer": ("flatten", "fused_lora"), "onednn": ("fused_lora",)}
+
+
 @dataclass(frozen=True)
 class SpeedConfig:
     """Speed-ups. auto uses each one that passes the start-up check; with true, a failure is an error."""
@@ -107,13 +110,23 @@ class SpeedConfig:
     fused_lora: Switch = "auto"
     """Run each LoRA layer as one autograd function."""
     compile: Switch = "auto"
-    """Compile the element-wise layers. auto: when the run is long enough to repay it."""
+    """Compile the fused layers, or else the element-wise ones. auto: when the run is long enough to repay it."""
+    fused_layer: Switch = "auto"
+    """Run a Llama, Mistral, Qwen2 or Qwen3 layer as two autograd functions. Needs flatten and fused_lora."""
+    onednn: Switch = "auto"
+    """On a CPU, multiply float32 with oneDNN. auto: on AMD's with AVX-512. Needs fused_lora."""
 
     def __post_init__(self) -> None:
         require(
-            not (self.share_prefixes is True and self.flatten is False),
-            "model.speed.share_prefixes: true needs model.speed.flatten. Set one of them to auto.",
+            not (self.onednn is True and self.compile is True),
+            "model.speed.onednn: torch cannot compile oneDNN's products. Set it or model.speed.compile to auto.",
         )
+        for name, needs in SPEED_NEEDS.items():
+            for need in needs:
+                require(
+                    not (getattr(self, name) is True and getattr(self, need) is False),
+                    f"model.speed.{name}: true needs model.speed.{need}. Set one of them to auto.",
+                )
 
 
 @dataclass(frozen=True)
@@ -141,7 +154,7 @@ class ModelConfig:
     attention: Literal["auto", "sdpa", "eager", "flash_attention_2"] = "auto"
     """The attention implementation."""
     gradient_checkpointing: Switch = "auto"
-    """Recompute activations in the backward pass. auto: only when memory needs it."""
+    """Recompute activations in the backward pass. auto: in only as many layers as memory needs."""
     quantization: QuantizationConfig | None = field(default_factory=QuantizationConfig)
     """null or none: off. A bare type, such as int8, works too."""
     lora: LoraConfig | None = field(default_factory=LoraConfig)

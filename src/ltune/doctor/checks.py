@@ -48,7 +48,7 @@ def _objections(site: Site, config: Config) -> dict[str, str | None]:
 def _speed_up(site: Site, speed_up: str) -> str:
     if speed_up == "varlen" and not has_flash_attention(site.device, getattr(torch, site.dtype)):
         raise LeftOff("it needs half precision, and a GPU from Ampere on")
-    switches = {f"model.speed.{name}": True for name in (speed_up, NEEDS.get(speed_up)) if name in SPEED_UPS}
+    switches = {f"model.speed.{name}": True for name in (speed_up, *NEEDS.get(speed_up, ())) if name in SPEED_UPS}
     trial = Trial(site, {"model.dtype": site.dtype} | switches)
     if reason := _objections(site, trial.config)[speed_up]:
         raise LeftOff(reason)

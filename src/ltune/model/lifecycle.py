@@ -105,17 +105,12 @@ class Lifecycle(Callback):
         require(
             hasattr(type(data), "vocabulary"), "An ltune Module needs an ltune DataModule: pass it as `datamodule`."
         )
-        if hasattr(pl_module, "plan"):
-            pl_module.network.set_checkpointing(pl_module.plan.checkpointing)
-        else:
+        if not hasattr(pl_module, "plan"):
             restored = pl_module.state_dict() if hasattr(pl_module, "network") else None  # by load_from_checkpoint
             _load(trainer, pl_module, data)
             if restored:
                 pl_module.load_state_dict(restored)
         pl_module.scores, pl_module.val_scores = (Scores(pl_module.terms, validating) for validating in (False, True))
-
-    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        pl_module.network.set_checkpointing(False)  # it would keep `generate` from using its cache
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         saved = set(pl_module.network.trainable().values())
@@ -148,6 +143,6 @@ class Lifecycle(Callback):
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         saved = checkpoint["ltune"]
         if saved["circumstances"] == _circumstances(trainer, pl_module):
-            pl_module.adopt(Plan.from_dict(saved["plan"]))
+            pl_module.adopt(Plan.from_dict(saved["plan"], len(pl_module.network.layers)))
         if trainer.state.fn == "fit":
             self._saved_optimizer = next(iter(checkpoint.get("optimizer_states", ())), None)

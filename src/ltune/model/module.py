@@ -132,8 +132,8 @@ class Module(LightningModule):
 
     def adopt(self, plan: Plan) -> None:
         self.plan = plan
+        self.network.checkpointing = plan.checkpointing
         self.network.use(plan.speed_ups)
-        self.network.set_checkpointing(plan.checkpointing)
         self.network.rest()
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
@@ -230,9 +230,8 @@ class Module(LightningModule):
         if not is_out_of_memory(error):
             raise error
         tokens = sum(len(sequence.ids) for sequence in batch)
-        may_checkpoint = self.config.model.gradient_checkpointing == "auto" and self.training
         alone = len(examples_in(batch)) == 1
-        plan = self.plan.smaller(tokens, alone, may_checkpoint)
+        plan = self.plan.smaller(tokens, alone, self.network.checkpointing_choices(self.config, self.device))
         if plan is None or isinstance(self.network, FSDPModule):
             what = f"{batch[0].source}:{batch[0].line} alone" if alone else f"{len(batch)} sequences"
             keys = "data.cutoff_len" if alone else "data.micro_batch_tokens or data.cutoff_len"

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,22 +14,24 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ltune import compat
 from ltune.config import Config
 from ltune.hub import load_architecture
 from ltune.model import batches
 from ltune.model.device import autocast, compute_dtype, to_device
+from ltune.model.gradient_checkpointing import Checkpointing, choices, decoder_layers, in_tiles, recomputed
 from ltune.model.loading.adapter import make_trainable
 from ltune.model.loading.base import load_base, load_skeleton, resolve_load_as
 from ltune.model.loading.towers import decoder_name
 from ltune.model.objectives.output import Output
 from ltune.model.speed import attention
 from ltune.model.speed.attention import Declined
-from ltune.model.speed.compiling import compiled, set_compiled_norms
+from ltune.model.speed.compiling import compiled, compiled_norms
 from ltune.model.speed.cross_entropy import Fused, Head, Plain, Predictions
 from ltune.model.speed.forest import plant
-from ltune.model.speed.fused_lora import gated, has_fusable_layers, set_fused_lora
-from ltune.types import Example, Sequence, Vocabulary
+from ltune.model.speed.fused_layer import FusedLayer, can_fuse
+from ltune.model.speed.fused_lora import fused_lora_forwards, gated, has_fusable_layers, is_gated_mlp
+from ltune.model.speed.products import Product, onednn_product, suits_onednn, torch_product
+from ltune.types import Example, Forward, Sequence, Vocabulary
 
 SpeedUps = frozenset[str]
 """The speed-ups in use: keys of `model.speed`, and `varlen` for the CUDA attention kernel."""
@@ -49,16 +52,18 @@ class Network(nn.Module):
         super().__init__()
         self.model, self.vocabulary, self.dtype = model, vocabulary, dtype
         self.speed_ups: SpeedUps = frozenset()
+        self.checkpointing = Checkpointing()
         self.longest_together: int | None = None
         """A longer row would change the other rows of its batch."""
-        self._own_forwards = {module for module in model.modules() if "forward" in vars(module)}
-        self._patches: list[tuple[nn.Module, Any]] = []
+        self._own_forwards: dict[nn.Module, Forward] = {}
+        self._patches: dict[nn.Module, Forward] = {}
         self._is_resting = False
         for module in model.modules():
             if "dynamic" in str(getattr(module, "rope_type", "")):
                 module.register_forward_pre_hook(_forget_last_pass, with_kwargs=True)
         self._eager = config.model.attention == "eager"
         self._decoder_name = decoder_name(self.language_model)
+        self.layers = tuple(decoder_layers(self.language_model, self.decoder))
         self._plain_attention = self._attending.config._attn_implementation
         self._takes_positions = "position_ids" in inspect.signature(self.language_model.forward).parameters
 
@@ -116,39 +121,85 @@ class Network(nn.Module):
     def trains_token_rows(self) -> bool:
         return any("trainable_tokens" in name for name in self.trainable())
 
+    def checkpointing_choices(self, config: Config, device: torch.device) -> list[Checkpointing]:
+        can_tile = any(map(is_gated_mlp, self.decoder.modules()))
+        return choices(config.model.gradient_checkpointing, len(self.layers), can_tile, device)
+
+    @property
+    def _product(self) -> Product:
+        return onednn_product if "onednn" in self.speed_ups else torch_product
+
+    def obstacle(self, speed_up: str, device: torch.device | None = None) -> str | None:
+        """Why a speed-up cannot apply to this model, as far as its structure tells."""
+        model, attending = self.language_model, self._attending
+        match speed_up:
+            case "flatten" if not (attending.is_backend_compatible() or attending._can_set_attn_implementation()):
+                return "its attention cannot be replaced"
+            case "fused_loss" if isinstance(model.get_output_embeddings(), LoraLayer):
+                return "its output layer has an adapter"
+            case "fused_lora" if not has_fusable_layers(model):
+                return "it has no plain LoRA layers"
+            case "fused_layer" if not (self.layers and all(can_fuse(layer, self.dtype) for layer in self.layers)):
+                return "it is for Llama, Mistral, Qwen2 and Qwen3, with plain LoRA on all linear layers and no dropout"
+            case "onednn" if not suits_onednn(device or self.device, self.dtype):
+                return "it needs float32, on an x86 CPU"
+        return None
+
     def use(self, speed_ups: SpeedUps) -> None:
         """Switch speed-ups on and off. It raises `Declined` for one that cannot apply to this model."""
-        model, attending = self.language_model, self._attending
-        if "flatten" in speed_ups and not (
-            attending.is_backend_compatible() or attending._can_set_attn_implementation()
-        ):
-            raise Declined("its attention cannot be replaced")
-        if "fused_loss" in speed_ups and isinstance(model.get_output_embeddings(), LoraLayer):
-            raise Declined("its output layer has an adapter")
-        if "fused_lora" in speed_ups and not has_fusable_layers(model):
-            raise Declined("it has no plain LoRA layers")
-        self.rest(False)
-        if ("flatten" in speed_ups) != ("flatten" in self.speed_ups):
-            attending.set_attn_implementation(attention.NAME if "flatten" in speed_ups else self._plain_attention)
-        set_fused_lora(model, "fused_lora" in speed_ups, compiled(gated) if "compile" in speed_ups else gated)
-        set_compiled_norms(model, "compile" in speed_ups)
+        if reason := next(filter(None, map(self.obstacle, sorted(speed_ups))), None):
+            raise Declined(reason)
+        self.rest()
+        if "flatten" in speed_ups:  # transformers checks the name, and may refuse it
+            self._attending.set_attn_implementation(attention.NAME)
         self.speed_ups = speed_ups
-        self._patches = [
-            (m, m.forward) for m in model.modules() if "forward" in vars(m) and m not in self._own_forwards
-        ]
+        self._patches = self._forwards()
+        self.rest(False)
+
+    def _forwards(self) -> dict[nn.Module, Forward]:
+        """What runs in the place of these modules' own, for the speed-ups and the checkpointing that are set."""
+        model, speed_ups, (recomputed_layers, tiled, offloaded) = self.model, self.speed_ups, self.checkpointing
+        compiling, patches = "compile" in speed_ups, dict[nn.Module, Forward]()
+        if compiling:
+            patches |= compiled_norms(model)
+        if "fused_lora" in speed_ups:
+            patches |= fused_lora_forwards(model, self._product, compiled(gated) if compiling else gated)
+        if "fused_layer" in speed_ups:
+            patches |= {layer: FusedLayer(layer, self._product, compiling, tiled) for layer in self.layers}
+        for mlp in filter(is_gated_mlp, self.decoder.modules()) if tiled else ():
+            patches[mlp] = partial(in_tiles, patches.get(mlp, mlp.forward))
+        for layer in self.layers[:recomputed_layers]:
+            patches[layer] = partial(recomputed, patches.get(layer, layer.forward), offloaded)
+        return patches
+
+    def set_checkpointing(self, checkpointing: Checkpointing) -> None:
+        self.checkpointing = checkpointing
+        self.use(self.speed_ups)
 
     def rest(self, resting: bool = True) -> None:
         """At rest, the model is a plain one for whoever calls it. This is cheap enough for every step."""
         if resting == self._is_resting:
             return
-        for module, forward in self._patches:
-            if resting:
-                del module.forward
-            else:
+        if not resting:
+            self._own_forwards = {module: module.forward for module in self._patches if "forward" in vars(module)}
+        for module, forward in self._patches.items():
+            if not resting:
                 module.forward = forward
+            elif module in self._own_forwards:
+                module.forward = self._own_forwards[module]
+            else:
+                del module.forward
         if "flatten" in self.speed_ups:
             self._attending.config._attn_implementation = self._plain_attention if resting else attention.NAME
         self._is_resting = resting
+
+    def train(self, mode: bool = True) -> "Network":
+        """At rest, since transformers sets the `forward` of some modules anew for each mode."""
+        was_resting = self._is_resting
+        self.rest()
+        super().train(mode)
+        self.rest(was_resting)
+        return self
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -160,14 +211,11 @@ class Network(nn.Module):
         finally:
             self.rest(was_resting)
 
-    def set_checkpointing(self, enabled: bool) -> None:
-        compat.set_checkpointing(self.language_model, enabled)
-
     @contextmanager
     def inference(self) -> Iterator[PreTrainedModel]:
         """The model as `generate` needs it: ordinary attention, no dropout and no gradients."""
         speed_ups, training, was_resting = self.speed_ups, self.training, self._is_resting
-        self.use(speed_ups & {"fused_lora"})
+        self.use(speed_ups & {"fused_lora", "onednn"})
         self.eval()
         try:
             with torch.no_grad(), autocast(self.device, self.dtype):
@@ -201,7 +249,7 @@ class Network(nn.Module):
             states = torch.cat(parts) if is_apart else parts[0]
             predictions: Predictions = Plain(states)
             if "fused_loss" in self.speed_ups:
-                predictions = Fused(states, Head.of(self.language_model), compute_dtype(states))
+                predictions = Fused(states, Head.of(self.language_model, self._product), compute_dtype(states))
         with torch.autocast(device.type, enabled=False):
             return read(Output(sequences, slots, predictions, device))
 

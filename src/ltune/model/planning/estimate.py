@@ -1,7 +1,6 @@
 """A run's peak memory on one device, from the model's config and the data's lengths."""
 
 from collections.abc import Iterable
-from dataclasses import asdict
 from itertools import islice
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from ltune.model.loading.prequantized import kept_as_stored
 from ltune.model.loading.quantizer import quantization_warnings
 from ltune.model.module import Module
 from ltune.model.planning.footprint import fit_memory, footprint
+from ltune.model.planning.selfcheck import wanted_speed_ups
 from ltune.model.speed.forest import plant
 from ltune.types import Step, Vocabulary
 
@@ -30,6 +30,8 @@ class Estimate(NamedTuple):
     """
     available: int
     setting: str
+    longest_row: int
+    """That would fit, with all the checkpointing that the config allows, whatever the model's context is."""
     warnings: list[str]
 
     @property
@@ -40,7 +42,8 @@ class Estimate(NamedTuple):
         parts = " + ".join(f"{name} {size / 2**30:.2f}" for name, size in self.parts.items() if size)
         return (
             f"Memory      about {self.total / 2**30:.2f} GiB of {self.available / 2**30:.1f} available = {parts}\n"
-            f"            {self.setting}"
+            f"            {self.setting}\n"
+            f"            Rows of up to {self.longest_row:,} tokens would fit."
         )
 
 
@@ -68,12 +71,13 @@ def estimate(
     available = gpu_bytes or runtime + memory.free_memory(device) // (ranks if device.type == "cpu" else 1)
 
     skeleton = module.skeleton(vocabulary, dtype)
-    speed_ups = frozenset(name for name, switch in asdict(config.model.speed).items() if switch)
+    speed_ups = frozenset(wanted_speed_ups(skeleton, config.model, device))
     flatten, share = "flatten" in speed_ups, {"flatten", "share_prefixes"} <= speed_ups
     needs = footprint(
         skeleton, config, speed_ups, device, ranks, sharded, skeleton.trains_token_rows, objective.uses_reference
     )
-    budget, checkpointing = fit_memory(config, needs, available - runtime - needs.weights, longest, device)
+    free = available - runtime - needs.weights
+    budget, checkpointing = fit_memory(config, needs, free, longest, device)
     sample = list(islice(steps, _SAMPLED_STEPS + 1))
     tokens = longest if len(sample) > _SAMPLED_STEPS else 0
     for step in sample:
@@ -101,5 +105,7 @@ def estimate(
             parts["loading"] = max(stored.itemsize * count - parts["optimizer"] - parts["activations"], 0)
     warnings += quantization_warnings(skeleton.language_model, config.model)
     setting = f"{device.type}, {str(dtype).removeprefix('torch.')}, up to {tokens:,} tokens a pass"
-    setting += ", gradient checkpointing" if checkpointing else ""
-    return Estimate(parts, available, setting, warnings)
+    setting += f", {checkpointing}" if checkpointing.layers else ""
+    setting += f" ({tokens * needs.layers * needs.layer_input / 2**30:.1f} GiB)" if checkpointing.offloaded else ""
+    longest_row = max(needs.most_tokens(free, choice) for choice in needs.choices)
+    return Estimate(parts, available, setting, longest_row, warnings)

@@ -1,5 +1,6 @@
 """How much memory a run will take, from the model's shapes, and the micro-batch that fits."""
 
+from bisect import bisect_right
 from collections import Counter
 from typing import NamedTuple
 
@@ -11,16 +12,19 @@ from transformers.pytorch_utils import Conv1D
 from ltune.config import Config
 from ltune.model.batches import Budget
 from ltune.model.dimensions import Dimensions
+from ltune.model.gradient_checkpointing import TILE, Checkpointing
 from ltune.model.loading.experts import expert_stacks
 from ltune.model.loading.prequantized import effective_quantization
 from ltune.model.loading.quantizer import quantized_weights
 from ltune.model.network import Network, SpeedUps
 from ltune.model.optim import state_bytes
 from ltune.model.speed.cross_entropy import chunk_logits
-from ltune.model.speed.fused_lora import is_gated_mlp
+from ltune.model.speed.fused_lora import is_fusable_mlp
 
 _HEAP_SLACK = 1.9
 """Resident bytes for each byte of activations on a CPU. glibc cannot reuse many of the holes between aligned blocks."""
+_AT_WORK = 3
+"""A layer in its backward pass holds this many times what it kept."""
 _HEADROOM = 0.85
 """The share of free memory that a plan may count on. The rest is for fragmentation."""
 
@@ -38,13 +42,31 @@ class Footprint(NamedTuple):
     """Gradients, optimizer state and the reference's weights."""
     workspace: int
     """What a pass needs whatever its size: a chunk of logits, and weights at their full size."""
-    per_token: int
-    per_token_checkpointed: int
+    layers: int
+    layer: int
+    """This and the next three are for one token. What a layer keeps for the backward pass."""
+    mlp: int
+    """Its MLP's part of that."""
+    layer_input: int
+    logits: int
+    choices: list[Checkpointing]
     shared_cost: float = 0.0
     """See `Budget.shared_cost`."""
 
-    def activations(self, tokens: int, checkpointing: bool) -> int:
-        return self.workspace + tokens * (self.per_token_checkpointed if checkpointing else self.per_token)
+    def per_token(self, checkpointing: Checkpointing) -> int:
+        recomputed, tiled, offloaded = checkpointing
+        at_work = _AT_WORK * (self.layer - self.mlp * tiled) if recomputed else 0
+        kept = (self.layers - recomputed + 1) * self.layer if recomputed < self.layers else 0
+        return max(kept, at_work) + (0 if offloaded else recomputed * self.layer_input) + self.logits
+
+    def activations(self, tokens: int, checkpointing: Checkpointing) -> int:
+        tile = _AT_WORK * self.mlp * min(tokens, TILE) if checkpointing.tiled else 0
+        return self.workspace + tile + tokens * self.per_token(checkpointing)
+
+    def most_tokens(self, free: int, checkpointing: Checkpointing) -> int:
+        """In one pass. `free` is what is left beside the weights."""
+        room = int(_HEADROOM * free) - self.optimizer
+        return bisect_right(range(1, 2**31), room, key=lambda tokens: self.activations(tokens, checkpointing))
 
 
 def weight_bytes(skeleton: Network, config: Config) -> int:
@@ -88,7 +110,7 @@ def footprint(
 
     # The reference's copy of them stays on the host if all weights train.
     copies = 4 + buckets + 4 * bool(uses_reference and (config.model.lora or device.type == "cpu"))
-    layer = _layer_bytes(skeleton, config, speed_ups)
+    layer, mlp = _layer_bytes(skeleton, config, speed_ups)
     logits = 0 if "fused_loss" in speed_ups else 3 * 4 * head.weight.shape[0]
     casts = size * trained if size < 4 and shards == 1 else 0  # autocast's copies of float32 weights
     chunks = 4 * 4 * chunk_logits(device) if "fused_loss" in speed_ups else 0
@@ -97,34 +119,44 @@ def footprint(
         weights=weight_bytes(skeleton, config) // shards,
         optimizer=int(trained * (copies + state_bytes(config.optimizer))) // shards,
         workspace=casts + chunks + size * (_dense_copies(skeleton, config) + head_copies),
-        per_token=int(slack * (shape.layers + 1) * layer) + logits,
-        per_token_checkpointed=int(slack * (shape.layers * size * shape.hidden + 3 * layer)) + logits,
+        layers=len(skeleton.layers) or shape.layers,
+        layer=int(slack * layer),
+        mlp=int(slack * mlp),
+        layer_input=int(slack * size * shape.hidden),
+        logits=logits,
+        choices=skeleton.checkpointing_choices(config, device),
         shared_cost=0.0 if device.type == "cpu" else 2 * size * shape.hidden / layer,
     )
 
 
-def _layer_bytes(skeleton: Network, config: Config, speed_ups: SpeedUps) -> int:
-    """What one decoder layer keeps of a token for the backward pass."""
+def _layer_bytes(skeleton: Network, config: Config, speed_ups: SpeedUps) -> tuple[int, int]:
+    """What one decoder layer keeps of a token for the backward pass, and its MLP's part of that."""
     size, lora = skeleton.dtype.itemsize, config.model.lora
     _, hidden, query_width, key_width, inner = Dimensions.of(skeleton.language_model.config)
-    recomputes = "fused_lora" in speed_ups and lora and any(map(is_gated_mlp, skeleton.modules()))
+    recomputes = "fused_lora" in speed_ups and lora and any(map(is_fusable_mlp, skeleton.modules()))
 
     norms = 2 * hidden * (4 + size * (1 if lora else 2))  # the input in float32, and the output
     attention = size * 2 * (query_width + key_width)
+    if any(name.endswith("q_norm") for name, _ in skeleton.named_modules()):
+        attention += (size if "fused_layer" in speed_ups else 4) * (query_width + key_width)
+    if "fused_layer" in speed_ups and lora:
+        norms = size * (2 * hidden + 7 * lora.r)  # their inputs, and the adapters' projections
     masks = (6 * hidden + inner) * (1 if "fused_lora" in speed_ups else 2 * size) if lora and lora.dropout else 0
     in_steps = any(isinstance(module, NewGELUActivation) for module in skeleton.modules())  # each keeps its input
-    return norms + attention + size * inner * (2 if recomputes else 6 if in_steps else 4) + masks
+    mlp = size * inner * (2 if recomputes else 6 if in_steps else 4)
+    return norms + attention + mlp + masks, mlp
 
 
-def fit_memory(config: Config, needs: Footprint, free: int, longest: int, device: torch.device) -> tuple[Budget, bool]:
-    """The micro-batch budget, and whether to checkpoint. `free` is what is left beside the weights."""
-    room = int(_HEADROOM * free) - needs.optimizer
-    asked, checkpointing = config.data.micro_batch_tokens, config.model.gradient_checkpointing
-    if checkpointing == "auto":
-        checkpointing = needs.activations(longest if asked == "auto" else max(asked, longest), False) > room
+def fit_memory(
+    config: Config, needs: Footprint, free: int, longest: int, device: torch.device
+) -> tuple[Budget, Checkpointing]:
+    """The micro-batch budget, and the fastest checkpointing with which the longest row fits."""
+    asked = config.data.micro_batch_tokens
+    largest = longest if asked == "auto" else max(asked, longest)
+    fitting = (choice for choice in needs.choices if needs.most_tokens(free, choice) >= largest)
+    checkpointing = next(fitting, needs.choices[-1])
     if asked != "auto":
         return Budget(asked, asked, config.data.micro_batch_size), checkpointing
-    per_token = needs.per_token_checkpointed if checkpointing else needs.per_token
-    tokens = max((room - needs.workspace) // per_token, 1)
+    tokens = max(needs.most_tokens(free, checkpointing), 1)
     tokens = 1 << tokens.bit_length() - 1  # a power of two, so that a little more free memory changes nothing
     return Budget(tokens, preferred_tokens(device), config.data.micro_batch_size, needs.shared_cost), checkpointing

@@ -12,6 +12,7 @@ from dataclasses import asdict
 import torch
 
 from ltune.config import ModelConfig
+from ltune.config.model import SPEED_NEEDS
 from ltune.errors import UserError, first_line, is_out_of_memory, require
 from ltune.model.loading.quantized import product_dtype
 from ltune.model.loading.sharding import recover
@@ -20,7 +21,7 @@ from ltune.model.planning.lengths import longest_together
 from ltune.model.planning.probes import Measurement, foresight, measure, probe_sequences, probing, rows_are_isolated
 from ltune.model.speed.attention import Declined
 from ltune.model.speed.compiling import repays_compiling
-from ltune.model.speed.fused_lora import has_fusable_layers
+from ltune.model.speed.products import onednn_is_faster
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +30,10 @@ TOLERANCE = 1e-4
 _NOISE_MULTIPLE = 4
 _HALF_PRECISION_PROBES = 3
 """Rounding has a long tail, and one probe in a dozen can land in it. A real error shows in every probe."""
-NEEDS = {"share_prefixes": "flatten", "varlen": "flatten"}
-_LAYOUT = frozenset({"flatten", *NEEDS})
+NEEDS = SPEED_NEEDS | {"varlen": ("flatten",)}
+_LAYOUT = frozenset({"flatten", "share_prefixes", "varlen"})
+_SPECIAL = ("fused_lora", "fused_layer", "onednn")
+"""Where one of these does not apply, that is nothing to warn of."""
 
 
 def has_flash_attention(device: torch.device, dtype: torch.dtype) -> bool:
@@ -38,14 +41,18 @@ def has_flash_attention(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cuda" and dtype != torch.float32 and torch.cuda.get_device_capability(device)[0] >= 8
 
 
-def _wanted(network: Network, options: ModelConfig, work: float) -> list[str]:
+def wanted_speed_ups(network: Network, options: ModelConfig, device: torch.device, work: float = 0) -> list[str]:
+    """Those to check, in that order. `network` may be a skeleton."""
     switches = asdict(options.speed)
-    if switches["fused_lora"] == "auto" and not has_fusable_layers(network):
-        switches["fused_lora"] = False
-    if switches["flatten"] is False:
-        switches["share_prefixes"] = False
-    if switches["compile"] == "auto":
-        switches["compile"] = repays_compiling(network.device, work)
+    for name, switch in switches.items():
+        is_supported = all(switches[need] for need in NEEDS.get(name, ()))
+        if switch == "auto" and (not is_supported or (name in _SPECIAL and network.obstacle(name, device))):
+            switches[name] = False
+    if switches["onednn"] == "auto":
+        switches["onednn"] = switches["compile"] is not True and onednn_is_faster(device, network.dtype)
+    # After the layers that it compiles, so that a fault of the compiler does not count against them.
+    compiling = switches.pop("compile")
+    switches["compile"] = repays_compiling(device, work) if compiling == "auto" else compiling
     # Last, so that a kernel that misplaces a shared prefix is left off, and not the sharing.
     switches["varlen"] = (
         switches["flatten"] and options.attention != "eager" and has_flash_attention(network.device, network.dtype)
@@ -128,6 +135,10 @@ class Judge:
             return f"it fails with {type(error).__name__}: {first_line(error)}"
 
 
+def _inherited(speed_up: str, objections: dict[str, str | None]) -> str | None:
+    return next(filter(None, map(objections.get, NEEDS.get(speed_up, ()))), None)
+
+
 def examine_speed_ups(
     network: Network, options: ModelConfig, work: float = 0, all_agree: Callable[[bool], bool] = bool
 ) -> dict[str, str | None]:
@@ -135,14 +146,14 @@ def examine_speed_ups(
 
     `work` is the run's tokens times the model's weights.
     """
-    objections: dict[str, str | None] = dict.fromkeys(_wanted(network, options, work))
+    objections: dict[str, str | None] = dict.fromkeys(wanted_speed_ups(network, options, network.device, work))
     passed = frozenset(objections)
     with probing(network):
         judge = Judge(network, options, all_agree)
         if passed and judge.objection(passed):
             passed = frozenset()
             for speed_up in objections:
-                objections[speed_up] = objections.get(NEEDS.get(speed_up, "")) or judge.objection(passed | {speed_up})
+                objections[speed_up] = _inherited(speed_up, objections) or judge.objection(passed | {speed_up})
                 passed |= set() if objections[speed_up] else {speed_up}
         if "flatten" not in passed:  # a model that agrees with a forest has shown both of these
             require(
@@ -167,7 +178,7 @@ def choose_speed_ups(
                 getattr(options.speed, speed_up, "auto") == "auto",
                 f"model.speed.{speed_up} is true, but it cannot be used with this model: {reason}. Set it to auto.",
             )
-            if not objections.get(NEEDS.get(speed_up, "")):
+            if not _inherited(speed_up, objections):
                 log.warning(f"Training without {speed_up} on this model: {reason}.")
     if SINGLE_ROWS in network.speed_ups:
         log.warning("This model's results depend on the other rows of a batch, so each row runs alone.")

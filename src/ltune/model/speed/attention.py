@@ -105,7 +105,7 @@ def _layout(mask_function: Callable[..., Any], local_size: int | None = None, **
 
 def _variable_length(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float | None) -> Tensor:
     """FlashAttention aligns a segment's queries with the last of its keys, which is what a forest needs."""
-    q, k, v = (tensor[0].transpose(0, 1) for tensor in (q, k, v))
+    q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (q, k, v))
     if layout.key_slots is not None:
         k, v = k.index_select(0, layout.key_slots), v.index_select(0, layout.key_slots)
     query_offsets, key_offsets = layout.offsets
@@ -137,7 +137,7 @@ def _by_segment(
     return torch.cat(outputs, 1)
 
 
-def _attend(
+def attend(
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
@@ -167,5 +167,5 @@ def _attend(
     return _by_segment(q, k, v, layout, scaling, dropout, softcap), None
 
 
-AttentionInterface.register(NAME, _attend)
+AttentionInterface.register(NAME, attend)
 AttentionMaskInterface.register(NAME, _layout)

@@ -1,6 +1,6 @@
-"""Compiled element-wise layers: the model's own norms, and the gated activation.
+"""Compiling: the halves of fused layers, or else the model's own norms and the gated activation.
 
-Shapes are dynamic, so they compile once.
+Lengths are dynamic, so a new one compiles nothing.
 """
 
 import importlib.util
@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from ltune.types import Forward
+
 _REPAYING_WORK = 1e16
 """Tokens times weights. From here a run takes minutes on any GPU, against about half a minute of compiling."""
 
@@ -20,13 +22,10 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, dynamic=True)
 
 
-def set_compiled_norms(model: nn.Module, enabled: bool) -> None:
+def compiled_norms(model: nn.Module) -> dict[nn.Module, Forward]:
     """LayerNorm is one kernel already. The RMSNorm classes of transformers are half a dozen."""
-    for module in model.modules():
-        if type(module).__name__.endswith("RMSNorm"):
-            vars(module).pop("forward", None)
-            if enabled:
-                module.forward = partial(compiled(type(module).forward), module)
+    norms = (module for module in model.modules() if type(module).__name__.endswith("RMSNorm"))
+    return {norm: partial(compiled(type(norm).forward), norm) for norm in norms}
 
 
 def repays_compiling(device: torch.device, work: float) -> bool:

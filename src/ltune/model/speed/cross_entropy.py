@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import PreTrainedModel
 
+from ltune.model.speed.products import Product, torch_product
+
 
 def chunk_logits(device: torch.device) -> int:
     """How many logits exist at once: what a CPU's cache holds, or enough to keep a GPU busy."""
@@ -48,9 +50,10 @@ class Head(NamedTuple):
     softcap: float | None = None
     trained_rows: list[int] | None = None
     """Set when only these rows of the weight train."""
+    product: Product = torch_product
 
     @classmethod
-    def of(cls, model: PreTrainedModel) -> "Head":
+    def of(cls, model: PreTrainedModel, product: Product) -> "Head":
         """The start-up check finds out if a model does anything else to its logits."""
         layer, config = model.get_output_embeddings(), model.config.get_text_config()
         multiplier = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
@@ -58,12 +61,12 @@ class Head(NamedTuple):
         tokens = getattr(layer, "token_adapter", None)
         rows = tokens and [row for indices in tokens.token_indices.values() for row in indices]
         bias = getattr(tokens.base_layer if tokens else layer, "bias", None)
-        return cls(layer.weight, bias, multiplier, softcap, rows)
+        return cls(layer.weight, bias, multiplier, softcap, rows, product)
 
     def __call__(self, hidden: Tensor, chunk: slice = slice(None)) -> Tensor:
-        """[positions, hidden size] -> [chunk of the vocabulary, positions], in float32."""
-        logits = (self.weight[chunk].to(hidden.dtype) @ hidden.T).float()
-        logits = logits if self.bias is None else logits + self.bias[chunk, None]
+        """[positions, hidden size] -> [positions, chunk of the vocabulary], in float32."""
+        logits = self.product(hidden, self.weight[chunk].to(hidden.dtype).T).float()
+        logits = logits if self.bias is None else logits + self.bias[chunk]
         logits = logits if self.multiplier == 1 else logits * self.multiplier
         return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
 
@@ -85,7 +88,7 @@ class Fused(NamedTuple):
     """Of the head's products."""
 
     def logits(self, slots: Tensor) -> Tensor:
-        return self.head(self.hidden.index_select(0, slots).to(self.dtype)).T
+        return self.head._replace(product=torch_product)(self.hidden.index_select(0, slots).to(self.dtype))
 
     def cross_entropy(self, slots: Tensor, targets: Tensor, guess: bool) -> tuple[Tensor, Tensor]:
         hidden, head = self.hidden.index_select(0, slots).to(self.dtype), self.head
@@ -93,12 +96,12 @@ class Fused(NamedTuple):
 
 
 def _take_targets(logits: Tensor, targets: Tensor, start: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Which positions have their target in this chunk, its row there, and its logit.
+    """Which positions have their target in this chunk, its column there, and its logit.
 
     No branch, so no wait for a GPU.
     """
-    rows = (targets - start).clamp(0, len(logits) - 1)[None]
-    return rows[0] == targets - start, rows, logits.gather(0, rows)[0]
+    columns = (targets - start).clamp(0, logits.shape[1] - 1)[:, None]
+    return columns[:, 0] == targets - start, columns, logits.gather(1, columns)[:, 0]
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -127,23 +130,23 @@ class _CrossEntropy(torch.autograd.Function):
             logits = head(hidden, chunk)
             slope = head.slope(logits) if learning else None
             if guess:
-                top, where = logits.max(0)
+                top, where = logits.max(1)
                 guesses = torch.where(top > highest, where + chunk.start, guesses)
             else:
-                top = logits.amax(0)
-            is_here, rows, found = _take_targets(logits, targets, chunk.start)
+                top = logits.amax(1)
+            is_here, columns, found = _take_targets(logits, targets, chunk.start)
             target_logits = torch.where(is_here, found, target_logits)
-            logits.scatter_(0, rows, found.masked_fill(is_here, -torch.inf)[None])
+            logits.scatter_(1, columns, found.masked_fill(is_here, -torch.inf)[:, None])
 
             previous, highest = highest, torch.maximum(highest, top)
-            decay, weights = (previous - highest).exp_(), logits.sub_(highest).exp_()
-            others = others * decay + weights.sum(0)
+            decay, weights = (previous - highest).exp_(), logits.sub_(highest[:, None]).exp_()
+            others = others * decay + weights.sum(1)
             if learning:
                 weights, rows = weights if slope is None else weights.mul_(slope), weight[chunk].to(hidden.dtype)
                 if hidden.dtype == pull.dtype:
-                    pull.mul_(decay[:, None]).addmm_(weights.T, rows)
+                    pull = head.product(weights, rows, pull.mul_(decay[:, None]))
                 else:
-                    pull.mul_(decay[:, None]).add_(weights.to(hidden.dtype).T @ rows)
+                    pull.mul_(decay[:, None]).add_(weights.to(hidden.dtype) @ rows)
 
         total = others + (target_logits - highest).exp()
         log_total, miss = highest + total.log(), others / total
@@ -168,12 +171,13 @@ class _CrossEntropy(torch.autograd.Function):
             if grad_bias is None and not (grad_weight is not None and has_rows):
                 continue
             logits = head(hidden, chunk)
-            slope, grad = head.slope(logits), logits.sub_(log_total).exp_()
-            is_here, rows, found = _take_targets(grad, targets, chunk.start)
-            grad.scatter_(0, rows, torch.where(is_here, -miss, found)[None]).mul_(grad_losses * head.multiplier)
+            slope, grad = head.slope(logits), logits.sub_(log_total[:, None]).exp_()
+            is_here, columns, found = _take_targets(grad, targets, chunk.start)
+            grad.scatter_(1, columns, torch.where(is_here, -miss, found)[:, None])
+            grad.mul_(grad_losses[:, None] * head.multiplier)
             grad = grad if slope is None else grad.mul_(slope)
             if grad_weight is not None:
-                grad_weight[chunk] = grad.to(hidden.dtype) @ hidden
+                grad_weight[chunk] = head.product(grad.to(hidden.dtype).T, hidden)
             if grad_bias is not None:
-                grad_bias[chunk] = grad.sum(1)
+                grad_bias[chunk] = grad.sum(0)
         return grad_hidden * grad_losses[:, None], grad_weight, grad_bias, None, None, None, None

@@ -16,6 +16,8 @@ from transformers.pytorch_utils import Conv1D
 
 from ltune.model.device import compute_dtype
 from ltune.model.loading.quantized import QUANTIZED
+from ltune.model.speed.products import Product
+from ltune.types import Forward
 
 ADAPTER = "default"
 _GATED_MLP = {"gate_proj", "up_proj", "down_proj", "act_fn"}
@@ -27,11 +29,12 @@ class _Settings(NamedTuple):
     base: nn.Module
     scale: float
     dropout: float
+    product: Product
     gating: Gating | None
     """Makes the layer's input from `x` and `gate`."""
 
 
-def _dense(base: Any, weight: Tensor, dtype: torch.dtype) -> Tensor:
+def dense_weight(base: Any, weight: Tensor, dtype: torch.dtype) -> Tensor:
     """[out, in]"""
     if isinstance(base, QUANTIZED):
         return base.dequantize(weight).to(dtype)
@@ -53,44 +56,46 @@ class _LoraLinear(torch.autograd.Function):
         settings: _Settings,
     ) -> Tensor:
         inputs = settings.gating(x.detach(), gate.detach()) if settings.gating and gate is not None else x
-        dense = _dense(settings.base, weight, x.dtype)
-        y = inputs @ dense.T if bias is None else torch.addmm(bias.to(x.dtype), inputs, dense.T)
+        product, dense = settings.product, dense_weight(settings.base, weight, x.dtype)
+        y = product(inputs, dense.T, None if bias is None else bias.to(x.dtype))
         kept = torch.rand_like(x, dtype=torch.float32) >= settings.dropout if settings.dropout else None
         scaled_a = (a.T * (settings.scale / (1 - settings.dropout))).to(x.dtype).contiguous()
-        low = (inputs if kept is None else inputs * kept) @ scaled_a
+        low = product(inputs if kept is None else inputs * kept, scaled_a)
         ctx.settings = settings
         ctx.save_for_backward(x, gate, a, b, weight, low, kept)
-        return y.addmm_(low, b.to(x.dtype).T)
+        return product(low, b.to(x.dtype).T, y)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, gate, a, b, weight, low, kept = ctx.saved_tensors
-        settings, inputs, grad_x, grad_gate = ctx.settings, x, None, None
+        settings, product, inputs, grad_x, grad_gate = ctx.settings, ctx.settings.product, x, None, None
         if gate is not None:
             with torch.enable_grad():
                 x, gate = x.detach().requires_grad_(), gate.detach().requires_grad_()
                 inputs = settings.gating(x, gate)
-        grad_low = (grad @ b.to(x.dtype)).mul_(settings.scale / (1 - settings.dropout))
-        grad_a, grad_b = grad_low.T @ (inputs if kept is None else inputs * kept), grad.T @ low
+        grad_low = product(grad, b.to(x.dtype)).mul_(settings.scale / (1 - settings.dropout))
+        grad_a, grad_b = product(grad_low.T, inputs if kept is None else inputs * kept), product(grad.T, low)
         if any(ctx.needs_input_grad[:2]):
-            grad_x = grad @ _dense(settings.base, weight, x.dtype)
+            grad_x = product(grad, dense_weight(settings.base, weight, x.dtype))
             if kept is None:
-                grad_x.addmm_(grad_low, a.to(x.dtype))
+                grad_x = product(grad_low, a.to(x.dtype), grad_x)
             else:
-                grad_x.addcmul_(grad_low @ a.to(x.dtype), kept)
+                grad_x.addcmul_(product(grad_low, a.to(x.dtype)), kept)
             if gate is not None:
                 grad_x, grad_gate = torch.autograd.grad(inputs, (x, gate), grad_x)
         grad_bias = grad.sum(0, dtype=torch.float32) if ctx.needs_input_grad[4] else None
         return grad_x, grad_gate, grad_a, grad_b, grad_bias, None, None
 
 
-def _forward(layer: Any, x: Tensor, gate: Tensor | None = None, gating: Gating | None = None) -> Tensor:
+def _forward(
+    layer: Any, product: Product, x: Tensor, gate: Tensor | None = None, gating: Gating | None = None
+) -> Tensor:
     base, result_dtype = layer.base_layer, compute_dtype(x)
     dropout = getattr(layer.lora_dropout[ADAPTER], "p", 0.0) if layer.training else 0.0
     rows = [t if t is None else t.flatten(0, -2).to(getattr(base, "compute_dtype", result_dtype)) for t in (x, gate)]
     weights = layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight, base.bias, base.weight
     with torch.autocast(x.device.type, enabled=False):
-        y = _LoraLinear.apply(*rows, *weights, _Settings(base, layer.scaling[ADAPTER], dropout, gating))
+        y = _LoraLinear.apply(*rows, *weights, _Settings(base, layer.scaling[ADAPTER], dropout, product, gating))
     return y.unflatten(0, x.shape[:-1]).to(result_dtype)
 
 
@@ -98,11 +103,11 @@ def gated(activation: nn.Module, x: Tensor, gate: Tensor) -> Tensor:
     return activation.forward(gate) * x
 
 
-def _gated_forward(mlp: Any, gating: Gating, x: Tensor) -> Tensor:
-    return _forward(mlp.down_proj, gate=mlp.gate_proj(x), x=mlp.up_proj(x), gating=gating)
+def _gated_forward(mlp: Any, product: Product, gating: Gating, x: Tensor) -> Tensor:
+    return _forward(mlp.down_proj, product, gate=mlp.gate_proj(x), x=mlp.up_proj(x), gating=gating)
 
 
-def _is_fusable(layer: Any) -> bool:
+def is_fusable(layer: Any) -> bool:
     """A plain LoRA layer on a linear one. DoRA, embeddings and experts stay with PEFT."""
     return (
         isinstance(layer, LoraLayer)
@@ -114,27 +119,22 @@ def _is_fusable(layer: Any) -> bool:
 def is_gated_mlp(module: Any) -> bool:
     """Its forward names its four parts and nothing else: no dropout or clamp, which a short check would miss."""
     code = getattr(type(module).forward, "__code__", None)
-    return (
-        code is not None
-        and set(code.co_names) == _GATED_MLP
-        and _is_fusable(module.down_proj)
-        and not list(module.act_fn.parameters())
-    )
+    return code is not None and set(code.co_names) == _GATED_MLP
+
+
+def is_fusable_mlp(module: Any) -> bool:
+    return is_gated_mlp(module) and is_fusable(module.down_proj) and not list(module.act_fn.parameters())
 
 
 def has_fusable_layers(model: nn.Module) -> bool:
-    return any(map(_is_fusable, model.modules()))
+    return any(map(is_fusable, model.modules()))
 
 
-def set_fused_lora(model: nn.Module, enabled: bool, gating: Callable[..., Tensor] = gated) -> None:
-    """The fused forward passes are set on the instances, so removing them leaves PEFT's own."""
+def fused_lora_forwards(model: nn.Module, product: Product, gating: Callable[..., Tensor]) -> dict[nn.Module, Forward]:
+    forwards: dict[nn.Module, Forward] = {}
     for module in model.modules():
-        if _is_fusable(module):
-            forward = partial(_forward, module)
-        elif is_gated_mlp(module):
-            forward = partial(_gated_forward, module, partial(gating, module.act_fn))
-        else:
-            continue
-        vars(module).pop("forward", None)
-        if enabled:
-            module.forward = forward
+        if is_fusable(module):
+            forwards[module] = partial(_forward, module, product)
+        elif is_fusable_mlp(module):
+            forwards[module] = partial(_gated_forward, module, product, partial(gating, module.act_fn))
+    return forwards

@@ -1,0 +1,110 @@
+"""A whole decoder layer as two autograd functions, one on each side of its attention. `halves` has their arithmetic."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ltune.model.device import compute_dtype
+from ltune.model.gradient_checkpointing import in_tiles
+from ltune.model.speed import halves
+from ltune.model.speed.attention import attend
+from ltune.model.speed.compiling import compiled
+from ltune.model.speed.fused_lora import ADAPTER, is_fusable
+from ltune.model.speed.products import Product
+from ltune.types import Forward
+
+_FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+_CLASSES = {f"transformers.models.{name}.modeling_{name}.{prefix}DecoderLayer" for name, prefix in _FAMILIES.items()}
+
+
+class _Half(NamedTuple):
+    forward: Callable[..., Any]
+    backward: Callable[..., Any]
+    inputs: int
+    """How many of its tensors are not adapters."""
+
+
+class _Run(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, half: _Half, *tensors: Tensor) -> tuple[Tensor, ...]:
+        given = [tensor.detach() for tensor in tensors]  # or the compiler would tell apart those that need a gradient
+        inputs, adapters = given[: half.inputs], given[half.inputs :]
+        outputs, kept = half.forward(inputs, adapters)
+        ctx.half, ctx.kept = half, len(kept)
+        ctx.save_for_backward(*kept, *adapters)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        saved, whole = [tensor.detach() for tensor in ctx.saved_tensors], [grad.contiguous() for grad in grads]
+        return None, *ctx.half.backward(whole, saved[: ctx.kept], saved[ctx.kept :], ctx.needs_input_grad[1])
+
+
+def _groups(layer: Any) -> list[list[Any]]:
+    attention, mlp = layer.self_attn, layer.mlp
+    projections = [attention.q_proj, attention.k_proj, attention.v_proj]
+    return [projections, [attention.o_proj], [mlp.gate_proj, mlp.up_proj], [mlp.down_proj]]
+
+
+def _adapters(layer: Any, dtype: torch.dtype) -> list[Tensor]:
+    """Each group's `a` and `bs`. They are cast together, since on a GPU each call costs more than its work."""
+    groups = _groups(layer)
+    a, b = (
+        [getattr(linear, name)[ADAPTER].weight for group in groups for linear in group] for name in ("lora_A", "lora_B")
+    )
+    all_a = torch.cat([weight.flatten() for weight in a]).mul_(groups[0][0].scaling[ADAPTER]).to(dtype)
+    stacks = all_a.split([len(group) * len(a[0]) * group[0].in_features for group in groups])
+    bs = iter(torch.cat(b).to(dtype).split([len(weight) for weight in b]))
+    return [
+        matrix
+        for group, stack in zip(groups, stacks, strict=True)
+        for matrix in (stack.view(-1, group[0].in_features), *(next(bs) for _ in group))
+    ]
+
+
+class FusedLayer:
+    """Stands in for a layer's `forward`, in a pass over a forest."""
+
+    def __init__(self, layer: Any, product: Product, compiling: bool, tiled: bool) -> None:
+        def bound(function: Callable[..., Any]) -> Callable[..., Any]:
+            return partial(compiled(function) if compiling else function, layer, product)
+
+        self._layer, self._tiled, self._parts = layer, tiled, list(layer.modules())[1:]
+        self._first = _Half(bound(halves.first_half), bound(halves.first_half_backward), 3)
+        self._second = _Half(bound(halves.second_half), bound(halves.second_half_backward), 2)
+
+    def __call__(self, hidden_states: Tensor, **options: Any) -> Tensor:
+        layer, attention, dtype = self._layer, self._layer.self_attn, compute_dtype(hidden_states)
+        if any(part._forward_hooks or part._forward_pre_hooks or part._backward_hooks for part in self._parts):
+            own: Forward = type(layer).forward  # which calls them
+            return own(layer, hidden_states, **options)
+        with torch.autocast(hidden_states.device.type, enabled=False):
+            x, adapters = hidden_states.squeeze(0), _adapters(layer, dtype)
+            cos, sin = (part.transpose(0, 1).to(dtype) for part in options["position_embeddings"])
+            q, k, v = (part.transpose(0, 1)[None] for part in _Run.apply(self._first, x, cos, sin, *adapters[:4]))
+            dropout = attention.attention_dropout if layer.training else 0.0
+            attended, _ = attend(attention, q, k, v, options["attention_mask"], dropout, attention.scaling)
+
+            def finish(*inputs: Tensor) -> Tensor:
+                return _Run.apply(self._second, *inputs, *adapters[4:])[0]
+
+            inputs = x, attended.reshape(len(x), -1)
+            return (in_tiles(finish, *inputs) if self._tiled else finish(*inputs))[None]
+
+
+def can_fuse(layer: Any, dtype: torch.dtype) -> bool:
+    """A layer of a known class, in which nothing trains but one kind of plain adapter on each of its linear layers."""
+    if not _CLASSES & {f"{kind.__module__}.{kind.__name__}" for kind in type(layer).__mro__}:
+        return False
+    linears = [linear for group in _groups(layer) for linear in group]
+    return (
+        all(map(is_fusable, linears))
+        and layer.mlp.config.hidden_act == "silu"
+        and all(weight.requires_grad == (".lora_" in name) for name, weight in layer.named_parameters())
+        and len({(linear.r[ADAPTER], linear.scaling[ADAPTER]) for linear in linears}) == 1
+        and not any(isinstance(module, nn.Dropout) for module in layer.modules())  # each adapter has its own mask
+        and all(getattr(linear.base_layer, "compute_dtype", dtype) == dtype for linear in linears)
+    )

@@ -1,0 +1,44 @@
+"""Matrix products for the fused layers and the fused loss: torch's own, or oneDNN's.
+
+torch multiplies float32 on a CPU with MKL, which leaves AVX-512 unused on AMD's processors. It also ships oneDNN, which
+uses it, but offers that only through the private operator below.
+"""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ltune.compat import cpu_name
+
+
+class Product(Protocol):
+    def __call__(self, x: Tensor, y: Tensor, plus: Tensor | None = None) -> Tensor:
+        """x @ y + plus. `plus` is a bias, or has the result's shape and may be overwritten."""
+
+
+def torch_product(x: Tensor, y: Tensor, plus: Tensor | None = None) -> Tensor:
+    if plus is None:
+        return x @ y
+    return torch.addmm(plus, x, y) if plus.ndim == 1 else plus.addmm_(x, y)
+
+
+def onednn_product(x: Tensor, y: Tensor, plus: Tensor | None = None) -> Tensor:
+    """It has no gradient of its own."""
+    if x.dtype != torch.float32 or not (x.numel() and y.numel()):
+        return torch_product(x, y, plus)
+    if plus is None and not x.is_contiguous() and x.numel() > y.numel():  # the operator would copy x
+        return onednn_product(y.T, x.T).T
+    linear, weight = torch.ops.mkldnn._linear_pointwise, y.T if y.is_contiguous() else y.T.contiguous()
+    if plus is None or plus.ndim == 1:
+        return linear(x, weight, plus, "none", [], "")
+    return linear.binary(x, plus, weight, None, "add")
+
+
+def suits_onednn(device: torch.device, dtype: torch.dtype) -> bool:
+    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return is_x86 and torch.backends.mkldnn.is_available() and device.type == "cpu" and dtype == torch.float32
+
+
+def onednn_is_faster(device: torch.device, dtype: torch.dtype) -> bool:
+    return suits_onednn(device, dtype) and torch.backends.cpu.get_cpu_capability() == "AVX512" and "AMD" in cpu_name()

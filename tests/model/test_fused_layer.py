@@ -1,0 +1,66 @@
+"""What is particular to fused layers. `test_fast_path` compares them with the plain libraries."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+
+from ltune.config import LoraConfig, SpeedConfig
+from ltune.errors import UserError
+from ltune.model.speed.products import onednn_product, suits_onednn
+from ltune.types import Sequence
+from tests.model.test_fast_path import CPU, assert_agree, build, measured, reference
+
+
+def test_a_layer_compiles_without_a_break_and_no_new_length_compiles_again(monkeypatch):
+    counter, built = CompileCounter(), build("qwen3", speed=SpeedConfig(onednn=False))
+    whole = cache(lambda function: torch.compile(function, backend=counter, dynamic=True, fullgraph=True))
+    monkeypatch.setattr("ltune.model.speed.fused_layer.compiled", whole)
+    monkeypatch.setattr("ltune.model.network.compiled_norms", lambda _: {})
+    built.use(built.speed_ups | {"compile"})
+    assert_agree(measured(built), reference(built, "qwen3", nf4=True))
+    assert (
+        counter.frame_count == 6
+    )  # two halves each way, and backward again for the first layer, whose input is frozen
+    for length in (2, 16, 64, 97, 700):
+        built([Sequence(np.full(length, 9, np.int32), np.arange(length) > 0)])["next_token"].backward()
+    assert counter.frame_count == 6
+
+
+def test_a_hook_inside_a_layer_is_still_called():
+    built, calls = build(), []
+    expected = measured(built)
+    built.layers[1].mlp.register_forward_hook(lambda *_: calls.append(1))
+    assert_agree(measured(built), expected)
+    assert calls == [1]
+
+
+@pytest.mark.parametrize("lora", [LoraConfig(dropout=0.1), LoraConfig(target_modules=["q_proj", "v_proj"])])
+def test_other_adapters_go_without_it_unless_the_config_insists(lora, caplog):
+    assert "fused_layer" not in build(lora=lora).speed_ups
+    assert "Training without" not in caplog.text
+    with pytest.raises(UserError, match="plain LoRA on all linear layers and no dropout"):
+        build(lora=lora, speed=SpeedConfig(fused_layer=True))
+
+
+def test_speed_ups_outlast_a_change_of_mode():
+    built = build(speed=SpeedConfig(fused_layer=False))
+    built.use(built.speed_ups - {"onednn"} | {"compile"})
+    patched = {module: module.forward for module in built.modules() if "forward" in vars(module)}
+    built.eval().train()
+    assert built.layers[0].input_layernorm in patched
+    assert {module: module.forward for module in patched} == patched
+
+
+@pytest.mark.skipif(not suits_onednn(CPU, torch.float32), reason="needs oneDNN")
+@pytest.mark.parametrize("plus", [None, (5,), (9, 5)])
+@pytest.mark.parametrize("turn_x", [False, True])
+@pytest.mark.parametrize("turn_y", [False, True])
+def test_onednn_multiplies_any_layout(turn_x, turn_y, plus):
+    torch.manual_seed(0)
+    x, y = torch.randn(7, 9).T if turn_x else torch.randn(9, 7), torch.randn(5, 7).T if turn_y else torch.randn(7, 5)
+    added = plus and torch.randn(plus)
+    expected = x @ y + (added if plus else 0)
+    torch.testing.assert_close(onednn_product(x, y, added), expected)
