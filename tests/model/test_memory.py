@@ -55,6 +55,11 @@ def test_auto_recomputes_no_more_than_the_longest_row_needs(room, expected):
     assert fit_memory(config, NEEDS, int(room * longest / 0.85), longest, CUDA)[1] == expected
 
 
+@pytest.mark.parametrize(("longest", "preferred"), [(100, 768), (1500, 1500)])
+def test_a_micro_batch_may_be_as_large_as_the_longest_row(longest, preferred):
+    assert fit_memory(Config(ModelConfig("m"), DataConfig("d")), NEEDS, 10**9, longest, CPU)[0].preferred == preferred
+
+
 def test_a_switch_that_is_set_leaves_no_choice_of_layers():
     assert choices(False, 3, True, CUDA) == [Checkpointing()]
     assert choices(True, 3, True, CPU) == [Checkpointing(3), Checkpointing(3, tiled=True)]

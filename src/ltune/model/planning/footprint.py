@@ -30,7 +30,7 @@ _HEADROOM = 0.85
 
 
 def preferred_tokens(device: torch.device) -> int:
-    """A larger micro-batch would take more memory and run no faster."""
+    """A larger micro-batch would take more memory and gain little speed."""
     return 8192 if device.type == "cuda" else 768
 
 
@@ -159,4 +159,5 @@ def fit_memory(
         return Budget(asked, asked, config.data.micro_batch_size), checkpointing
     tokens = max(needs.most_tokens(free, checkpointing), 1)
     tokens = 1 << tokens.bit_length() - 1  # a power of two, so that a little more free memory changes nothing
-    return Budget(tokens, preferred_tokens(device), config.data.micro_batch_size, needs.shared_cost), checkpointing
+    preferred = max(preferred_tokens(device), longest)  # that row sets the peak in any case
+    return Budget(tokens, preferred, config.data.micro_batch_size, needs.shared_cost), checkpointing
