@@ -291,6 +291,15 @@ def test_fused_layers_keep_no_dequantized_weight_and_no_logits():
     assert not any(VOCABULARY.size in shape for shape in shapes)
 
 
+def test_offloading_is_handed_each_layers_input_and_nothing_else(monkeypatch):
+    built, sent = build(), []
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: sent.append(t) or t.clone(), lambda t: t)
+    monkeypatch.setattr("ltune.model.gradient_checkpointing._on_the_host", lambda: hooks)
+    built.set_checkpointing(Checkpointing(2, offloaded=True))
+    measured(built)
+    assert [tensor.shape[-1] for tensor in sent if tensor.numel()] == [64, 64]
+
+
 def flash_2_12(q, k, v, query_offsets, key_offsets, most_queries, most_keys, *, scale, window_size, enable_gqa=False):
     """FlashAttention's contract, spelled out on the CPU: queries align with the last keys, and a window counts back."""
     assert query_offsets.dtype == torch.int32
@@ -343,8 +352,12 @@ def test_on_cuda_the_fast_path_passes_and_equals_the_plain_one(architecture, dty
     assert built.speed_ups - {"varlen"} == expected_speed_ups(architecture)
     assert ("varlen" in built.speed_ups) == ("flatten" in built.speed_ups and has_flash_attention(built.device, dtype))
     fast = measured(built)
+    built.set_checkpointing(Checkpointing(2, tiled=True, offloaded=True))
+    lean = measured(built)
+    built.set_checkpointing(Checkpointing())
     built.use(frozenset())
-    assert_agree(fast, measured(built), 1e-4 if dtype == torch.float32 else 0.1)
+    for result in (fast, lean):
+        assert_agree(result, measured(built), 1e-4 if dtype == torch.float32 else 0.1)
 
 
 @pytest.mark.gpu
