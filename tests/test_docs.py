@@ -1,6 +1,7 @@
 import io
 import re
 import shlex
+import shutil
 from contextlib import nullcontext, suppress
 
 import pytest
@@ -40,7 +41,7 @@ def test_the_commands_on_a_page_run(work, hub, monkeypatch, page):
     options = {"data.train": "tickets.csv", "data.columns": {"prompt": "text", "response": "team"}, "data.val_size": 2}
     work.config(options, name="base")
     if page == "evaluate-and-export.md":
-        work.fit(options, name="runs/mine")
+        shutil.copytree(work.fit(options, name="runs/mine"), "runs/other")
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
     blocks = "".join(re.findall(r"```sh\n(.*?)```", (DOCS / page).read_text(), re.DOTALL))
     commands = [shlex.split(line.partition(" > ")[0], comments=True) for line in blocks.splitlines()]

@@ -15,6 +15,14 @@ def main(command: str, arguments: list[str]) -> None:
     parser.add_argument("--max_examples", type=int, help="Score a seeded sample of this many rows.")
     parser.add_argument("--max_new_tokens", type=int, help="Default: 1.5 times the longest reference, and 8 more.")
     parser.add_argument("--batch_size", type=int, default=32, help="The most rows generated at once. Default: 32.")
+    parser.add_argument(
+        "--metric",
+        action="append",
+        default=[],
+        help="Your own score, such as mine.score: a function of (prediction, reference, row). It can be repeated.",
+    )
+    parser.add_argument("--by", metavar="COLUMN", help="Also give the scores for each value of this column.")
+    parser.add_argument("--no_base", action="store_true", help="Score the tuned model alone.")
     parser.add_argument("--json", action="store_true", help="Print the scores as one JSON object.")
     parser.add_argument(
         "--trust_code", action="store_true", help="Import the objective and data code that the run names."
@@ -27,7 +35,8 @@ def main(command: str, arguments: list[str]) -> None:
         from ltune.run.loader import Run
 
     run = Run(options.run, trust_code=options.trust_code)
-    results = evaluate(run, options.data, options.max_examples, options.max_new_tokens, options.batch_size)
+    sizes = options.max_examples, options.max_new_tokens, options.batch_size
+    results = evaluate(run, options.data, *sizes, options.metric, options.by, not options.no_base)
     if options.json:
         print(json.dumps(results, indent=2))
         return

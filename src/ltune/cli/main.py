@@ -21,6 +21,7 @@ COMMANDS = {
     "fit": "Train",
     "validate": "Measure the validation scores of a run folder, a checkpoint or an untrained config",
     "evaluate": "Compare a run's tuned model with its base, by loss and by generation",
+    "compare": "Show how runs differ, and whether one scores better beyond noise",
     "generate": "Answer one prompt, or a file of prompts",
     "chat": "Talk to a run's model",
     "export": "Write a run's model as a merged folder or a GGUF file, or push it to the Hub",

@@ -1,27 +1,30 @@
 """The base model against the tuned one, by loss and by greedy generation."""
 
 import gc
-import json
 import logging
+from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import xxhash
+
 from ltune import plugins
-from ltune.atomic import write_text
 from ltune.config.data import Sources
 from ltune.config.files import with_absolute_paths
 from ltune.config.parts import PREFERENCES
 from ltune.data.corpus import Corpus
 from ltune.data.datamodule import DataModule
-from ltune.data.labels import are_labels
 from ltune.data.preferences import longer_wins
 from ltune.data.reading.rows import listing
 from ltune.data.tokens.encode import Encoder
 from ltune.display import progress_bar
 from ltune.errors import UserError, require
+from ltune.inference.exam import Exam
 from ltune.inference.generate import Completion, Sampling, generate
+from ltune.inference.metric import Metric
 from ltune.inference.prompts import Question, questions
-from ltune.inference.scoring import score_answers, wilson_interval
+from ltune.inference.scoring import wilson_interval
 from ltune.model import batches
 from ltune.model.network import Network
 from ltune.model.objectives.objective import Objective
@@ -33,6 +36,7 @@ from ltune.model.planning.footprint import preferred_tokens
 from ltune.reports.page import write_report
 from ltune.reports.results import read_evaluation
 from ltune.reports.stamp import is_current, is_edited, write_card
+from ltune.run.evaluations import Evaluation, keep, rows_digest
 from ltune.run.lineage import trained_prompts
 from ltune.run.loader import Run
 from ltune.run.metrics import read_metrics
@@ -81,19 +85,17 @@ def _loss_scores(
     return results
 
 
+def _room_for(asked: list[Question]) -> int:
+    return max(len(question.answer) for question in asked) * 3 // 2 + 8
+
+
 def _completions(
-    network: Network, asked: list[Question], max_new_tokens: int, batch_size: int, name: str
+    network: Network, max_new_tokens: int | None, batch_size: int, name: str, asked: list[Question]
 ) -> list[Completion]:
-    stream = generate(network, [question.prompt for question in asked], Sampling(max_new_tokens), batch_size)
+    sampling = Sampling(max_new_tokens or _room_for(asked))
+    stream = generate(network, [question.prompt for question in asked], sampling, batch_size)
     found = dict(iter(progress_bar(f"Answers of the {name} model", len(asked), "row", iterable=stream, leave=False)))
     return [found[index] for index in range(len(asked))]
-
-
-def _labels(run: Run, asked: list[Question], references: list[str]) -> set[str]:
-    distinct = set(references)
-    is_small_set = are_labels(len(distinct), len(references), max(len(question.answer) for question in asked))
-    known = set(run.record.labels)
-    return distinct | known if is_small_set or distinct <= known else set()
 
 
 def _left_out(corpus: Corpus) -> dict[str, int]:
@@ -106,6 +108,9 @@ def evaluate(
     max_examples: int | None = None,
     max_new_tokens: int | None = None,
     batch_size: int = 32,
+    metrics: Collection[str] = (),
+    by: str | None = None,
+    with_base: bool = True,
 ) -> dict[str, Any]:
     """Score both models on the run's validation set, or on `source`, and save the predictions in the run folder.
 
@@ -114,20 +119,24 @@ def evaluate(
     """
     for name, value in (("max_examples", max_examples), ("max_new_tokens", max_new_tokens), ("batch_size", batch_size)):
         require(value is None or value >= 1, f"--{name} must be at least 1.")
+    own = [Metric(path) for path in metrics]
     data = _data(run, source, max_examples)
-    corpus, decode = data.val_set, run.encoder.tokenizer.decode
+    corpus = data.val_set
     assert corpus
     if source and (dropped := _left_out(corpus)):
         log.warning(f"Rows that are left out: {listing(dropped)}.")
     terms, reference = Terms.of(data.config), None
     asked = list(questions(corpus, data.encoder)) if max_new_tokens or data.encoder.rows not in PREFERENCES else []
-    references = [decode(question.answer).strip() for question in asked]
-    predictions: list[dict[str, Any]] = [
-        {"source": question.source, "line": question.line, "prompt": question.text, "reference": reference}
-        for question, reference in zip(asked, references, strict=True)
-    ]
+    require(
+        asked or not (own or by),
+        "--metric and --by score answers, and these rows get none. For preferences, add --max_new_tokens.",
+    )
+    exam = Exam(asked, run.encoder, run.record.labels, own) if asked else None
+    if exam and by:
+        exam.check_column(by)
     results: dict[str, Any] = {"examples": len(corpus), "answered": len(asked), "step": run.step}
     results |= {"weights": run.digest, "held_out": bool(data.config.data.val_size)}
+    results["rows"] = rows_digest(exam.predictions) if exam else xxhash.xxh3_64_hexdigest(corpus.prompts.tobytes())
     read_metrics(run.folder.metrics)  # the report needs it, after all the work
     results["data"] = [store.reader.source.path for store in corpus.stores]
     prompts = trained_prompts(run)
@@ -135,37 +144,39 @@ def evaluate(
     if seen:
         log.warning(f"{seen:,} of these {len(corpus):,} examples were trained on, which flatters the tuned scores.")
     if (earlier := read_evaluation(run)) and (earlier["data"], earlier["examples"]) != (results["data"], len(corpus)):
-        log.info(f"This replaces the scores on {earlier['examples']:,} of the rows in {', '.join(earlier['data'])}.")
+        log.info(
+            f"In the report, this replaces the scores on {earlier['examples']:,} of the rows in "
+            f"{', '.join(earlier['data'])}. Those stay in {run.folder.evaluations}."
+        )
     if data.encoder.rows == "pairs":
         results["longer_wins"] = longer_wins(corpus)
     if asked:
-        results["max_new_tokens"] = max_new_tokens or max(len(question.answer) for question in asked) * 3 // 2 + 8
-    for name in ("base", "tuned"):
+        results["max_new_tokens"] = max_new_tokens or _room_for(asked)
+    models, results["base"] = ["base"] * with_base + ["tuned"], None
+    for name in ("base", "tuned") if terms.objective.uses_reference else models:
         network = run.load_fast(tuned=name == "tuned")
         if terms.objective.uses_reference and not reference:
             reference = Reference(network, data.config, None)
-        results[name] = _loss_scores(network, terms, reference, data, name) | {"exact_match": None}
-        if asked:
-            completions = _completions(network, asked, results["max_new_tokens"], batch_size, name)
-            answers, stopped = [decode(c.ids).strip() for c in completions], [c.stopped for c in completions]
-            results[name] |= score_answers(answers, references, stopped, _labels(run, asked, references))
-            for row, answer, has_stopped in zip(predictions, answers, stopped, strict=True):
-                row |= {name: answer, f"{name}_stopped": has_stopped}
+        if name in models:
+            results[name] = _loss_scores(network, terms, reference, data, name) | {"exact_match": None}
+            if exam:
+                results[name] |= exam.sit(name, partial(_completions, network, max_new_tokens, batch_size, name))
         del network
         gc.collect()  # one model in memory at a time
+    if exam and by:
+        results["by"] = {"column": by, "groups": exam.by(by, models)}
 
     try:
-        _save(run, results, predictions)
+        _save(run, Evaluation(results, exam.predictions if exam else []))
     except UserError as error:  # the work is done, and the caller still gets its result
         log.warning(f"The scores are not saved. {error}")
     return results
 
 
-def _save(run: Run, results: dict[str, Any], predictions: list[dict[str, Any]]) -> None:
+def _save(run: Run, evaluation: Evaluation) -> None:
     exports = [folder for folder in (run.result, run.folder.merged) if folder.is_dir() and is_current(run, folder)]
     edited = [folder for folder in exports if is_edited(run, folder)]
-    write_text(run.folder.predictions, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in predictions))
-    write_text(run.folder.evaluation, json.dumps(results, indent=2) + "\n")
+    keep(run.folder, evaluation)
     write_report(run)
     for folder in exports:
         if folder in edited:

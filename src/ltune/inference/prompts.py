@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ltune.config import Source
 from ltune.data.corpus import Corpus
@@ -26,19 +26,38 @@ class Question(NamedTuple):
     prompt: list[int]
     answer: list[int]
     """Without the stop token."""
+    row: dict[str, Any] | None = None
+    conversation: Conversation | None = None
+
+
+def _turns(
+    conversation: Conversation, answers: list[int], encoder: Encoder
+) -> Iterator[tuple[str, list[int], list[int]]]:
+    """Whole, whatever `cutoff_len` is."""
+    dialogue = encoder.dialogue(conversation)
+    for index in answers:
+        history = dialogue.messages[:index]
+        prompt, span = dialogue.turn(history, dialogue.messages[index])
+        if len(prompt) < (encoder.max_positions or len(prompt) + 1):
+            yield history[-1]["content"], prompt, span[:-1]
 
 
 def questions(corpus: Corpus, encoder: Encoder) -> Iterator[Question]:
-    """The last trained answer of each conversation that is to be imitated, whole, whatever `cutoff_len` is."""
-    for source, line, record in corpus.records(encoder.config.data.system_prompt):
+    """The last trained answer of each conversation that is to be imitated."""
+    for source, line, row, record in corpus.records(encoder.config.data.system_prompt):
         if isinstance(record, Pair) or (isinstance(record, Labelled) and record.is_good):
             record = record[0]
-        if isinstance(record, Conversation) and (answers := record.answers()):
-            dialogue = encoder.dialogue(record)
-            history = dialogue.messages[: answers[-1]]
-            prompt, span = dialogue.turn(history, dialogue.messages[answers[-1]])
-            if len(prompt) < (encoder.max_positions or len(prompt) + 1):
-                yield Question(source, line, history[-1]["content"], prompt, span[:-1])
+        if isinstance(record, Conversation):
+            for turn in _turns(record, record.answers()[-1:], encoder):
+                yield Question(source, line, *turn, row, record)
+
+
+def earlier_questions(question: Question, encoder: Encoder) -> list[Question]:
+    """The other trained answers of its conversation."""
+    chat = question.conversation
+    if not chat or encoder.config.data.train_on == "last_response":
+        return []
+    return [Question(question.source, question.line, *turn) for turn in _turns(chat, chat.answers()[:-1], encoder)]
 
 
 def prompt_ids(run: Run, conversation: Conversation, system: str | None = None) -> list[int]:

@@ -10,18 +10,19 @@ import torch
 from torchmetrics.functional.classification import multiclass_f1_score
 from torchmetrics.functional.text import rouge_score
 
-_Z = 1.959964
+from ltune.reports.results import Z
+
 INVALID = "(not a label)"
 
 
 def wilson_interval(hits: int, total: int) -> tuple[float, float]:
     """The 95% interval of a rate. Unlike the normal approximation, it holds near 0 and 1 and for small counts."""
-    centre = (hits + _Z**2 / 2) / (total + _Z**2)
-    spread = _Z * math.sqrt(hits * (total - hits) / total + _Z**2 / 4) / (total + _Z**2)
+    centre = (hits + Z**2 / 2) / (total + Z**2)
+    spread = Z * math.sqrt(hits * (total - hits) / total + Z**2 / 4) / (total + Z**2)
     return (0.0 if hits == 0 else centre - spread), (1.0 if hits == total else centre + spread)
 
 
-def _rate(name: str, hits: list[bool]) -> dict[str, Any]:
+def rate(name: str, hits: list[bool]) -> dict[str, Any]:
     return {name: fmean(hits), f"{name}_interval": list(wilson_interval(sum(hits), len(hits)))}
 
 
@@ -41,7 +42,7 @@ def _label_scores(answers: list[str], references: list[str], labels: set[str]) -
     confusions = Counter(pair for pair in zip(references, guesses, strict=True) if pair[0] != pair[1])
     return {
         "macro_f1": float(f1[expected.unique()].mean()),
-        **_rate("invalid_label", [guess == INVALID for guess in guesses]),
+        **rate("invalid_label", [guess == INVALID for guess in guesses]),
         "confusions": [{"expected": a, "answered": b, "count": count} for (a, b), count in confusions.most_common(5)],
     }
 
@@ -49,8 +50,8 @@ def _label_scores(answers: list[str], references: list[str], labels: set[str]) -
 def score_answers(answers: list[str], references: list[str], stopped: list[bool], labels: set[str]) -> dict[str, Any]:
     """Texts are compared without their outer white space. `labels` is empty unless the task is classification."""
     return {
-        **_rate("exact_match", [answer == reference for answer, reference in zip(answers, references, strict=True)]),
+        **rate("exact_match", [answer == reference for answer, reference in zip(answers, references, strict=True)]),
         "rouge_l": _rouge_l(answers, references),
-        **_rate("stopped", stopped),
+        **rate("stopped", stopped),
         **(_label_scores(answers, references, labels) if labels else {}),
     }

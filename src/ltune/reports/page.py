@@ -1,17 +1,18 @@
-"""`report.html`: one page that needs no network and runs no script."""
+"""The pages of a run and of a comparison. Each needs no network and runs no script."""
 
 import json
 import math
 import re
 from contextlib import suppress
-from importlib.resources import files
 from itertools import islice
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from jinja2 import Environment
+from jinja2 import Environment, PackageLoader
 
 from ltune.atomic import write_text
+from ltune.display import Cells
 from ltune.reports.results import current_preview, evaluation_tables, read_evaluation, validation_table
 from ltune.run.loader import Run
 from ltune.run.metrics import BASIC_COLUMNS, read_metrics
@@ -20,6 +21,7 @@ Points = list[tuple[float, float]]
 _LEFT, _TOP, _WIDTH, _HEIGHT = 52, 10, 290, 160
 _MAX_POINTS = 400
 _SHOWN_ANSWERS = 25
+_COLOURS = 6
 
 
 def _thinned(points: Points) -> Points:
@@ -46,6 +48,7 @@ def _chart(title: str, series: dict[str, Points]) -> dict[str, Any] | None:
 
     return {
         "title": title,
+        "colours": {name: number % _COLOURS + 1 if name else 1 for number, name in enumerate(series)},
         "lines": {name: [place(*point) for point in points] for name, points in lines.items()},
         "y_ticks": [(place(0, value)[1], f"{value:g}") for value in ticks],
         "x_ticks": [(place(step, 0)[0], f"{step:,}") for step in sorted({0, int(last) // 2, int(last)})],
@@ -71,6 +74,28 @@ def _answers(run: Run, evaluated: bool) -> list[dict[str, Any]]:
     ]
 
 
+def _render(template: str, charts: list[dict[str, Any] | None], tables: list[Cells], **values: Any) -> str:
+    pages = Environment(
+        loader=PackageLoader("ltune.reports", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    return pages.get_template(template).render(charts=filter(None, charts), tables=filter(None, tables), **values)
+
+
+def write_comparison(runs: dict[str, Run], tables: list[Cells]) -> Path:
+    """Into the first run's folder."""
+    metrics = {name: read_metrics(run.folder.metrics) for name, run in runs.items()}
+    columns = dict.fromkeys(
+        key for rows in metrics.values() for row in rows for key in row if "/" in key or key == "lr"
+    )
+    charts = [
+        _chart(key, {name: [(row["step"], row[key]) for row in rows if key in row] for name, rows in metrics.items()})
+        for key in columns
+    ]
+    path = next(iter(runs.values())).folder.evaluations / "comparison.html"
+    write_text(path, _render("layout.html.jinja", charts, tables, title=" against ".join(runs)))
+    return path
+
+
 def write_report(run: Run) -> None:
     rows, evaluation = read_metrics(run.folder.metrics), read_evaluation(run)
 
@@ -89,15 +114,15 @@ def write_report(run: Run) -> None:
         _chart("Learning rate", {"": column("lr")}),
         _chart("Tokens a second", {"": [(row["step"], row.get("tokens", 0) / row["step_seconds"]) for row in timed]}),
     ]
-    source = files("ltune.reports").joinpath("page.html.jinja").read_text(encoding="utf-8")
-    page = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(source)
     tables = [*(evaluation_tables(evaluation) if evaluation else []), validation_table(run)]
-    html = page.render(
+    html = _render(
+        "page.html.jinja",
+        charts,
+        tables,
+        title=run.folder.path.name,
         run=run,
         minutes=sum(row["step_seconds"] for row in timed) / 60,
         peak=max((row.get("peak_memory_bytes", 0) for row in rows), default=0) / 2**30,
-        charts=[chart for chart in charts if chart],
-        tables=[table for table in tables if table],
         answers=_answers(run, evaluation is not None),
         config=run.folder.config.read_text(encoding="utf-8"),
     )

@@ -78,6 +78,11 @@ class RunFolder:
         self.predictions = self.path / "predictions.jsonl"
         self.report = self.path / "report.html"
 
+    @property
+    def evaluations(self) -> Path:
+        """Not among the `parts`, since nothing in it is ever replaced by another's scores."""
+        return self.path / "evaluations"
+
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:06d}.ckpt"
 

@@ -90,6 +90,11 @@ class Run:
             return digest_of(read_checkpoint(self.checkpoint)["state_dict"].values())
         return digest_of(stored_tensors(self.result))
 
+    def is_scored_by(self, results: dict[str, Any]) -> bool:
+        """Whether an evaluation is of the present weights."""
+        weights = results.get("weights", self.digest if self.record.format_version == 1 else None)
+        return (results["step"], weights) == (self.step, self.digest)
+
     @cached_property
     def tuned_config(self) -> Config:
         """When all weights were trained and exported, they stand on their own."""

@@ -1,0 +1,36 @@
+"""`ltune compare`."""
+
+import json
+import logging
+
+from ltune.cli.arguments import Parser
+from ltune.cli.console import importing
+from ltune.display import aligned
+from ltune.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def main(command: str, arguments: list[str]) -> None:
+    parser = Parser(command, takes_run=False)
+    parser.add_argument("runs", metavar="RUN", nargs="+", help="Run folders. The others are held against the first.")
+    parser.add_argument("--json", action="store_true", help="Print the comparison as one JSON object.")
+    options = parser.parse_args(arguments)
+
+    with importing():
+        from ltune.reports.comparison import compare, comparison_tables
+        from ltune.reports.page import write_comparison
+        from ltune.run.loader import Run
+
+    runs = [Run(path) for path in options.runs]
+    result = compare(runs)
+    tables = comparison_tables(result, options.runs)
+    texts = [*map(aligned, tables)] + ["The configs are the same."] * (not result["config"])
+    texts += ["In brackets: 95% intervals, from the same rows in pairs."] * any(
+        any(score["intervals"]) for score in result["scores"].values()
+    )
+    try:
+        texts.append(f"Curves   {write_comparison(dict(zip(options.runs, runs, strict=True)), tables)}")
+    except UserError as error:
+        log.warning(f"The curves are not saved. {error}")
+    print(json.dumps(result, indent=2, default=str) if options.json else "\n\n".join(texts))

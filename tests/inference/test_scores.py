@@ -1,0 +1,150 @@
+"""Scores that fit the task. A script stands in for the model's answers."""
+
+import json
+from decimal import Decimal
+
+import pytest
+
+from ltune.inference.generate import Completion
+from ltune.inference.tasks import JsonTask, NumberTask, Task, choose_task, final_number
+from ltune.inference.tool_calls import calls_agree, score_calls
+from tests.support.models import tokenizer
+from tests.support.runs import Workspace, sums
+
+
+def answer_with(monkeypatch, script):
+    """`script` maps the message before an answer to that answer."""
+
+    def completions(network, max_new_tokens, batch_size, name, asked):
+        return [Completion(tokenizer().encode(script(q.text), add_special_tokens=False), True) for q in asked]
+
+    monkeypatch.setattr("ltune.inference.evaluate._completions", completions)
+
+
+def predictions(run):
+    return [json.loads(line) for line in (run / "predictions.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return Workspace(tmp_path_factory.mktemp("scored")).fit({"tokenizer.chat_template": "chatml", "data.val_size": 2})
+
+
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [
+        ("So 9 * 2 = 18.\n#### 18", "18"),
+        ("#### 1,234 dollars in 2 days", "1234"),
+        ("It costs $1,250.50.", "1250.5"),
+        ("It is 16-3", "3"),
+        ("It fell to -4.", "-4"),
+        ("Take 1,2,3", "3"),
+        ("About .5", "0.5"),
+        ("It is 7. ####", None),
+        ("None", None),
+    ],
+)
+def test_final_numbers(text, number):
+    assert final_number(text) == (number and Decimal(number))
+
+
+@pytest.mark.parametrize(
+    ("references", "task"),
+    [
+        (['{"a": 1}', "```json\n[]\n```"], JsonTask),
+        (["It is 7.", "#### -1,200", "3"], NumberTask),
+        (["label_1", "label_2"], Task),
+        (["It is 7.", "Yes"], Task),
+    ],
+)
+def test_the_references_choose_the_task(references, task):
+    assert type(choose_task(references)) is task
+
+
+@pytest.mark.parametrize(
+    ("answer", "equal", "valid"),
+    [
+        ('{"b":[true],"a":1.0}', True, True),
+        ('{"a": 1, "b": [1]}', False, True),
+        ('{"a": true, "b": [true]}', False, True),
+        ('{"a": NaN}', False, False),
+        ('Sure: {"a": 1, "b": [true]}', False, False),
+        ("[" * 5000, False, False),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_json_is_compared_by_value(answer, equal, valid):
+    marks = JsonTask().mark(answer, '{"a": 1, "b": [true]}')
+    assert marks == {"json_equal": equal, "json_valid": valid, "exact_match": False}
+
+
+def test_each_field_has_a_precision_and_a_recall():
+    answers = ['{"a": 1, "b": {"c": 2}}', '{"a": 5, "b": {"c": 2}}', "no"]
+    references = ['{"a": 1, "b": {"c": 2}}', '{"a": 2, "b": {"c": null}}', '{"a": 3, "d": 0}']
+    assert JsonTask().details(answers, references)["fields"] == {
+        "a": {"precision": 1 / 2, "recall": 1 / 3},
+        "b.c": {"precision": 1 / 2, "recall": 1},
+        "d": {"precision": None, "recall": 0},
+    }
+
+
+def call(name, **arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+def test_calls():
+    assert calls_agree(call("f", x=1) + call("g"), call("g") + '{"name": "f", "parameters": "{\\"x\\": 1.0}"}')
+    assert calls_agree(f"<think>{call('f')}</think>No need.", "Hello")
+    scores = score_calls(
+        [call("f", x=1), call("f", x=2), call("g"), "Hm", call("f"), "Hi"], [call("f", x=1)] * 4 + ["Hi"] * 2
+    )
+    assert [scores[key] for key in ("right_tool", "right_arguments", "undue_call")] == [2 / 4, 1 / 4, 1 / 2]
+
+
+def test_a_wrong_call_earlier_in_a_chat_is_scored(work, run, monkeypatch):
+    def row(city):
+        calls = [{"type": "function", "function": {"name": "weather", "arguments": {"city": city}}}]
+        turns = [("user", city), ("assistant", ""), ("tool", "rain"), ("assistant", "It rains.")]
+        messages = [{"role": role, "content": text} for role, text in turns]
+        messages[1]["tool_calls"] = calls
+        return {"messages": messages}
+
+    answer_with(monkeypatch, lambda text: "It rains." if text == "rain" else call("weather", city="Oslo"))
+    path = work.write("calls.jsonl", [row("Oslo"), row("Rome")])
+    tuned = json.loads(work.ltune("evaluate", run, "--data", path, "--json", "--no_base"))["tuned"]
+    keys = ("exact_match", "right_tool", "right_arguments", "undue_call", "calls_right")
+    assert [tuned[key] for key in keys] == [1, 1, 0.5, 0, 0.5]
+    assert [row["tuned_correct"] for row in predictions(run)] == [True, False]
+
+
+def test_own_metrics_columns_and_groups(work, run, monkeypatch):
+    answer_with(monkeypatch, lambda text: "So 7")
+    work.plug("def weighed(prediction, reference, row): return row['size'] * len(prediction)")
+    rows = [{"prompt": f"Q{n}", "response": f"It is {7 + n}.", "size": n, "kind": "ab"[n > 0]} for n in range(3)]
+    flags = ("evaluate", run, "--data", work.write("a.jsonl", rows), "--metric", "mine.weighed", "--by", "kind")
+    results = json.loads(work.ltune(*flags, "--json"))
+    for name in ("base", "tuned"):
+        assert [results[name][key] for key in ("weighed", "final_number", "exact_match")] == [4, 1 / 3, 0]
+    groups = [(g["value"], g["examples"], g["tuned"]["weighed"]) for g in results["by"]["groups"]]
+    assert groups == [("b", 2, 6), ("a", 1, 0)]
+    assert [(row["row"], row["tuned_correct"]) for row in predictions(run)] == [(r, not r["size"]) for r in rows]
+    text = work.ltune(*flags, "--no_base")
+    assert "weighed, tuned" in text
+    assert "base" not in text.partition("Predictions")[0]
+
+
+@pytest.mark.parametrize(
+    ("source", "flags", "message"),
+    [
+        ("def f(a, b): return 1", "--metric mine.f", "cannot be called"),
+        ("def f(a, b, row): return row['x']", "--metric mine.f", "a.jsonl:1, fails with KeyError"),
+        ("def f(a, b, row): return 'good'", "--metric mine.f", "must return a finite number"),
+        ("def loss(a, b, row): return 1", "--metric mine.loss", "Rename the function"),
+        ("", "--metric score", "not a dotted path"),
+        ("", "--by promt", "Did you mean prompt"),
+    ],
+)
+def test_mistakes_are_named_before_weights_load(work, run, monkeypatch, source, flags, message):
+    monkeypatch.delattr("ltune.run.loader.Run.load")
+    work.plug(source)
+    assert message in work.refused("evaluate", run, "--data", work.write("a.jsonl", sums(2)), *flags.split())
