@@ -136,7 +136,8 @@ def evaluate(
         exam.check_column(by)
     results: dict[str, Any] = {"examples": len(corpus), "answered": len(asked), "step": run.step}
     results |= {"weights": run.digest, "held_out": bool(data.config.data.val_size)}
-    results["rows"] = rows_digest(exam.predictions) if exam else xxhash.xxh3_64_hexdigest(corpus.prompts.tobytes())
+    tokens = xxhash.xxh3_64_hexdigest(corpus.column("hash").tobytes())
+    results["rows"] = rows_digest(exam.predictions) if exam else tokens
     read_metrics(run.folder.metrics)  # the report needs it, after all the work
     results["data"] = [store.reader.source.path for store in corpus.stores]
     prompts = trained_prompts(run)

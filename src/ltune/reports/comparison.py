@@ -60,7 +60,7 @@ def _score(name: str, evaluations: list[Evaluation]) -> dict[str, Any]:
 
 def _scores(runs: list[Run], evaluations: list[Evaluation]) -> dict[str, Any]:
     tuned = [evaluation.results["tuned"] for evaluation in evaluations]
-    names = [name for name in tuned[0] if all(isinstance(scores.get(name), int | float) for scores in tuned)]
+    names = [name for name in SCORE_NAMES | tuned[0] if all(isinstance(s.get(name), int | float) for s in tuned)]
     settings = [
         (run.record.tokenizer, run.written.objective, run.written.data.train_on, run.written.data.cutoff_len)
         for run in runs
