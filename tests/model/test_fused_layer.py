@@ -55,6 +55,22 @@ def test_speed_ups_outlast_a_change_of_mode():
 
 
 @pytest.mark.skipif(not suits_onednn(CPU, torch.float32), reason="needs oneDNN")
+@pytest.mark.parametrize("switch", [False, True])
+@pytest.mark.parametrize(("key", "operator"), [("onednn", "mkldnn::_linear_pointwise"), ("fused_layer", "_Run")])
+def test_each_key_changes_what_runs(key, operator, switch):
+    built = build(speed=SpeedConfig(**{key: switch}))
+    with torch.autograd.profiler.profile() as profile:
+        measured(built)
+    assert (operator in {event.name for event in profile.function_events}) == switch
+
+
+@pytest.mark.parametrize("keys", [{"onednn": True, "compile": True}, {"fused_layer": True, "flatten": False}])
+def test_keys_that_exclude_each_other_are_refused(keys):
+    with pytest.raises(UserError, match="to auto"):
+        SpeedConfig(**keys)
+
+
+@pytest.mark.skipif(not suits_onednn(CPU, torch.float32), reason="needs oneDNN")
 @pytest.mark.parametrize("plus", [None, (5,), (9, 5)])
 @pytest.mark.parametrize("turn_x", [False, True])
 @pytest.mark.parametrize("turn_y", [False, True])

@@ -10,13 +10,13 @@ from ltune.model.dimensions import Dimensions
 from ltune.model.loading.experts import expert_stacks
 from ltune.model.network import Network
 from ltune.model.speed.forest import plant
-from ltune.model.speed.products import Product, onednn_is_faster, onednn_product, torch_product
+from ltune.model.speed.products import onednn_is_faster, onednn_product, torch_product
 from ltune.types import Step
 
 
-def product_rate(device: torch.device, dtype: torch.dtype, product: Product | None = None) -> float:
+def product_rate(device: torch.device, dtype: torch.dtype) -> float:
     """Operations a second in large square matrix products, by the library that training would use."""
-    product = product or (onednn_product if onednn_is_faster(device, dtype) else torch_product)
+    product = onednn_product if onednn_is_faster(device, dtype) else torch_product
     size = 8192 if device.type == "cuda" else 2048
     matrix, times = torch.randn(size, size, device=device, dtype=dtype), []
     for _ in range(9):

@@ -51,7 +51,7 @@ def _read(folder: RunFolder) -> Evaluation | None:
     return None
 
 
-def place_of(folder: RunFolder, evaluation: Evaluation) -> Path:
+def _place_of(folder: RunFolder, evaluation: Evaluation) -> Path:
     results = evaluation.results
     key = json.dumps([evaluation.rows or results["data"], results["step"], results.get("weights")])
     return folder.evaluations / xxhash.xxh3_64_hexdigest(key.encode())
@@ -59,9 +59,9 @@ def place_of(folder: RunFolder, evaluation: Evaluation) -> Path:
 
 def keep(folder: RunFolder, evaluation: Evaluation) -> None:
     """The latest is also at the top of the run folder."""
-    if (earlier := _read(folder)) and not place_of(folder, earlier).exists():
-        _write(RunFolder(place_of(folder, earlier)), earlier)
-    _write(RunFolder(place_of(folder, evaluation)), evaluation)
+    if (earlier := _read(folder)) and not _place_of(folder, earlier).exists():
+        _write(RunFolder(_place_of(folder, earlier)), earlier)
+    _write(RunFolder(_place_of(folder, evaluation)), evaluation)
     _write(folder, evaluation)
 
 
