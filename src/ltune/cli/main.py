@@ -19,12 +19,15 @@ COMMANDS = {
     "convert": "Turn another trainer's recipe into an ltune config",
     "inspect": "Show what would be trained on and what it would cost, without loading weights",
     "fit": "Train",
+    "sweep": "Try settings against each other, and name the best",
     "validate": "Measure the validation scores of a run folder, a checkpoint or an untrained config",
     "evaluate": "Compare a run's tuned model with its base, by loss and by generation",
     "compare": "Show how runs differ, and whether one scores better beyond noise",
     "generate": "Answer one prompt, or a file of prompts",
     "chat": "Talk to a run's model",
     "export": "Write a run's model as a merged folder or a GGUF file, or push it to the Hub",
+    "serve": "Answer requests in OpenAI's protocol",
+    "ui": "Train, follow and try runs in a browser",
 }
 _FIT_REMEDY = (
     "Set model.quantization to nf4, lower data.cutoff_len or data.micro_batch_tokens, or shard the model with "
