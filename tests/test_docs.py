@@ -28,7 +28,7 @@ def test_links_lead_somewhere():
 
 
 @pytest.mark.parametrize(
-    "page", ["../README.md", "config.md", "data.md", "evaluate-and-export.md", "other-trainers.md"]
+    "page", ["../README.md", "config.md", "data.md", "evaluate-and-export.md", "export.md", "other-trainers.md"]
 )
 def test_the_commands_on_a_page_run(work, hub, monkeypatch, page):
     """With a tiny model behind the real one's name, and small files behind theirs."""
@@ -40,7 +40,7 @@ def test_the_commands_on_a_page_run(work, hub, monkeypatch, page):
     work.write("recipe.yaml", f"{{model_name_or_path: {tiny()}, use_peft: true, dataset_mixer: {{team/chat: 1}}}}")
     options = {"data.train": "tickets.csv", "data.columns": {"prompt": "text", "response": "team"}, "data.val_size": 2}
     work.config(options, name="base")
-    if page == "evaluate-and-export.md":
+    if page.endswith("export.md"):
         shutil.copytree(work.fit(options, name="runs/mine"), "runs/other")
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
     blocks = "".join(re.findall(r"```sh\n(.*?)```", (DOCS / page).read_text(), re.DOTALL))
