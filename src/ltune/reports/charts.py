@@ -1,0 +1,88 @@
+"""Line charts of a run's metrics, laid out for the `figure` macro of charts.html.jinja. No torch."""
+
+import math
+import re
+from statistics import fmean
+from typing import NamedTuple
+
+from ltune.run.metrics import BASIC_COLUMNS
+
+Points = list[tuple[float, float]]
+Rows = list[dict[str, float]]
+_LEFT, _TOP, _WIDTH, _HEIGHT = 52, 10, 290, 160
+_MAX_POINTS = 400
+_COLOURS = 6
+
+
+class Chart(NamedTuple):
+    """In the drawing's coordinates."""
+
+    title: str
+    colours: dict[str, int]
+    lines: dict[str, Points]
+    y_ticks: list[tuple[float, str]]
+    x_ticks: list[tuple[float, str]]
+
+
+def _thinned(points: Points) -> Points:
+    size = -(-len(points) // _MAX_POINTS)
+    groups = (points[at : at + size] for at in range(0, len(points), size))
+    return [(group[-1][0], fmean(value for _, value in group)) for group in groups]
+
+
+def chart(title: str, series: dict[str, Points]) -> Chart | None:
+    """None if there is nothing to draw. A series whose name is empty gets no legend."""
+    finite = {name: [point for point in points if math.isfinite(point[1])] for name, points in series.items()}
+    lines = {name: _thinned(points) for name, points in finite.items() if points}
+    if not lines:
+        return None
+    steps, values = zip(*(point for points in lines.values() for point in points), strict=True)
+    last, lowest, highest = max(steps) or 1, min(0, *values), max(0, *values) if any(values) else 1
+    unit = 10.0 ** math.floor(math.log10((highest - lowest) / 4))
+    spacing = next(unit * n for n in (1, 2, 5, 10) if 4 * unit * n >= highest - lowest)
+    ticks = [n * spacing for n in range(math.floor(lowest / spacing), math.ceil(highest / spacing) + 1)]
+
+    def place(step: float, value: float) -> tuple[float, float]:
+        height = (ticks[-1] - value) / (ticks[-1] - ticks[0])
+        return round(_LEFT + _WIDTH * step / last, 1), round(_TOP + _HEIGHT * height, 1)
+
+    return Chart(
+        title,
+        colours={name: number % _COLOURS + 1 if name else 1 for number, name in enumerate(series)},
+        lines={name: [place(*point) for point in points] for name, points in lines.items()},
+        y_ticks=[(place(0, value)[1], f"{value:g}") for value in ticks],
+        x_ticks=[(place(step, 0)[0], f"{step:,}") for step in sorted({0, int(last) // 2, int(last)})],
+    )
+
+
+def _column(rows: Rows, name: str) -> Points:
+    return [(row["step"], row[name]) for row in rows if name in row]
+
+
+def _names(rows: Rows) -> list[str]:
+    return list(dict.fromkeys(name for names in dict.fromkeys(map(tuple, rows)) for name in names))
+
+
+def run_charts(rows: Rows, baseline: dict[str, float]) -> list[Chart]:
+    """`baseline` has the validation scores before the first update."""
+
+    def both(name: str) -> dict[str, Points]:
+        before = [(0.0, baseline[f"val/{name}"])] if f"val/{name}" in baseline else []
+        validation = before + _column(rows, f"val/{name}")
+        return {"train": _column(rows, f"train/{name}"), "validation": validation, "": _column(rows, name)}
+
+    others = (re.sub("^(train|val)/", "", name) for name in _names(rows) if name not in BASIC_COLUMNS)
+    speeds = [(row["step"], row.get("tokens", 0) / row["step_seconds"]) for row in rows if row.get("step_seconds")]
+    charts = [
+        chart("Loss", both("loss")),
+        *(chart(name, both(name)) for name in dict.fromkeys(others)),
+        chart("Learning rate", {"": _column(rows, "lr")}),
+        chart("Tokens a second", {"": speeds}),
+    ]
+    return list(filter(None, charts))
+
+
+def comparison_charts(runs: dict[str, Rows]) -> list[Chart]:
+    """A chart for each score, with a line for each run."""
+    keys = dict.fromkeys(key for rows in runs.values() for key in _names(rows) if "/" in key or key == "lr")
+    return list(filter(None, (chart(key, {name: _column(rows, key) for name, rows in runs.items()}) for key in keys)))
