@@ -105,3 +105,11 @@ def test_a_run_too_small_to_teach_or_to_tell_says_so(work):
     assert "1 validation example say little" in few_rows
     assert "only 3 updates" in few_steps
     assert work.inspect({"trainer.max_epochs": 4})["warnings"] == []
+
+
+def test_json_has_the_samples_that_are_printed(work):
+    samples = work.inspect()["samples"]
+    printed = work.ltune("inspect", "--config", work.config())
+    assert [(sample["line"], sample["side"]) for sample in samples] == [(1, None), (2, None)]
+    for sample in samples:
+        assert "".join(f"⟦{text}⟧" if trained else text for trained, text in sample["spans"]) in printed

@@ -31,7 +31,7 @@ from ltune.run.ownership import check_rows_file
 from ltune.training.parts import build_data, build_module, check_parts
 from ltune.training.slurm import device_count
 from ltune.training.trainer import device_kind
-from ltune.types import REJECTED, Sequence
+from ltune.types import REJECTED
 
 _STREAM_ROWS = 10_000
 _SHOWN_CHARACTERS = 600
@@ -69,10 +69,9 @@ def _dump(data: DataModule, path: Path) -> None:
                 file.write(json.dumps(row | ({"rejected": s.role == REJECTED} if has_sides else {})) + "\n")
 
 
-def _marked(sequence: Sequence, data: DataModule, colour: bool) -> str:
+def _marked(sample: dict[str, Any], colour: bool) -> str:
     parts = []
-    for trained, ids in spans(sequence):
-        text = data.encoder.tokenizer.decode(ids)
+    for trained, text in sample["spans"]:
         text = "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
         if len(text) > _SHOWN_CHARACTERS:
             half = _SHOWN_CHARACTERS // 2
@@ -82,15 +81,27 @@ def _marked(sequence: Sequence, data: DataModule, colour: bool) -> str:
     return "".join(parts)
 
 
-def _samples(data: DataModule, count: int) -> list[str]:
-    colour = not os.environ.get("NO_COLOR") and (sys.stdout.isatty() or bool(os.environ.get("FORCE_COLOR")))
-    corpus = data.train_set
+def _samples(data: DataModule, count: int) -> list[dict[str, Any]]:
+    corpus, decode = data.train_set, data.encoder.tokenizer.decode
     chosen = [index for n in range(len(corpus.stores)) for index in np.flatnonzero(corpus.members[:, 0] == n)[:count]]
-    sides = {"pairs": (", chosen", ", rejected"), "labelled": (", good", ", bad")}.get(data.encoder.rows, ("", ""))
+    sides = {"pairs": ("chosen", "rejected"), "labelled": ("good", "bad")}.get(data.encoder.rows, ("", ""))
     return [
-        f"--- {printable(s.source)}:{s.line}{sides[s.role == REJECTED]}\n{_marked(s, data, colour)}"
+        {
+            "source": s.source,
+            "line": s.line,
+            "side": sides[s.role == REJECTED] or None,
+            "spans": [(trained, decode(ids)) for trained, ids in spans(s)],
+        }
         for index in chosen
         for s in corpus[index]
+    ]
+
+
+def _shown_samples(data: DataModule, count: int) -> list[str]:
+    colour = not os.environ.get("NO_COLOR") and (sys.stdout.isatty() or bool(os.environ.get("FORCE_COLOR")))
+    return [
+        f"--- {printable(s['source'])}:{s['line']}" + f", {s['side']}" * bool(s["side"]) + f"\n{_marked(s, colour)}"
+        for s in _samples(data, count)
     ]
 
 
@@ -131,7 +142,7 @@ def _report(data: DataModule, summary: Summary, steps: int, memory: Estimate, sa
         f"These figures are for the stream's first {options.max_train_examples:,} rows." if options.streaming else "",
         printable("\n".join(summary.lines())),
         aligned([["Source", "Read", "Kept", "Held out", "Tokens", "Dropped"], *sources]),
-        "\n".join(["Text in ⟦ ⟧ is trained. The rest is masked.", *_samples(data, samples)]) * bool(samples),
+        "\n".join(["Text in ⟦ ⟧ is trained. The rest is masked.", *_shown_samples(data, samples)]) * bool(samples),
         _histogram(data.train_set.column("tokens")),
         aligned(checks),
         str(memory),
@@ -170,10 +181,13 @@ def main(command: str, arguments: list[str]) -> None:
         extra = {
             "steps": steps,
             "peak_memory_bytes": memory.total,
+            "available_memory_bytes": memory.available,
             "memory": memory.parts,
+            "memory_setting": memory.setting,
             "longest_row_that_fits": memory.longest_row,
             "warnings": warnings,
             "balance": summary.balance and summary.balance.figures,
+            "samples": _samples(data, options.samples),
         }
         print(json.dumps(asdict(summary) | extra, indent=2))
     else:

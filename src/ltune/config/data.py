@@ -16,6 +16,7 @@ Given a type for their values, even Any, the parser would read quoted text in th
 """
 
 NEWEST_RULES = 2
+ROLES = ("prompt", "response", "system", "text", "messages", "chosen", "rejected", "label")
 _ROLE_SETS = (
     *({"prompt", "response"}, {"messages"}, {"text"}),
     *({"chosen", "rejected", *prompt} for prompt in ((), ("prompt",), ("messages",))),
@@ -28,9 +29,8 @@ def _check_columns(columns: object, key: str) -> None:
         return
     if not isinstance(columns, dict) or not all(isinstance(name, str) for name in columns.values()):
         raise UserError(f"{key} maps roles to column names, as in {{prompt: question, response: answer}}.")
-    roles = ("prompt", "response", "system", "text", "messages", "chosen", "rejected", "label")
     for role in columns:
-        require(role in roles, f"{key}.{role} is not one of {', '.join(roles)}.{did_you_mean(role, roles)}")
+        require(role in ROLES, f"{key}.{role} is not one of {', '.join(ROLES)}.{did_you_mean(role, ROLES)}")
     require(
         set(columns) - {"system"} in (set(), *_ROLE_SETS) and set(columns) != {"system", "text"},
         f"{key} needs prompt and response, or messages, or text alone; it has {', '.join(columns)}."

@@ -83,6 +83,10 @@ class RunFolder:
         """Not among the `parts`, since nothing in it is ever replaced by another's scores."""
         return self.path / "evaluations"
 
+    @property
+    def lock(self) -> Path:
+        return self.path / ".lock"
+
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:06d}.ckpt"
 
@@ -108,11 +112,11 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Be the folder's only writer. The system frees the lock however the process ends."""
-        is_new, lock = not self.path.exists(), FileLock(self.path / ".lock")
+        is_new, lock = not self.path.exists(), FileLock(self.lock)
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
-                lock.acquire(timeout=0)
+                lock.acquire(timeout=0.5)  # `is_locked` holds it for a moment
             except Timeout:
                 raise UserError(
                     f"Another run is writing to {self.path}. Stop it, or choose another output_dir."
@@ -125,6 +129,16 @@ class RunFolder:
                     Path(lock.lock_file).unlink()
                     self.path.rmdir()
             lock.release()
+
+    def is_locked(self) -> bool:
+        """Whether a process is writing the folder now."""
+        try:
+            if self.lock.exists():
+                with FileLock(self.lock, timeout=0):
+                    pass
+        except OSError as error:  # or the folder is read-only
+            return isinstance(error, Timeout)
+        return False
 
     def read_record(self) -> RunRecord:
         require(

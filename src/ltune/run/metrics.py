@@ -1,6 +1,9 @@
 """Reading `metrics.csv`."""
 
 import csv
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from ltune.errors import UserError
@@ -10,23 +13,59 @@ BASIC_COLUMNS = (
     *("val/loss", "val/perplexity", "val/token_accuracy"),
 )
 """Every run has these, first."""
+_LATEST_BYTES = 2**14
 
 
-def read_cells(path: Path) -> list[dict[str, str]]:
-    """Also as a spreadsheet saves them again. A last line that a crash cut short is left out."""
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        text = path.read_text(encoding="utf-8-sig") if path.exists() else ""
-        first, last = text.partition("\n")[0], text.rpartition("\n")[2]
-        text += "\n" * all(first.count(mark) <= last.count(mark) for mark in ",;")
-        reader = csv.DictReader(text[: text.rfind("\n") + 1].splitlines(), delimiter=";" if "step;" in text else ",")
-        rows = [{name: value.replace(",", ".") for name, value in row.items() if name and value} for row in reader]
-        for row in filter(None, rows):
-            _ = int(row["step"]), [float(value) for value in row.values()]
+        yield
     except (OSError, ValueError, KeyError, csv.Error):
         raise UserError(f"{path} is no longer a table of steps and numbers. Restore it, or delete it.") from None
+
+
+def _evenly(lines: list[str], delimiter: str, most: int) -> list[str]:
+    """Lines with other empty cells are thinned apart, so that rare ones, such as validation's, all stay."""
+    kinds = defaultdict(list)
+    for number, line in enumerate(lines):
+        kinds[line.split(delimiter).count("")].append(number)
+    kept = (number for numbers in kinds.values() for number in numbers[:: -len(numbers) // most])
+    return [lines[number] for number in sorted(kept)]
+
+
+def _cells(text: str, most: int | None = None) -> list[dict[str, str]]:
+    first, last = text.partition("\n")[0], text.rpartition("\n")[2]
+    text += "\n" * all(first.count(mark) <= last.count(mark) for mark in ",;")
+    lines, delimiter = text[: text.rfind("\n") + 1].splitlines(), ";" if "step;" in first else ","
+    reader = csv.DictReader(lines[:1] + _evenly(lines[1:], delimiter, most) if most else lines, delimiter=delimiter)
+    rows = [{name: value.replace(",", ".") for name, value in row.items() if name and value} for row in reader]
+    for row in filter(None, rows):
+        _ = int(row["step"]), [float(value) for value in row.values()]
     return list(filter(None, rows))
 
 
-def read_metrics(path: Path) -> list[dict[str, float]]:
-    """The rows, without their empty cells."""
-    return [{name: float(value) for name, value in row.items()} for row in read_cells(path)]
+def _numbers(rows: list[dict[str, str]]) -> list[dict[str, float]]:
+    return [{name: float(value) for name, value in row.items()} for row in rows]
+
+
+def read_cells(path: Path, most: int | None = None) -> list[dict[str, str]]:
+    """Also as a spreadsheet saves them again. A last line that a crash cut short is left out."""
+    with _reading(path):
+        return _cells(path.read_text(encoding="utf-8-sig") if path.exists() else "", most)
+
+
+def read_metrics(path: Path, most: int | None = None) -> list[dict[str, float]]:
+    """The rows, without their empty cells. With `most`, an even sample of that many of each kind, up to the last."""
+    return _numbers(read_cells(path, most))
+
+
+def read_latest(path: Path) -> list[dict[str, float]]:
+    """A few of the last hundred rows or so, however long the run is."""
+    if not path.exists():
+        return []
+    with _reading(path), path.open("rb") as file:
+        header = file.readline()
+        if (start := path.stat().st_size - _LATEST_BYTES) > len(header):
+            file.seek(start)
+            file.readline()
+        return _numbers(_cells((header + file.read()).decode("utf-8-sig"), 20))
