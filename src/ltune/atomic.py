@@ -1,5 +1,6 @@
 """Writing so that a crash at any moment leaves the old version or the new one, never a part."""
 
+import json
 import os
 import shutil
 import sys
@@ -76,3 +77,8 @@ def link(source: Path, path: Path) -> None:
             partial.hardlink_to(source)
         except OSError:
             shutil.copyfile(source, partial)
+
+
+def json_line(row: object) -> str:
+    """Readable, and writable as UTF-8 even with half a surrogate pair, which an unused column may hold."""
+    return json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace").decode()

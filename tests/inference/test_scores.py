@@ -15,10 +15,10 @@ from tests.support.runs import Workspace, sums
 def answer_with(monkeypatch, script):
     """`script` maps the message before an answer to that answer."""
 
-    def completions(network, max_new_tokens, batch_size, name, asked):
+    def completions(candidate, max_new_tokens, labels, answered, asked):
         return [Completion(tokenizer().encode(script(q.text), add_special_tokens=False), True) for q in asked]
 
-    monkeypatch.setattr("ltune.inference.evaluate._completions", completions)
+    monkeypatch.setattr("ltune.inference.evaluate._answers", completions)
 
 
 def predictions(run):

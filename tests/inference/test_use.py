@@ -90,7 +90,8 @@ def test_batches_give_the_answers_of_one_by_one_generate(work, architecture):
     for index, prompt in enumerate(prompts):
         expected = reference.generate(torch.tensor([prompt]), max_new_tokens=8)[0, len(prompt) :].tolist()
         assert found[index].ids + [4] * found[index].stopped == expected
-    assert architecture not in ("llama", "gpt2") or sum(width > 20 for width in widths) == 1
+    once = 29 + sum(len(prompt) - 29 + len(found[index].ids) for index, prompt in enumerate(prompts))
+    assert architecture in ("falcon", "bloom") or sum(widths) <= once
 
 
 def test_generate_uses_the_runs_system_prompt_and_columns(work, classifier):

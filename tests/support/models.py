@@ -13,6 +13,16 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+TOOL_TEMPLATE = TEMPLATE.replace("{% for m", "{{ tools | tojson if tools }}{% for m").replace(
+    "{{ m.content }}",
+    "{{ m.content }}{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}",
+)
+WEATHER = [
+    {
+        "type": "function",
+        "function": {"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}},
+    }
+]
 _TEXT = [
     "What is 12 plus 7? It is 19.\n\nThe user asks and the assistant answers.\n\n system  question Hello there!"
 ] * 4

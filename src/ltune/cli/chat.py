@@ -3,11 +3,15 @@
 import logging
 import sys
 from contextlib import suppress
+from typing import Any
 
 from ltune.cli.arguments import Parser
 from ltune.cli.console import importing
 from ltune.cli.generate import add_model_options, sampling_from
+from ltune.data.reading.rows import BadRow
+from ltune.data.shapes.messages import read_conversation
 from ltune.data.shapes.records import Conversation, Message
+from ltune.display import printable
 from ltune.errors import Stopped, UserError
 
 log = logging.getLogger(__name__)
@@ -23,11 +27,16 @@ def main(command: str, arguments: list[str]) -> None:
     with importing():
         from ltune.cli.streamer import Streamer
         from ltune.inference.generate import complete
-        from ltune.inference.prompts import prompt_ids
+        from ltune.inference.prompts import prompt_ids, read_tools
+        from ltune.inference.replies import Replies
         from ltune.run.loader import Run
 
-    run, sampling = Run(options.run), sampling_from(options)
-    network = run.load(tuned=not options.base)
+    run, sampling, tools = Run(options.run), sampling_from(options), read_tools(options.tools)
+    replies = Replies(run.encoder)
+    prompt_ids(run, Conversation([{"role": "user", "content": "a"}], tools), options.system)  # before weights load
+    if tools and not replies.reads_calls:
+        log.warning("This template does not write calls as JSON, so they are shown, but cannot be answered.")
+    network = run.load(tuned=not options.base).keep_dense()
     interactive = sys.stdin.isatty()
     if interactive:
         with suppress(ImportError):  # Windows has none, and edits lines by itself
@@ -35,28 +44,36 @@ def main(command: str, arguments: list[str]) -> None:
         log.info(_HELP)
 
     history: list[Message] = []
+    calls: list[dict[str, Any]] = []
     while True:
         try:
-            text = input("> " if interactive else "").strip()
+            text = input(f"{printable(calls[0]['function']['name']) if calls else ''}> " if interactive else "").strip()
         except EOFError:
             return
         if text == "/exit":
             return
         if text == "/clear" or not run.encoder.template:
-            history = []
+            history, calls = [], []
         if text == "/help":
             log.info(_HELP)
         if text in ("", "/clear", "/help"):
             continue
-        question: Message = {"role": "user", "content": text}
+        if len(calls) > 1:
+            history, calls = [*history, {"role": "tool", "content": text}], calls[1:]
+            continue
+        asked = [*history, {"role": "tool" if calls else "user", "content": text}]
         try:
-            prompt = prompt_ids(run, Conversation([*history, question]), options.system)
+            prompt = prompt_ids(run, read_conversation(asked, tools), options.system)
             answer = complete(network, prompt, sampling, Streamer(run))
-        except UserError as error:
+        except (UserError, BadRow) as error:
             log.warning(f"{error} /clear starts afresh.")
         except Stopped as stop:
             if not interactive or stop.code != 130:
                 raise
             print()
         else:
-            history += [question, {"role": "assistant", "content": run.encoder.plain_text(answer.ids)}]
+            reply = replies.message(prompt, run.encoder.tokenizer.decode(answer.ids), tools)
+            calls = reply.get("tool_calls", [])
+            history = [*asked, reply if calls else {"role": "assistant", "content": run.encoder.plain_text(answer.ids)}]
+            if calls and interactive:
+                log.info("Type each call's result, on one line.")

@@ -1,6 +1,5 @@
 """`ltune generate`."""
 
-import json
 from argparse import Namespace
 from dataclasses import fields
 from pathlib import Path
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
 def add_model_options(parser: Parser) -> None:
     parser.add_argument("--base", action="store_true", help="Use the model that training started from.")
     parser.add_argument("--system", help="A system prompt in place of the run's.")
+    parser.add_argument("--tools", type=Path, metavar="FILE", help="A JSON file of the tools that the model may call.")
     parser.add_argument("--max_new_tokens", type=int, default=256, help="Default: 256.")
     parser.add_argument("--temperature", type=float, default=0.0, help="Default: 0, which is greedy.")
     parser.add_argument(
@@ -56,35 +56,28 @@ def main(command: str, arguments: list[str]) -> None:
     require(options.input or options.prompt.strip(), "--prompt is empty.")
 
     with importing():
-        from ltune.atomic import write_text
-        from ltune.display import progress_bar
-        from ltune.inference.generate import complete, generate
-        from ltune.inference.prompts import prompt_ids, read_prompts
+        from ltune.atomic import json_line, write_text
+        from ltune.inference.generate import complete
+        from ltune.inference.prompts import prompt_ids, read_prompts, read_tools
+        from ltune.inference.responses import FURTHER_KEYS, KEYS, responses
         from ltune.run.loader import Run
         from ltune.run.ownership import check_rows_file
 
-    run, sampling = Run(options.run), sampling_from(options)
-    decode = run.encoder.tokenizer.decode
+    run, sampling, tools = Run(options.run), sampling_from(options), read_tools(options.tools)
     if not options.input:
-        prompt = prompt_ids(run, Conversation([{"role": "user", "content": options.prompt}]), options.system)
-        print(printable(decode(complete(run.load(tuned=not options.base), prompt, sampling).ids)))
+        prompt = prompt_ids(run, Conversation([{"role": "user", "content": options.prompt}], tools), options.system)
+        answer = complete(run.load(tuned=not options.base).keep_dense(), prompt, sampling)
+        print(printable(run.encoder.tokenizer.decode(answer.ids)))
         return
-    rows = read_prompts(run, Source.parse(options.input, "--input"), options.system)
+    rows = read_prompts(run, Source.parse(options.input, "--input"), options.system, tools)
     if options.output:
         inputs = {row.source for row in rows}
         require(
             options.output.resolve() not in {Path(name).resolve() for name in inputs}, "--output would replace --input."
         )
-        check_rows_file("--output", options.output, ("line", "prompt", "response", "stopped"), inputs)
-    stream = generate(run.load_fast(tuned=not options.base), [row.prompt for row in rows], sampling)
-    answers = dict(iter(progress_bar("Answering", len(rows), "row", iterable=stream, leave=False)))
-    lines = [
-        json.dumps(
-            {"line": row.line, "prompt": row.text, "response": decode(answers[n].ids), "stopped": answers[n].stopped},
-            ensure_ascii=False,
-        )
-        for n, row in enumerate(rows)
-    ]
+        check_rows_file("--output", options.output, KEYS, inputs, FURTHER_KEYS)
+    answered = responses(run, run.load_fast(tuned=not options.base).keep_dense(), rows, sampling)
+    lines = [json_line(row) for row in answered]
     if options.output:
         write_text(options.output, "\n".join(lines) + "\n")
     else:

@@ -66,15 +66,16 @@ class Corpus:
     def count_among(self, prompts: NDArray[np.uint64]) -> int:
         return int(np.isin(self.prompts, prompts).sum())
 
-    def records(self, system_prompt: str | None) -> Iterator[tuple[str, int, dict[str, Any], Record]]:
-        """Each example's source, line, row and record, read again from its file."""
-        rows = self.column("row")
+    def records(self, system_prompt: str | None) -> Iterator[tuple[str, int, dict[str, Any], Record, Example]]:
+        """Each example's source, line, row and record, read again from its file, and the example."""
         for number, store in enumerate(self.stores):
-            reader, wanted = store.reader, set(rows[self.members[:, 0] == number].tolist())
+            positions = self.members[self.members[:, 0] == number, 1]
+            reader, wanted = store.reader, dict(zip(store.examples["row"][positions].tolist(), positions, strict=True))
             chosen = (selected for selected in reader.select(reader.source.fraction) if selected.index in wanted)
-            for table, _, row in islice(chosen, len(wanted)):
+            for table, index, row in islice(chosen, len(wanted)):
                 assert isinstance(row.value, dict)
-                yield reader.tables[table].name, row.line, row.value, reader.shape(table).read(row.value, system_prompt)
+                record = reader.shape(table).read(row.value, system_prompt)
+                yield reader.tables[table].name, row.line, row.value, record, store[wanted[index]]
 
     def keep(self, mask: NDArray[np.bool_], reason: str) -> "Corpus":
         removed = np.bincount(self.members[~mask, 0], minlength=len(self.stores))

@@ -1,9 +1,8 @@
 """The questions of an evaluation, and the marks that a model's answers get."""
 
-import json
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -13,7 +12,8 @@ from ltune.data.tokens.encode import Encoder
 from ltune.errors import did_you_mean, require
 from ltune.inference.generate import Completion
 from ltune.inference.metric import Metric
-from ltune.inference.prompts import Question, earlier_questions
+from ltune.inference.outcomes import Labels, Outcome
+from ltune.inference.prompts import Question, earlier_questions, label_spans
 from ltune.inference.scoring import rate, score_answers
 from ltune.inference.tasks import Marks, Task, choose_task
 from ltune.inference.tool_calls import calls_agree, calls_in, score_calls
@@ -21,7 +21,7 @@ from ltune.reports.results import SCORE_NAMES
 
 log = logging.getLogger(__name__)
 
-Answering = Callable[[list[Question]], list[Completion]]
+Answering = Callable[[list[Question]], Sequence[Completion | Outcome]]
 
 
 def _means(marks: list[Marks]) -> dict[str, Any]:
@@ -33,18 +33,13 @@ def _means(marks: list[Marks]) -> dict[str, Any]:
     return means
 
 
-def _as_json_values(row: Any) -> Any:
-    """A Parquet cell may be a date or NaN."""
-    return json.loads(json.dumps(row, default=str), parse_constant=lambda _: None)
-
-
 class Exam:
     """`predictions` has a row for each question, to which each model that sits the exam adds its answer and marks."""
 
     def __init__(
         self, asked: list[Question], encoder: Encoder, known_labels: Collection[str], metrics: list[Metric]
     ) -> None:
-        self._asked, self._tokenizer, self._metrics = asked, encoder.tokenizer, metrics
+        self._asked, self._encoder, self._metrics = asked, encoder, metrics
         self._references = [self._text(question.answer) for question in asked]
         distinct, known = set(self._references), set(known_labels)
         is_small_set = are_labels(len(distinct), len(asked), max(len(question.answer) for question in asked))
@@ -57,14 +52,18 @@ class Exam:
             require(not is_taken, f"--metric: there is a score named {metric.name} already. Rename the function.")
             metric(self._references[0], self._references[0], asked[0])  # before weights load
         self.predictions: list[dict[str, Any]] = [
-            {"source": q.source, "line": q.line, "prompt": q.text, "reference": text, "row": _as_json_values(q.row)}
+            {"source": q.source, "line": q.line, "prompt": q.text, "reference": text, "row": q.columns}
             for q, text in zip(asked, self._references, strict=True)
         ]
         for row, earlier in zip(self.predictions, self._earlier, strict=False):
             row["earlier"] = [{"prompt": q.text, "reference": self._text(q.answer)} for q in earlier]
 
     def _text(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids).strip()
+        return self._encoder.tokenizer.decode(ids).strip()
+
+    def label_spans(self) -> Labels:
+        """Empty unless the task is classification."""
+        return label_spans(self._labels, self._asked, self._encoder) if self._labels else {}
 
     def _earlier_answers(self, encoder: Encoder) -> list[list[Question]]:
         """Those of each row if tool calls are to be scored, since a chat rarely ends in one. Otherwise nothing."""
@@ -82,8 +81,12 @@ class Exam:
         completions, references = answering(self._asked), self._references
         answers, stopped = [self._text(c.ids) for c in completions], [c.stopped for c in completions]
         scores = score_answers(answers, references, stopped, self._labels) | self._task.details(answers, references)
-        for row, answer, has_stopped in zip(self.predictions, answers, stopped, strict=True):
-            row |= {name: answer, f"{name}_stopped": has_stopped}
+        for row, answer, completion in zip(self.predictions, answers, completions, strict=True):
+            row |= {name: answer, f"{name}_stopped": completion.stopped}
+            if isinstance(completion, Outcome) and completion.tokens:
+                row |= {f"{name}_loss": completion.loss, "trained_tokens": completion.tokens}
+            if isinstance(completion, Outcome) and completion.label is not None:
+                row |= {f"{name}_label": completion.label, f"{name}_confidence": completion.confidence}
         if self._earlier:
             scores |= self._sit_earlier(name, answering)
         for row, question in zip(self.predictions, self._asked, strict=True):
@@ -91,6 +94,8 @@ class Exam:
             if self._earlier:  # the words around a call may differ
                 turns = [*row["earlier"], row]
                 marks = {"calls_right": all(calls_agree(turn[name], turn["reference"]) for turn in turns)} | marks
+            if f"{name}_label" in row:
+                marks |= {"likeliest_label": row[f"{name}_label"] == row["reference"]}
             own = {metric.name: metric(row[name], row["reference"], question) for metric in self._metrics}
             row |= {f"{name}_correct": next(iter(marks.values())), f"{name}_scores": marks | own}
         return scores | _means([row[f"{name}_scores"] for row in self.predictions])

@@ -1,19 +1,27 @@
 """Prompts for a run's model, made exactly as they were in training."""
 
+import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from ltune.config import Source
+import numpy as np
+
+from ltune.config import Config, Source
 from ltune.data.corpus import Corpus
 from ltune.data.reading.rows import BadRow, Tally
 from ltune.data.reading.sources import open_tables
-from ltune.data.shapes.detect import known_columns, prompt_shape
+from ltune.data.shapes.detect import detect_shape, known_columns, prompt_shape
+from ltune.data.shapes.messages import read_conversation, unwrap_tools
 from ltune.data.shapes.records import Conversation, Labelled, Pair
 from ltune.data.tokens.encode import Encoder
+from ltune.data.tokens.template import Tools
 from ltune.errors import UserError, require
 from ltune.run.loader import Run
+from ltune.types import Example, Sequence
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +36,13 @@ class Question(NamedTuple):
     """Without the stop token."""
     row: dict[str, Any] | None = None
     conversation: Conversation | None = None
+    example: Example = ()
+    """The row as it is trained."""
+
+    @property
+    def columns(self) -> Any:
+        """The row in JSON's values. A Parquet cell may be a date or NaN."""
+        return json.loads(json.dumps(self.row, default=str), parse_constant=lambda _: None)
 
 
 def _turns(
@@ -44,12 +59,12 @@ def _turns(
 
 def questions(corpus: Corpus, encoder: Encoder) -> Iterator[Question]:
     """The last trained answer of each conversation that is to be imitated."""
-    for source, line, row, record in corpus.records(encoder.config.data.system_prompt):
+    for source, line, row, record, example in corpus.records(encoder.config.data.system_prompt):
         if isinstance(record, Pair) or (isinstance(record, Labelled) and record.is_good):
             record = record[0]
         if isinstance(record, Conversation):
             for turn in _turns(record, record.answers()[-1:], encoder):
-                yield Question(source, line, *turn, row, record)
+                yield Question(source, line, *turn, row, record, example)
 
 
 def earlier_questions(question: Question, encoder: Encoder) -> list[Question]:
@@ -60,25 +75,72 @@ def earlier_questions(question: Question, encoder: Encoder) -> list[Question]:
     return [Question(question.source, question.line, *turn) for turn in _turns(chat, chat.answers()[:-1], encoder)]
 
 
-def prompt_ids(run: Run, conversation: Conversation, system: str | None = None) -> list[int]:
-    """A model that was trained on plain text continues the last message instead of answering it."""
-    messages = conversation.messages
-    if not run.record.is_chat:
-        require(not system, "This run was trained on plain text, which has no system prompt. Remove --system.")
-        return run.encoder.tokenizer.encode_document(messages[-1]["content"])
-    system = run.config.data.system_prompt if system is None else system
+def label_spans(labels: Collection[str], asked: list[Question], encoder: Encoder) -> dict[str, list[int]]:
+    """Each label's tokens and the stop token: as a reference has them, or else as the first reference would."""
+    chat, decode = asked[0].conversation, encoder.tokenizer.decode
+    assert chat
+    dialogue, index = encoder.dialogue(chat), chat.answers()[-1]
+    history, answer, first = dialogue.messages[:index], dialogue.messages[index], decode(asked[0].answer).strip()
+
+    def span(label: str) -> list[int]:
+        content = answer["content"].replace(first, label) if first and first in answer["content"] else label
+        return dialogue.turn(history, answer | {"content": content})[1]
+
+    stop = dialogue.turn(history, answer)[1][-1:]
+    spans = {decode(question.answer).strip(): question.answer + stop for question in asked}
+    return {label: spans.get(label) or span(label) for label in sorted(labels)}
+
+
+def with_system(run: Run, conversation: Conversation, system: str | None = None) -> Conversation:
+    """Unless it has a system message of its own. None is the run's."""
+    messages, system = conversation.messages, run.config.data.system_prompt if system is None else system
     if system and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": system}, *messages]
+    return conversation._replace(messages=messages)
+
+
+def prompt_ids(run: Run, conversation: Conversation, system: str | None = None) -> list[int]:
+    """A model that was trained on plain text continues the last message instead of answering it."""
+    if not run.record.is_chat:
+        require(not system, "This run was trained on plain text, which has no system prompt. Remove --system.")
+        require(not conversation.tools, "This run was trained on plain text, which has no tools. Remove them.")
+        return run.encoder.tokenizer.encode_document(conversation.messages[-1]["content"])
     try:
-        return run.encoder.prompt(conversation._replace(messages=messages))[1]
+        return run.encoder.prompt(with_system(run, conversation, system))[1]
     except BadRow as fault:
         raise UserError(f"This run's template cannot take the prompt: {fault}.") from None
 
 
-def read_prompts(run: Run, source: Source, system: str | None) -> list[Question]:
+def read_tools(path: Path | None) -> Tools:
+    """A JSON file of definitions, in any of the forms that rows may have them."""
+    if not path:
+        return None
+    try:
+        tools = read_conversation([{"role": "user", "content": "a"}], unwrap_tools(path.read_text("utf-8-sig"))).tools
+    except (OSError, UnicodeError, BadRow) as error:
+        raise UserError(f"--tools: cannot read {path}: {error}.") from None
+    require(tools, f"--tools: {path} defines none. Write a JSON list of their schemas.")
+    return tools
+
+
+def _with_answer(run: Run, question: Question, config: Config, system: str | None) -> Question:
+    """If its row has one, where training would look for it."""
+    asked, row, columns = question.conversation, question.row or {}, config.data.sources("train")[0].columns
+    assert asked
+    with suppress(UserError, BadRow):
+        whole = detect_shape(question.source, [row], columns, config).read(row, None)
+        if run.record.is_chat and isinstance(whole, Conversation) and whole.messages[:-1] == asked.messages:
+            dialogue = run.encoder.dialogue(with_system(run, whole._replace(tools=asked.tools), system))
+            prompt, span = dialogue.turn(dialogue.messages[:-1], dialogue.messages[-1])
+            ids = np.array(prompt + span, np.int32)[: run.encoder.max_positions]
+            return question._replace(answer=span[:-1], example=(Sequence(ids, np.arange(len(ids)) >= len(prompt)),))
+    return question
+
+
+def read_prompts(run: Run, source: Source, system: str | None, tools: Tools = None) -> list[Question]:
     """The prompts in a file: in the run's columns, in a known shape, or in a column of their own.
 
-    Answers are left aside.
+    `tools` are for the rows that have none.
     """
     columns = run.config.data.sources("train")[0].columns
     if transform := run.written.data.transform:
@@ -94,8 +156,10 @@ def read_prompts(run: Run, source: Source, system: str | None) -> list[Question]
                     raise row
                 shape = shape or prompt_shape(table.name, row, columns, config.data)
                 conversation = shape.read_prompt(row)
-                text = conversation.messages[-1]["content"]
-                found.append(Question(table.name, line, text, prompt_ids(run, conversation, system), []))
+                conversation = conversation._replace(tools=conversation.tools or tools)
+                text, ids = conversation.messages[-1]["content"], prompt_ids(run, conversation, system)
+                question = Question(table.name, line, text, ids, [], row, conversation)
+                found.append(_with_answer(run, question, config, system))
             except BadRow as fault:
                 tally.drop(table.name, line, fault)
     require(not tally.errors, "\n  ".join(["Bad rows:", *tally.errors]))

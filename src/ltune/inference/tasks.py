@@ -30,11 +30,11 @@ JSON = json.JSONDecoder(parse_int=_number, parse_float=_number, parse_constant=_
 NOT_JSON = (ValueError, ArithmeticError, RecursionError)
 
 
-def json_value(text: str) -> dict[str, Any] | list[Any] | None:
+def json_value(text: str, decoder: json.JSONDecoder = JSON) -> dict[str, Any] | list[Any] | None:
     """The object or list that is the whole text, or the whole of its code fence."""
     fenced = _FENCED.fullmatch(text)
     try:
-        value = JSON.decode(fenced[1] if fenced else text)
+        value = decoder.decode(fenced[1] if fenced else text)
     except NOT_JSON:
         return None
     return value if isinstance(value, dict | list) else None

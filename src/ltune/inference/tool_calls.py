@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from json import JSONDecoder
 from typing import Any, NamedTuple
 
 from ltune.inference.scoring import rate
@@ -13,22 +14,22 @@ class Call(NamedTuple):
     arguments: Any
 
 
-def _objects(text: str) -> Iterator[dict[str, Any]]:
+def _objects(text: str, decoder: JSONDecoder) -> Iterator[dict[str, Any]]:
     at = 0
     while (start := text.find("{", at)) >= 0:
         at = start + 1
         with suppress(*NOT_JSON):
-            value, at = JSON.raw_decode(text, start)
+            value, at = decoder.raw_decode(text, start)
             yield value
 
 
-def calls_in(text: str) -> list[Call]:
+def calls_in(text: str, decoder: JSONDecoder = JSON) -> list[Call]:
     """Reasoning may rehearse a call, so it is passed over."""
     calls = []
-    for value in _objects(text.rpartition("</think>")[2]):
+    for value in _objects(text.rpartition("</think>")[2], decoder):
         if isinstance(value.get("name"), str) and value.keys() & {"arguments", "parameters"}:
             arguments = value.get("arguments", value.get("parameters"))
-            decoded = json_value(arguments) if isinstance(arguments, str) else None
+            decoded = json_value(arguments, decoder) if isinstance(arguments, str) else None
             calls.append(Call(value["name"], arguments if decoded is None else decoded))
     return calls
 

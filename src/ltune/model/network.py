@@ -21,12 +21,14 @@ from ltune.model.device import autocast, compute_dtype, to_device
 from ltune.model.gradient_checkpointing import Checkpointing, choices, decoder_layers, in_tiles, recomputed
 from ltune.model.loading.adapter import make_trainable
 from ltune.model.loading.base import load_base, load_skeleton, resolve_load_as
+from ltune.model.loading.sharing import SharedBases
 from ltune.model.loading.towers import decoder_name
 from ltune.model.objectives.output import Output
 from ltune.model.speed import attention
 from ltune.model.speed.attention import Declined
 from ltune.model.speed.compiling import compiled, compiled_norms
 from ltune.model.speed.cross_entropy import Fused, Head, Plain, Predictions
+from ltune.model.speed.dense import Kept, dense_forwards
 from ltune.model.speed.forest import plant
 from ltune.model.speed.fused_layer import FusedLayer, can_fuse
 from ltune.model.speed.fused_lora import fused_lora_forwards, gated, has_fusable_layers, is_gated_mlp
@@ -57,6 +59,7 @@ class Network(nn.Module):
         """A longer row would change the other rows of its batch."""
         self._own_forwards: dict[nn.Module, Forward] = {}
         self._patches: dict[nn.Module, Forward] = {}
+        self._dense: dict[nn.Module, Forward] = {}
         self._is_resting = False
         for module in model.modules():
             if "dynamic" in str(getattr(module, "rope_type", "")):
@@ -75,6 +78,7 @@ class Network(nn.Module):
         device: torch.device,
         dtype: torch.dtype,
         workbench: torch.device | None = None,
+        bases: SharedBases | None = None,
     ) -> "Network":
         """With `device` meta, only the shapes. Random weights follow from the seed, so every rank draws the same.
 
@@ -89,7 +93,7 @@ class Network(nn.Module):
             if shapes_only:
                 base = load_skeleton(options, vocabulary)
             else:
-                base = load_base(options, vocabulary, device, stored, workbench or device)
+                base = (bases.load if bases else load_base)(options, vocabulary, device, stored, workbench or device)
             with device if shapes_only else nullcontext():
                 model = make_trainable(base, options, vocabulary, known)
         return cls(model, config, vocabulary, dtype).train()
@@ -145,7 +149,7 @@ class Network(nn.Module):
                 return "it needs float32, on an x86 CPU"
         return None
 
-    def use(self, speed_ups: SpeedUps) -> None:
+    def use(self, speed_ups: SpeedUps, dense: bool = False) -> None:
         """Switch speed-ups on and off. It raises `Declined` for one that cannot apply to this model."""
         if reason := next(filter(None, map(self.obstacle, sorted(speed_ups))), None):
             raise Declined(reason)
@@ -154,6 +158,8 @@ class Network(nn.Module):
             self._attending.set_attn_implementation(attention.NAME)
         self.speed_ups = speed_ups
         self._patches = self._forwards()
+        if dense and self._dense:  # a fused MLP would not call its last layer
+            self._patches = {m: forward for m, forward in self._patches.items() if not is_gated_mlp(m)} | self._dense
         self.rest(False)
 
     def _forwards(self) -> dict[nn.Module, Forward]:
@@ -211,11 +217,27 @@ class Network(nn.Module):
         finally:
             self.rest(was_resting)
 
+    def keep_dense(self, kept: Kept | None = None) -> "Network":
+        """For a model that trains no more: `inference` then dequantizes nothing, as far as memory allows."""
+        if not self._dense:
+            self._dense = dense_forwards(self.model, self.dtype, self._product, "fused_lora" in self.speed_ups, kept)
+        return self
+
+    @contextmanager
+    def attending(self, name: str) -> Iterator[None]:
+        """With another registered attention function, for a model that `flatten` has shown to take one."""
+        config = self._attending.config
+        before, config._attn_implementation = config._attn_implementation, name
+        try:
+            yield
+        finally:
+            config._attn_implementation = before
+
     @contextmanager
     def inference(self) -> Iterator[PreTrainedModel]:
         """The model as `generate` needs it: ordinary attention, no dropout and no gradients."""
         speed_ups, training, was_resting = self.speed_ups, self.training, self._is_resting
-        self.use(speed_ups & {"fused_lora", "onednn"})
+        self.use(speed_ups & {"fused_lora", "onednn"}, dense=True)
         self.eval()
         try:
             with torch.no_grad(), autocast(self.device, self.dtype):

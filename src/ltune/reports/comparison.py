@@ -50,10 +50,24 @@ def _marks(row: dict[str, Any]) -> dict[str, Any]:
     return row.get("tuned_scores") or {"exact_match": row["tuned"] == row["reference"]}
 
 
-def _score(name: str, evaluations: list[Evaluation]) -> dict[str, Any]:
+def _loss_interval(first: Evaluation, second: Evaluation) -> tuple[float, float] | None:
+    """The loss is a mean over tokens, so a row counts by its length. That takes the loss of every row."""
+    pairs = list(zip(first.predictions, second.predictions, strict=True))
+    has_all = all("tuned_loss" in row for pair in pairs for row in pair) and len(pairs) == first.results["examples"] > 1
+    if not has_all:
+        return None
+    change = second.results["tuned"]["loss"] - first.results["tuned"]["loss"]
+    residuals = [(b["tuned_loss"] - a["tuned_loss"] - change) * a["trained_tokens"] for a, b in pairs]
+    spread = Z * stdev(residuals) / math.sqrt(len(pairs)) / fmean(row["trained_tokens"] for row in first.predictions)
+    return change - spread, change + spread
+
+
+def _score(name: str, evaluations: list[Evaluation], is_next_token: bool) -> dict[str, Any]:
     values = [evaluation.results["tuned"][name] for evaluation in evaluations]
     first, *others = ([marks[name] for marks in map(_marks, e.predictions) if name in marks] for e in evaluations)
     intervals = [paired_interval(first, other) if len(other) == len(first) > 0 else None for other in others]
+    if name == "loss" and is_next_token:
+        intervals = [_loss_interval(evaluations[0], other) for other in evaluations[1:]]
     differences = [value - values[0] for value in values[1:]]
     return {"values": values, "differences": [None, *differences], "intervals": [None, *intervals]}
 
@@ -70,7 +84,8 @@ def _scores(runs: list[Run], evaluations: list[Evaluation]) -> dict[str, Any]:
         names = [name for name in names if name not in _BY_THE_TOKEN]
     if len({evaluation.results.get("max_new_tokens") for evaluation in evaluations}) > 1:
         log.warning("These runs were evaluated with different --max_new_tokens.")
-    return {name: _score(name, evaluations) for name in names}
+    is_next_token = runs[0].written.objective_part.name == "next_token"
+    return {name: _score(name, evaluations, is_next_token) for name in names}
 
 
 def _disagreements(evaluations: list[Evaluation]) -> list[dict[str, Any]]:

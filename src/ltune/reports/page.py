@@ -1,8 +1,8 @@
 """The pages of a run and of a comparison. Each needs no network and runs no script."""
 
+import heapq
 import json
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +11,34 @@ from jinja2 import Environment, PackageLoader
 from ltune.atomic import write_text
 from ltune.display import Cells
 from ltune.reports.charts import Chart, comparison_charts, run_charts
-from ltune.reports.results import current_preview, evaluation_tables, read_evaluation, validation_table
+from ltune.reports.results import (
+    current_preview,
+    evaluation_tables,
+    read_evaluation,
+    read_training_rows,
+    validation_table,
+)
 from ltune.run.loader import Run
 from ltune.run.metrics import read_metrics
 
 _SHOWN_ANSWERS = 25
 
 
-def _answers(run: Run, evaluated: bool) -> list[dict[str, Any]]:
-    if evaluated and run.folder.predictions.exists():
-        with suppress(ValueError), run.folder.predictions.open(encoding="utf-8", newline="\n") as file:
-            spacing = max(sum(1 for _ in file) // _SHOWN_ANSWERS, 1)
-            file.seek(0)
-            return [json.loads(line) for line in islice(file, 0, spacing * _SHOWN_ANSWERS, spacing)]
+def _predictions(run: Run) -> list[dict[str, Any]]:
+    with suppress(OSError, ValueError):
+        return [json.loads(line) for line in run.folder.predictions.read_bytes().splitlines()]
+    return []
+
+
+def _worst(predictions: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The wrong answers, from the highest loss down."""
+    wrong = (row for row in predictions if row.get("tuned_correct") is False)
+    return heapq.nlargest(_SHOWN_ANSWERS, wrong, key=lambda row: row.get("tuned_loss", 0))
+
+
+def _answers(run: Run, predictions: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    if predictions:
+        return predictions[:: max(len(predictions) // _SHOWN_ANSWERS, 1)][:_SHOWN_ANSWERS]
     preview = current_preview(run)
     if not {"before", "after"} <= preview.keys():
         return []
@@ -54,6 +69,7 @@ def write_comparison(runs: dict[str, Run], tables: list[Cells]) -> Path:
 
 def write_report(run: Run) -> None:
     rows, evaluation = read_metrics(run.folder.metrics), read_evaluation(run)
+    predictions = _predictions(run) if evaluation else []
     timed = [row for row in rows if row.get("step_seconds")]
     tables = [*(evaluation_tables(evaluation) if evaluation else []), validation_table(run)]
     html = _render(
@@ -64,7 +80,10 @@ def write_report(run: Run) -> None:
         run=run,
         minutes=sum(row["step_seconds"] for row in timed) / 60,
         peak=max((row.get("peak_memory_bytes", 0) for row in rows), default=0) / 2**30,
-        answers=_answers(run, evaluation is not None),
+        answers=_answers(run, predictions),
+        worst=_worst(predictions),
+        training=read_training_rows(run) if run.folder.evaluations.is_dir() else None,
+        shown=_SHOWN_ANSWERS,
         config=run.folder.config.read_text(encoding="utf-8"),
     )
     write_text(run.folder.report, html)

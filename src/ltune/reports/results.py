@@ -2,6 +2,7 @@
 
 import json
 import logging
+from contextlib import suppress
 from typing import Any
 
 from ltune.data.reading.rows import counted
@@ -35,6 +36,7 @@ SHARES = {
     "json_valid": "Valid JSON",
     "final_number": "Right final number",
     "exact_match": "Exact match",
+    "likeliest_label": "Likeliest label is right",
     "rouge_l": "ROUGE-L",
     "macro_f1": "Macro F1",
     "invalid_label": "Invalid labels",
@@ -96,6 +98,14 @@ def read_evaluation(run: Run) -> dict[str, Any] | None:
             f"{run.folder.evaluation} is damaged, so its scores are left out. `ltune evaluate` writes it again."
         )
         return None
+
+
+def read_training_rows(run: Run) -> dict[str, Any] | None:
+    """Those with the highest loss under the run's present weights, if `evaluate` has looked for them."""
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        record = json.loads(run.folder.training_rows(run.digest).read_bytes())
+        return {key: record[key] for key in ("scored", "of", "highest")}
+    return None
 
 
 def current_preview(run: Run) -> dict[str, str]:

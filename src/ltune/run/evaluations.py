@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from ltune.atomic import write_text
+from ltune.atomic import json_line, write_text
 from ltune.run.folder import RunFolder
 from ltune.run.loader import Run
 
@@ -30,8 +30,7 @@ def rows_digest(predictions: Iterable[dict[str, Any]]) -> str:
 
 
 def _write(folder: RunFolder, evaluation: Evaluation) -> None:
-    lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in evaluation.predictions)
-    write_text(folder.predictions, lines.encode(errors="backslashreplace").decode())  # half a pair, in an unused column
+    write_text(folder.predictions, "".join(json_line(row) + "\n" for row in evaluation.predictions))
     write_text(folder.evaluation, json.dumps(evaluation.results, indent=2) + "\n")
 
 
@@ -51,17 +50,21 @@ def _read(folder: RunFolder) -> Evaluation | None:
     return None
 
 
-def _place_of(folder: RunFolder, evaluation: Evaluation) -> Path:
+def place_of(folder: RunFolder, evaluation: Evaluation) -> Path:
     results = evaluation.results
     key = json.dumps([evaluation.rows or results["data"], results["step"], results.get("weights")])
     return folder.evaluations / xxhash.xxh3_64_hexdigest(key.encode())
 
 
+def file_away(folder: RunFolder, evaluation: Evaluation) -> None:
+    _write(RunFolder(place_of(folder, evaluation)), evaluation)
+
+
 def keep(folder: RunFolder, evaluation: Evaluation) -> None:
     """The latest is also at the top of the run folder."""
-    if (earlier := _read(folder)) and not _place_of(folder, earlier).exists():
-        _write(RunFolder(_place_of(folder, earlier)), earlier)
-    _write(RunFolder(_place_of(folder, evaluation)), evaluation)
+    if (earlier := _read(folder)) and not place_of(folder, earlier).exists():
+        file_away(folder, earlier)
+    file_away(folder, evaluation)
     _write(folder, evaluation)
 
 

@@ -87,6 +87,10 @@ class RunFolder:
     def lock(self) -> Path:
         return self.path / ".lock"
 
+    def training_rows(self, weights: str) -> Path:
+        """Those with the highest loss under the weights of this digest."""
+        return self.evaluations / f"training-rows-{weights}.json"
+
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:06d}.ckpt"
 

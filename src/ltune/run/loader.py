@@ -17,6 +17,7 @@ from ltune.hub import identify_adapter, identify_base, load_architecture
 from ltune.model.device import fast_dtype
 from ltune.model.loading.adapter import misfits
 from ltune.model.loading.prequantized import stored_quantization
+from ltune.model.loading.sharing import SharedBases
 from ltune.model.loading.towers import auto_class
 from ltune.model.network import Network
 from ltune.model.planning.selfcheck import choose_speed_ups
@@ -33,10 +34,19 @@ class Run:
     """The result of a `fit`, with the template, system prompt and columns that it was trained with."""
 
     def __init__(
-        self, path: str | Path, written: Config | None = None, record: RunRecord | None = None, trust_code: bool = False
+        self,
+        path: str | Path,
+        written: Config | None = None,
+        record: RunRecord | None = None,
+        trust_code: bool = False,
+        step: int | None = None,
+        bases: SharedBases | None = None,
     ) -> None:
-        """Without `trust_code`, no dotted path in the folder's config is imported."""
-        self.folder = RunFolder(Path(path).expanduser().resolve())
+        """Without `trust_code`, no dotted path in the folder's config is imported.
+
+        With a `step`, the tuned weights are those of that checkpoint. Runs with the same `bases` share weights.
+        """
+        self.folder, self.chosen_step, self._bases = RunFolder(Path(path).expanduser().resolve()), step, bases
         self.record = record or self.folder.read_record()
         self.written = written or read_config(self.folder.config)
         """The config as it stands in the folder."""
@@ -67,7 +77,15 @@ class Run:
 
     @cached_property
     def checkpoint(self) -> Path | None:
-        """Where the weights are if the run has not exported them."""
+        """Where the weights are if the run has not exported them, or if a step was chosen."""
+        if self.chosen_step is not None:
+            steps = self.folder.saved_steps()
+            require(
+                self.chosen_step in steps,
+                f"{self.folder.path} has no checkpoint of step {self.chosen_step}. "
+                f"It has: {', '.join(map(str, steps)) or 'none'}. checkpoint.keep decides how many stay.",
+            )
+            return self.folder.checkpoint(self.chosen_step)
         if self.record.exported_step is not None and self.result.is_dir():
             return None
         last = find_checkpoint("last", self.folder)
@@ -196,7 +214,7 @@ class Run:
     def _load_base(self, config: Config, dtype: torch.dtype | None) -> Network:
         def load_on(device: torch.device, model: ModelConfig) -> Network:
             chosen = dtype or (torch.float32 if self.record.dtype == "float32" else fast_dtype(device))
-            return Network.load(replace(config, model=model), self.record.vocabulary, device, chosen)
+            return Network.load(replace(config, model=model), self.record.vocabulary, device, chosen, bases=self._bases)
 
         if torch.cuda.is_available():
             try:

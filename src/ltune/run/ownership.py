@@ -35,7 +35,9 @@ def spare_inputs(path: Path, inputs: dict[Path, str], remedy: str) -> None:
         require(not source.is_relative_to(path.resolve()), f"{path} {relation} {key}, so it is not replaced. {remedy}")
 
 
-def check_rows_file(flag: str, path: Path, keys: Collection[str], inputs: Iterable[str | Path]) -> None:
+def check_rows_file(
+    flag: str, path: Path, keys: Collection[str], inputs: Iterable[str | Path], optional: Collection[str] = ()
+) -> None:
     """A command's JSON lines may replace an empty file, or an earlier result of the same command."""
     require(not path.is_dir(), f"{flag} needs a file name, and {path} is a folder.")
     if not path.exists():
@@ -44,7 +46,10 @@ def check_rows_file(flag: str, path: Path, keys: Collection[str], inputs: Iterab
     require(not is_input, f"{flag} would replace {path}, which is an input. Choose another name.")
     try:
         with path.open("rb") as file:
-            is_ours = path.is_file() and (not (line := file.readline(2**26)) or list(json.loads(line)) == list(keys))
+            is_ours = path.is_file() and (
+                not (line := file.readline(2**26))
+                or [key for key in json.loads(line) if key not in optional] == [*keys]
+            )
     except (OSError, ValueError, TypeError):
         is_ours = False
     require(is_ours, f"{flag} would replace {path}, which is not an earlier result. Choose another name, or delete it.")

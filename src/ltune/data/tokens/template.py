@@ -104,6 +104,12 @@ class ChatTemplate:
             return _MARK in probe.render([{"role": "user", "content": "a"}], prompt=True)
         return False
 
+    def sample_call(self) -> str:
+        """The span of an answer that only calls a tool."""
+        history, tools = [{"role": "user", "content": "a"}], _probe_tools()
+        answer = {"role": "assistant", "content": "", "tool_calls": [_probe_call(_MARK)]}
+        return self.span(history, answer, tools, self.prompt(history, tools)[0])
+
     def with_variables(self, variables: dict[str, Any]) -> "ChatTemplate":
         """As one row needs it."""
         if not variables:

@@ -147,6 +147,14 @@ def _adapter_config(options: ModelConfig) -> Any:
     return config
 
 
+def changes_the_base(options: ModelConfig) -> bool:
+    """Whether loading the trained weights may write to the base model's matrices."""
+    if not options.lora or not options.adapter or options.adapter.merge:
+        return not options.lora or options.from_scratch
+    has_whole_layers = not all("lora_" in key or "trainable_tokens" in key for key in adapter_keys(options))
+    return has_whole_layers or str(_adapter_config(options).init_lora_weights).startswith(_CHANGE_THE_BASE)
+
+
 def load_adapter(model: PreTrainedModel, options: ModelConfig, config: Any = None) -> peft.PeftModel:
     assert options.adapter
     name, folder = options.adapter.name_or_path, adapter_folder(options)

@@ -72,6 +72,12 @@ class Output:
         losses, guesses = self._answered
         return {"next_token": (losses * repeats).sum(), "token_accuracy": ((guesses == self._targets) * repeats).sum()}
 
+    def sequence_sums(self) -> Tensor:
+        """[sequences, 3]: the loss, the trained tokens and the right guesses of each."""
+        self._guess = True
+        right = self._for_each_token(self._answered[1] == self._targets).split(self._lengths)
+        return torch.stack([-self.sequence_log_probs, self.lengths, torch.stack([part.sum() for part in right])], 1)
+
     @cached_property
     def token_log_probs(self) -> Tensor:
         """[trained tokens], one sequence after another."""

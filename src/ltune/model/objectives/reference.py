@@ -5,9 +5,8 @@ log-probabilities never change, so each is computed once and stored under a dige
 """
 
 import json
-import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
@@ -16,14 +15,12 @@ import xxhash
 
 from ltune import __version__
 from ltune.config import Config
-from ltune.errors import UserError
 from ltune.hub import cache_folder, identify_adapter, identify_base
+from ltune.memo import Memo
 from ltune.model.loading.sharding import local, whole
 from ltune.model.network import Network
 from ltune.model.weights import digest_of
 from ltune.types import Sequence
-
-_SCHEMA = "CREATE TABLE IF NOT EXISTS log_probs (tokens BLOB PRIMARY KEY, value REAL)"
 
 
 def store_path(network: Network, config: Config) -> Path:
@@ -54,7 +51,7 @@ class Reference:
         """`network` is as training found it. Without a `path`, the log-probabilities last as long as this object."""
         place = network.device if config.model.lora else torch.device("cpu")
         self._weights = [local(parameter).to(place, copy=True) for parameter in network.trainable().values()]
-        self._path = path
+        self._memo = Memo(path, "log_probs", "reference log-probabilities") if path else None
         self._memory: dict[bytes, float] = {}
 
     @contextmanager
@@ -71,29 +68,11 @@ class Reference:
             local(parameter).copy_(other)
             other.copy_(held)
 
-    @contextmanager
-    def _store(self, path: Path) -> Iterator[sqlite3.Connection]:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with closing(sqlite3.connect(path, timeout=60)) as connection, connection:
-                connection.execute(_SCHEMA)
-                yield connection
-        except (OSError, sqlite3.Error) as error:
-            raise UserError(
-                f"Cannot keep reference log-probabilities in {path}: {error}. "
-                "Delete it, or set data.cache_dir to another folder."
-            ) from None
-
     def recall(self, keys: list[bytes]) -> list[float | None]:
-        if not self._path:
-            return list(map(self._memory.get, keys))
-        with self._store(self._path) as store:
-            rows = (store.execute("SELECT value FROM log_probs WHERE tokens = ?", [key]).fetchone() for key in keys)
-            return [row and row[0] for row in rows]
+        return self._memo.recall(keys) if self._memo else list(map(self._memory.get, keys))
 
     def remember(self, values: dict[bytes, float]) -> None:
-        if not self._path:
+        if self._memo:
+            self._memo.remember(values)
+        else:
             self._memory |= values
-            return
-        with self._store(self._path) as store:
-            store.executemany("INSERT OR REPLACE INTO log_probs VALUES (?, ?)", values.items())

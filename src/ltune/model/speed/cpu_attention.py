@@ -17,6 +17,11 @@ _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 _LARGE_BLOCK = 2**17
 
 
+def attend_with_log_sum(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
+    """Without gradients. `mask` is added to the scores."""
+    return _forward(q, k, v, attn_mask=mask, scale=scale)
+
+
 def _blocks(segments: list[Segment]) -> list[tuple[slice, slice]]:
     """(queries, keys). Those on the diagonal are causal, and come first."""
     own = [slice(segment.start, segment.stop) for segment in segments]

@@ -1,0 +1,1 @@
+"""Continuous batching. What a row needs of the model is a program, and the engine runs many at once."""
