@@ -18,7 +18,7 @@ from ltune.errors import UserError, require
 _SHUTDOWN_SECONDS = 3
 
 
-def _is_loopback(name: str) -> bool:
+def is_loopback(name: str) -> bool:
     try:
         return ipaddress.ip_address(name.strip("[]")).is_loopback
     except ValueError:
@@ -55,7 +55,7 @@ class Guard:
     def _objection(self, headers: Headers) -> tuple[int, str] | None:
         host, origin, length = headers.get("host", ""), headers.get("origin"), headers.get("content-length", "")
         name = host if host.endswith("]") else host.rsplit(":", 1)[0]
-        if _is_loopback(self.host) and not _is_loopback(name):  # a site can point its own name at 127.0.0.1
+        if is_loopback(self.host) and not is_loopback(name):  # a site can point its own name at 127.0.0.1
             return 403, "The Host header does not name this machine. Use localhost or 127.0.0.1."
         if origin is not None and origin.partition("://")[2] != host:
             return 403, "The request comes from another site's page."
