@@ -119,7 +119,10 @@ def read_tools(path: Path | None) -> Tools:
         tools = read_conversation([{"role": "user", "content": "a"}], unwrap_tools(path.read_text("utf-8-sig"))).tools
     except (OSError, UnicodeError, BadRow) as error:
         raise UserError(f"--tools: cannot read {path}: {error}.") from None
-    require(tools, f"--tools: {path} defines none. Write a JSON list of their schemas.")
+    require(
+        tools and all("name" in tool.get("function", tool) for tool in tools),
+        f"--tools: {path} must be a JSON list of tools, each with a name and the schema of its parameters.",
+    )
     return tools
 
 

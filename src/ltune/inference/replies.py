@@ -51,7 +51,7 @@ class Replies:
         """Text with neither reasoning nor calls is the content as it stands. A call that does not parse stays text."""
         if self._is_described:
             with suppress(ValueError, TypeError, KeyError):
-                parsed = self._library.parse_response(text, prefix=self._encoder.tokenizer.decode(prompt))
+                parsed = self._library.parse_response(text, prefix=self._encoder.tokenizer.decode(prompt), tools=tools)
                 calls = [call.get("function", call) for call in parsed.get("tool_calls") or ()]
                 reasoning = parsed.get("reasoning_content") or parsed.get("thinking")
                 return _message(reasoning, parsed.get("content"), [_as_call(c["name"], c["arguments"]) for c in calls])
