@@ -7,6 +7,7 @@ from contextlib import nullcontext, suppress
 import pytest
 
 import ltune
+from tests.exporting.programs import needs
 from tests.support.models import tiny
 from tests.support.reference import DOCS, current, tables
 
@@ -40,11 +41,15 @@ def test_the_commands_on_a_page_run(work, hub, monkeypatch, page):
     work.write("recipe.yaml", f"{{model_name_or_path: {tiny()}, use_peft: true, dataset_mixer: {{team/chat: 1}}}}")
     options = {"data.train": "tickets.csv", "data.columns": {"prompt": "text", "response": "team"}, "data.val_size": 2}
     work.config(options, name="base")
+    if page == "export.md":
+        needs("llama-quantize")
     if page.endswith("export.md"):
         shutil.copytree(work.fit(options, name="runs/mine"), "runs/other")
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
     blocks = "".join(re.findall(r"```sh\n(.*?)```", (DOCS / page).read_text(), re.DOTALL))
-    commands = [shlex.split(line.partition(" > ")[0], comments=True) for line in blocks.splitlines()]
+    commands = [
+        shlex.split(line.partition(" > ")[0], comments=True) for line in blocks.replace("\\\n", "").splitlines()
+    ]
     commands = [words[1:] for words in commands if words[:1] == ["ltune"]]
     assert commands
     for command in commands:

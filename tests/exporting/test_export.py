@@ -11,6 +11,8 @@ import torch
 from huggingface_hub import ModelCard
 from transformers import AutoModelForCausalLM
 
+from ltune.data.shapes.messages import read_conversation
+from ltune.inference.prompts import prompt_ids
 from ltune.model.network import Network
 from ltune.run.loader import Run
 from tests.support.hub import TOKEN
@@ -123,6 +125,17 @@ def test_the_card_is_valid_names_no_local_path_and_its_snippet_runs(work, hub, m
     monkeypatch.chdir(run / folder)
     exec(re.search(r"```python\n(.*?)```", card.text, re.DOTALL)[1], {})
     assert capsys.readouterr().out == re.sub(r"<yes>|<\|im_start\|>|<s>|<unk>", "", expected)
+
+
+def test_the_snippet_takes_tools(work, monkeypatch):
+    run = work.fit({"tokenizer.chat_template": "chatml", "trainer.max_steps": 1})
+    tools = [{"type": "function", "function": {"name": "clock", "parameters": {"type": "object", "properties": {}}}}]
+    snippet = re.search(r"```python\n(.*?)```", (run / "adapter/README.md").read_text(), re.DOTALL)[1]
+    monkeypatch.chdir(run / "adapter")
+    exec(snippet.replace("tools = None", f"tools = {tools}").replace("=64", "=1"), names := {})
+    trained = prompt_ids(Run(run), read_conversation([{"role": "user", "content": "Hello!"}], tools))
+    assert names["inputs"]["input_ids"][0].tolist() == trained
+    assert "clock" in names["tokenizer"].decode(trained)
 
 
 def test_a_push_is_private_and_a_failed_one_can_be_repeated(work, hub, monkeypatch):

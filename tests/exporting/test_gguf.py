@@ -1,48 +1,162 @@
 """GGUF files, run by the real llama.cpp."""
 
 import json
-import os
 import shutil
-import subprocess
-import time
-from contextlib import contextmanager, suppress
 from pathlib import Path
-from urllib.request import ProxyHandler, Request, build_opener
 
 import gguf
 import pytest
-from transformers import AutoModelForCausalLM, AutoTokenizer
+import torch
+from peft import PeftModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from ltune.exporting.gguf import write_gguf
+from ltune.exporting.gguf.families import Layout
+from ltune.run.loader import Run
+from tests.exporting.bases import FAMILIES, SHORT, TEXT, base
+from tests.exporting.programs import llama_cpp, needs
 from tests.support.models import tiny
-from tests.support.runs import free_port, sums
+from tests.support.runs import FULL, chat, slow, sums
 
-TEXT = "What is 12345 plus 7?\n\n  It's   café,  naïve 🙂!"
+pytestmark = pytest.mark.usefixtures("short_check")
+
+CHAT = chat(TEXT, "It is 19.", "Hello there", system="Be brief")["messages"]
+_OFTEN = ("qwen2", "qwen3", "gemma2", "gemma3", "phi4_mini")
 
 
-@contextmanager
-def llama_cpp(model):
-    """A function that asks the real server. llama.cpp's command-line programs may exit before they have printed."""
-    if not shutil.which("llama-server"):
-        assert not os.environ.get("CI"), "CI must install llama.cpp"
-        pytest.skip("llama.cpp is not on the PATH")
-    port = free_port()
+def distance(ask, model, ids):
+    """The largest difference between llama.cpp's log-probabilities of the next token and the model's."""
+    with torch.no_grad():
+        expected = model(torch.tensor([ids])).logits[0, -1].log_softmax(-1)
+    (step,) = ask("completion", prompt=ids, n_predict=1, n_probs=40, temperature=0, grammar='root ::= "a"')[
+        "completion_probabilities"
+    ]
+    return max(abs(token["logprob"] - float(expected[token["id"]])) for token in step["top_logprobs"])
 
-    def ask(route, **body):
-        request = Request(f"http://127.0.0.1:{port}/{route}", json.dumps(body).encode() if body else None)
-        with build_opener(ProxyHandler({})).open(request, timeout=200) as response:
-            return json.load(response)
 
-    flags = f"--host 127.0.0.1 --port {port} -c 256 -t 1 -np 1".split()
-    with subprocess.Popen(["llama-server", "-m", model, *flags], stderr=subprocess.DEVNULL) as server:
-        try:
-            while server.poll() is None:
-                with suppress(OSError):
-                    ask("health")
-                    break
-                time.sleep(0.05)
-            yield ask
-        finally:
-            server.kill()
+def served_prompt(ask, messages):
+    return ask("tokenize", content=ask("apply-template", messages=messages)["prompt"], add_special=True)["tokens"]
+
+
+def trained_prompt(run, messages):
+    tokenizer = AutoTokenizer.from_pretrained(run / "adapter")
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+
+
+@pytest.mark.parametrize("family", [*_OFTEN, *slow(*(name for name in FAMILIES if name not in _OFTEN))])
+def test_each_family_has_its_tokens_and_logits_merged_and_as_an_adapter(work, family):
+    lora = {"use_rslora": family == "qwen3"}
+    run = work.fit(SHORT | {"model.name_or_path": str(base(family)), "model.lora": lora})
+    for kind in ("gguf", "gguf_adapter"):
+        work.ltune("export", run, "--format", kind)
+    opened, ids = Run(run), trained_prompt(run, CHAT)
+    write_gguf(base(family), Path("base.gguf"), "f16", opened, None)
+    untuned = opened.auto_class.from_pretrained(base(family), attn_implementation="eager")
+    tuned = PeftModel.from_pretrained(untuned, run / "adapter")
+    with llama_cpp(run / "gguf/model-f16.gguf") as ask:
+        assert served_prompt(ask, CHAT) == ids
+        assert ask("detokenize", tokens=ids)["content"].count("  It's   café,  naïve 🙂") == 1
+        assert distance(ask, tuned, ids) < 0.02
+        with tuned.disable_adapter():
+            assert distance(ask, tuned, ids) > 0.2
+    with llama_cpp("base.gguf", "--lora", run / "gguf/adapter-f16.gguf") as ask:
+        assert distance(ask, tuned, ids) < 0.02
+
+
+_TURNS = "{% for m in messages %}TURN{% endfor %}"
+_TEMPLATES = {
+    "special": None,
+    "words": _TURNS.replace("TURN", "[{{ m.role }}]\n{{ m.content }}<|im_end|>\n") + "[assistant]\n",
+    "spaces": "<s>" + _TURNS.replace("TURN", " [{{ m.role }}] {{ m.content }}<|im_end|>") + " [assistant]",
+}
+_SPACINGS = [(style, name) for style in ("first", "always", "legacy", "phi3", "gemma") for name in _TEMPLATES]
+_OFTEN_SPACED = [("first", "special"), ("first", "words"), ("phi3", "special")]
+
+
+@pytest.mark.parametrize(
+    "case", [*_OFTEN_SPACED, *slow(*(c for c in _SPACINGS if c not in _OFTEN_SPACED))], ids="-".join
+)
+def test_sentencepiece_puts_its_spaces_where_training_did(work, case):
+    """llama.cpp goes by a model's name too, so the run has a misleading one."""
+    style, template = case[0], _TEMPLATES[case[1]]
+    template = template and template.replace("[assistant]", "{{ '[assistant]' if add_generation_prompt }}")
+    options = {"model.name_or_path": str(base("llama2", style)), "tokenizer.chat_template": template}
+    run = work.fit(SHORT | options, name="run" if style == "phi3" else "better-than-Phi-3")
+    work.ltune("export", run, "--format", "gguf")
+    assert "cannot put spaces" not in work.stderr
+    with llama_cpp(run / "gguf/model-f16.gguf") as ask:
+        assert served_prompt(ask, CHAT) == trained_prompt(run, CHAT)
+
+
+def test_spaces_that_llama_cpp_cannot_place_are_reported(work):
+    template = "{% for m in messages %}<|im_start|> {{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    template += "{{ '<|im_start|> assistant\n' if add_generation_prompt }}"
+    run = work.fit(SHORT | {"model.name_or_path": str(base("mistral", "always")), "tokenizer.chat_template": template})
+    work.ltune("export", run, "--format", "gguf")
+    assert "cannot put spaces" in work.stderr
+    assert "context is one window: 1,024 tokens" in work.stderr
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "reason"),
+    [
+        ("llama3", {"hidden_act": "relu"}, "activation is relu"),
+        ("qwen3", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "is dynamic"),
+        ("gemma2", {"query_pre_attn_scalar": 7}, "scale of its own"),
+        ("gemma2", {"tie_word_embeddings": False}, "output layer"),
+        ("gemma3", {"layer_types": ["full_attention"] * 6}, "not the usual ones"),
+    ],
+)
+def test_what_llama_cpp_would_compute_differently_is_named(family, changes, reason):
+    assert reason in Layout(AutoConfig.from_pretrained(base(family), **changes)).obstacle
+
+
+def test_four_bits_come_from_llama_quantize(work, monkeypatch):
+    needs("llama-quantize")
+    run = work.fit(SHORT | {"model.name_or_path": str(base("qwen3", hidden_size=256)), "export.merge": True})
+    flags = ["export", run, "--format", "gguf", "--gguf_type", "Q4_K_M"]
+    with monkeypatch.context() as without:
+        without.setenv("PATH", "")
+        without.setattr(Run, "load", None)
+        assert "needs llama-quantize" in work.refused(*flags)
+    work.ltune(*flags)
+    assert "so they have a larger type" in work.stderr
+    assert {path.name for path in (run / "gguf").iterdir()} == {"model-q4_k_m.gguf", "Modelfile"}
+    assert "Q4_K" in {tensor.tensor_type.name for tensor in gguf.GGUFReader(run / "gguf/model-q4_k_m.gguf").tensors}
+    ids = trained_prompt(run, CHAT)
+    with torch.no_grad():
+        logits = AutoModelForCausalLM.from_pretrained(run / "merged")(torch.tensor([ids])).logits[0, -1]
+    with llama_cpp(run / "gguf/model-q4_k_m.gguf") as ask:
+        (token,) = ask("completion", prompt=ids, n_predict=1, temperature=0, return_tokens=True)["tokens"]
+    assert token in logits.topk(5).indices
+    (run / "gguf/Modelfile").unlink()
+    work.ltune(*flags, "--overwrite")
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"tokenizer.add_tokens": ["<yes>"]}, "embeddings of new tokens"),
+        ({"model.lora": {"use_dora": True, "modules_to_save": ["lm_head"]}}, "(modules_to_save) and it uses DoRA"),
+    ],
+)
+def test_an_adapter_that_servers_refuse_says_to_merge_first(work, options, reason):
+    run = work.fit(SHORT | options)
+    for text in (work.stderr, (run / "adapter/README.md").read_text()):
+        assert f"{reason}. Merge it first" in text
+    assert reason in work.refused("export", run, "--format", "gguf_adapter")
+    assert not (run / "gguf").exists()
+
+
+def test_the_adapter_of_an_unfinished_run_and_of_none(work):
+    run = work.fit({"trainer.max_steps": 1})
+    assert "vLLM" not in work.stderr + (run / "adapter/README.md").read_text()
+    work.ltune("export", run, "--format", "gguf_adapter", "--output", "finished.gguf")
+    shutil.rmtree(run / "adapter")
+    work.ltune("export", run, "--format", "gguf_adapter", "--output", "unfinished.gguf")
+    assert Path("finished.gguf").read_bytes() == Path("unfinished.gguf").read_bytes()
+    assert "takes f16, bf16" in work.refused("export", run, "--format", "gguf_adapter", "--gguf_type", "q4_0")
+    assert "has no adapter" in work.refused("export", work.fit(SHORT | FULL, name="full"), "--format", "gguf_adapter")
 
 
 def assert_same_as_merged(run, kind, question, tokens):
@@ -72,13 +186,6 @@ def test_llama_cpp_adds_bos_only_if_training_did(work, template, rules):
         assert ask("tokenize", content=prompt, add_special=True)["tokens"] == trained
 
 
-def test_three_quotes_in_a_system_prompt_close_no_value(work):
-    work.ltune("export", work.fit({"data.system_prompt": 'Quote as """\nFROM "x"'}), "--format", "gguf")
-    text = Path("run/gguf/Modelfile").read_text()
-    assert text.count('"""') == 2
-    assert r'{{ $system := or .System "Quote as \x22\x22\x22\nFROM \x22x\x22" }}{{ if $system }}' in text
-
-
 @pytest.mark.slow
 def test_a_real_model(work, smollm2):
     run = work.fit(
@@ -88,7 +195,7 @@ def test_a_real_model(work, smollm2):
     assert "Paris" in assert_same_as_merged(run, "f16", "What is the capital of France?", 16)
 
 
-@pytest.mark.parametrize(("kind", "rope"), [("f16", False), ("q8_0", False), ("f16", True)])
+@pytest.mark.parametrize(("kind", "rope"), [("bf16", False), ("q8_0", False), ("f16", True)])
 def test_a_tuned_model_with_new_tokens_answers_and_stops(work, kind, rope):
     base = shutil.copytree(tiny(chat=False), work.path / "base")
     if rope:
@@ -124,25 +231,14 @@ def test_a_tuned_model_with_new_tokens_answers_and_stops(work, kind, rope):
     assert kind.upper() in {tensor.tensor_type.name for tensor in reader.tensors}
 
 
-def test_a_sentencepiece_tokenizer_gives_the_same_ids(work):
-    run = work.fit({"model.name_or_path": str(tiny(chat=False, sentencepiece=True))})
+def test_after_plain_text_sentencepiece_starts_with_its_space(work):
+    rows = work.write("texts.jsonl", [{"text": "The user asks"}])
+    run = work.fit({"model.name_or_path": str(tiny(chat=False, sentencepiece=True)), "data.train": rows})
     work.ltune("export", run, "--format", "gguf", "--output", "m.gguf")
     text = "The user asks: What is 129 plus 7? Hello assistant"
     with llama_cpp("m.gguf") as ask:
         ids = ask("tokenize", content=text, add_special=True)["tokens"]
     assert ids == AutoTokenizer.from_pretrained(run / "adapter")(text).input_ids
-
-
-def test_the_modelfile(work):
-    work.ltune("export", work.fit({"data.system_prompt": "Be brief"}), "--format", "gguf")
-    assert Path("run/gguf/Modelfile").read_text() == (
-        'FROM ./model-f16.gguf\nTEMPLATE """{{ if .System }}<|im_start|>system\n{{ .System }}<|im_end|>\n'
-        "<|im_start|>user\n{{ else }}<|im_start|>user\n{{ end }}"
-        '{{ range .Messages }}{{ if eq .Role "user" }}{{ .Content }}{{ else if eq .Role "assistant" }}<|im_end|>\n'
-        "<|im_start|>assistant\n"
-        '{{ .Content }}<|im_end|>\n<|im_start|>user\n{{ end }}{{ end }}<|im_end|>\n<|im_start|>assistant\n"""\n'
-        'SYSTEM """Be brief"""\nPARAMETER stop "<|im_end|>"\n'
-    )
 
 
 def test_other_architectures_go_to_llama_cpps_converter(work):
@@ -160,3 +256,18 @@ def test_other_architectures_go_to_llama_cpps_converter(work):
     assert all(
         text in (run / "gguf/model-q8_0.gguf").read_text() for text in ("model.safetensors", "['--outtype', 'q8_0']")
     )
+
+
+def test_the_converter_gets_sentencepieces_own_file_and_the_added_tokens(work):
+    shutil.copytree(tiny(chat=False, sentencepiece=True), "base")
+    work.write("base/tokenizer.model", "pieces")
+    work.write(
+        "checkout/convert_hf_to_gguf.py",
+        "import shutil, sys\nshutil.copytree(sys.argv[1], 'given')\nopen(sys.argv[3], 'w')",
+    )
+    run = work.fit(SHORT | {"model.name_or_path": "base", "tokenizer.add_tokens": ["<yes>"]})
+    work.ltune("export", run, "--format", "gguf", "--llama_cpp", "checkout")
+    assert Path("given/tokenizer.model").read_text() == "pieces"
+    token = AutoTokenizer.from_pretrained(run / "adapter").convert_tokens_to_ids("<yes>")
+    added = json.loads(Path("given/tokenizer_config.json").read_text())["added_tokens_decoder"][str(token)]
+    assert (added["content"], added["special"]) == ("<yes>", True)

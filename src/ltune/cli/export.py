@@ -3,17 +3,20 @@
 import shlex
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from ltune.cli.arguments import Parser
 from ltune.cli.console import importing
 from ltune.errors import require
+from ltune.exporting.formats import GGUF_TYPES, Format
 
 
 def main(command: str, arguments: list[str]) -> None:
     parser = Parser(command)
     parser.add_argument(
-        "--format", choices=["merged", "gguf", "adapter"], help="adapter: what fit writes when it finishes."
+        "--format",
+        choices=get_args(Format),
+        help="gguf_adapter: the adapter alone, for llama-server --lora. adapter: what fit writes when it finishes.",
     )
     parser.add_argument("--output", type=Path, help="A folder, or a .gguf file. Default: inside RUN.")
     parser.add_argument("--overwrite", action="store_true", help="Replace an earlier export.")
@@ -25,9 +28,10 @@ def main(command: str, arguments: list[str]) -> None:
     )
     parser.add_argument(
         "--gguf_type",
-        choices=["f16", "q8_0"],
+        type=str.lower,
+        choices=GGUF_TYPES,
         default="f16",
-        help="Default: f16. llama-quantize makes smaller types from it.",
+        help="Default: f16. Types below q8_0 need llama-quantize on the PATH.",
     )
     parser.add_argument("--llama_cpp", type=Path, help="A llama.cpp checkout whose converter writes the GGUF file.")
     parser.add_argument(
@@ -59,7 +63,7 @@ def main(command: str, arguments: list[str]) -> None:
             run, kind, options.output, options.overwrite, options.base, options.gguf_type, options.llama_cpp
         )
         if check:
-            print(check)
+            print(f"Before rounding to {options.gguf_type}: " * (kind == "gguf") + str(check))
         print(f"Wrote {path}" + (", and a Modelfile for Ollama beside it" if kind == "gguf" else ""))
     elif not options.output:
         require(

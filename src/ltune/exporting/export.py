@@ -6,7 +6,6 @@ import json
 import logging
 import shlex
 import shutil
-import struct
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,7 +20,11 @@ from ltune.atomic import replacing, write_text, writing
 from ltune.compat import save_adapter
 from ltune.errors import UserError, require
 from ltune.exporting import merge
+from ltune.exporting.formats import GGUF_TYPES, OWN_GGUF_TYPES, Format
 from ltune.exporting.gguf import check_convertible, write_gguf
+from ltune.exporting.gguf.families import layout_of
+from ltune.exporting.gguf.header import WEIGHTS_KEY, header_text
+from ltune.exporting.gguf.writing import write_adapter
 from ltune.exporting.modelfile import modelfile
 from ltune.exporting.push import push
 from ltune.hub import find_file, load_architecture
@@ -30,6 +33,7 @@ from ltune.model.network import Network
 from ltune.model.weights import digest_of, gather_weights, stored_tensors
 from ltune.reports.card import card_text
 from ltune.reports.page import write_report
+from ltune.reports.serving import obstacle_to_serving
 from ltune.reports.stamp import check_place, is_current, is_export, replacing_export, write_card
 from ltune.run.loader import Run
 from ltune.run.ownership import set_aside
@@ -124,64 +128,88 @@ def write_merged(run: Run, output: Path, base: Base = "dequantized") -> merge.Ch
 
 def write_gguf_files(run: Run, output: Path, kind: str, base: Base, checkout: Path | None) -> merge.Check:
     """The GGUF file, and a Modelfile beside it."""
-    check_convertible(load_architecture(run.tuned_config.model), run.encoder.tokenizer, checkout)
+    check_convertible(load_architecture(run.tuned_config.model), run.encoder.tokenizer, checkout, kind)
+    text = modelfile(run, output.name, by_converter=bool(checkout))
     with replacing(output) as partial, tempfile.TemporaryDirectory(prefix=".merged-", dir=output.parent) as scratch:
         merged = Path(scratch, "model")
         check = write_merged(run, merged, base)
         write_gguf(merged, partial, kind, run, checkout)
-    beside, text = output.with_name("Modelfile"), modelfile(run, output.name)
+    beside = output.with_name("Modelfile")
     if beside.exists() and beside.read_bytes().splitlines()[1:] != text.encode().splitlines()[1:]:
         set_aside(beside)
     write_text(beside, text)
     return check
 
 
-def _check_gguf_place(run: Run, output: Path) -> None:
-    """ltune's own file has the run's name, or a Modelfile that names it."""
-    if output.is_file():
-        with output.open("rb") as file:
-            name = run.folder.path.name.encode()
-            is_ours = b"general.name" + struct.pack("<IQ", 8, len(name)) + name in file.read(1024)  # a GGUF string
-        beside = output.with_name("Modelfile")
-        is_ours |= beside.is_file() and beside.read_bytes().startswith(f'FROM ./{output.name}\nTEMPLATE """'.encode())
-        require(is_ours, f"{output} is not an earlier export, so it is not replaced. Choose another --output.")
+def _export_weights(run: Run, output: Path) -> None:
+    network = run.load()
+    write_weights(run, network, gather_weights(network), output)
+
+
+def write_gguf_adapter(run: Run, output: Path, kind: str) -> None:
+    require(run.written.model.lora, "This run trained every weight, and has no adapter. Use --format gguf.")
+    layout = layout_of(load_architecture(run.config.model), "Give RUN/adapter to llama.cpp's convert_lora_to_gguf.py.")
+    with replacing(output) as partial, tempfile.TemporaryDirectory(prefix=".adapter-", dir=output.parent) as scratch:
+        folder = Path(scratch, "adapter") if run.checkpoint else run.result
+        if run.checkpoint:
+            _export_weights(run, folder)
+        write_adapter(folder, partial, kind, run, layout)
+
+
+def _is_own_gguf(run: Run, path: Path) -> bool:
+    """Files of llama.cpp's converter, and of the first release, have the run's name or a Modelfile that names them."""
+    beside = path.with_name("Modelfile")
+    return (
+        bool(header_text(path, WEIGHTS_KEY))
+        or header_text(path, "general.name") == run.folder.path.name
+        or (beside.is_file() and beside.read_bytes().startswith(f'FROM ./{path.name}\nTEMPLATE """'.encode()))
+    )
+
+
+def _check_options(format: Format, base: Base, gguf_type: str, llama_cpp: Path | None) -> None:
+    require(
+        format == "gguf" or (not llama_cpp and (format == "gguf_adapter" or gguf_type == "f16")),
+        "--gguf_type and --llama_cpp are for --format gguf.",
+    )
+    types = OWN_GGUF_TYPES if format == "gguf_adapter" else GGUF_TYPES
+    require(gguf_type in types, f"--gguf_type: --format {format} takes {', '.join(types)}.")
+    require(format in ("merged", "gguf") or base == "dequantized", "--base is for the formats that merge.")
 
 
 def export(
     run: Run,
-    format: Literal["adapter", "merged", "gguf"],
+    format: Format,
     output: Path | None = None,
     overwrite: bool = False,
     base: Base = "dequantized",
-    gguf_type: Literal["f16", "q8_0"] = "f16",
+    gguf_type: str = "f16",
     llama_cpp: Path | None = None,
 ) -> tuple[Path, merge.Check | None]:
-    """Write the run's model in one format. Returns where, and how it compares with the trained model."""
-    require(
-        format == "gguf" or (gguf_type, llama_cpp) == ("f16", None),
-        "--gguf_type and --llama_cpp are for --format gguf.",
-    )
-    require(format != "adapter" or base == "dequantized", "--base is for the formats that merge.")
-    if format == "gguf":
-        output = output or run.folder.path / "gguf"
-        output = output if output.suffix == ".gguf" else output / f"model-{gguf_type}.gguf"
+    """Write the run's model in one format. Returns where, and how the merged model compares with the trained one."""
+    _check_options(format, base, gguf_type, llama_cpp)
+    if is_file := format in ("gguf", "gguf_adapter"):
+        output, name = output or run.folder.path / "gguf", "model" if format == "gguf" else "adapter"
+        output = output if output.suffix == ".gguf" else output / f"{name}-{gguf_type}.gguf"
     output = (output or (run.folder.merged if format == "merged" else run.result)).resolve()
     check_place(run, output, is_result=format == "adapter")
-    for path in (output, output.with_name("Modelfile")) if format == "gguf" else (output,):
-        is_taken = path.exists() and (not path.is_dir() or any(path.iterdir()))
-        require(
-            not is_taken or (path.is_file() if format == "gguf" else path == run.result or is_export(path)),
-            f"{path} is not an earlier export, so it is not replaced. Choose another --output.",
-        )
-        require(overwrite or not is_taken, f"{path} exists. Add --overwrite to replace it, or choose another --output.")
     with writing(output):
+        for path in (output, output.with_name("Modelfile")) if format == "gguf" else (output,):
+            if not path.exists() or (path.is_dir() and not is_file and not any(path.iterdir())):
+                continue
+            if is_file:
+                is_ours = path.is_file() and (path != output or _is_own_gguf(run, path))
+            else:
+                is_ours = path == run.result or is_export(path)
+            require(is_ours, f"{path} is not an earlier export, so it is not replaced. Choose another --output.")
+            require(overwrite, f"{path} exists. Add --overwrite to replace it, or choose another --output.")
         if format == "gguf":
-            _check_gguf_place(run, output)
             return output, write_gguf_files(run, output, gguf_type, base, llama_cpp)
         if format == "merged":
             return output, write_merged(run, output, base)
-        network = run.load()
-        write_weights(run, network, gather_weights(network), output)
+        if format == "gguf_adapter":
+            write_gguf_adapter(run, output, gguf_type)
+        else:
+            _export_weights(run, output)
         return output, None
 
 
@@ -228,6 +256,9 @@ def deliver(run: Run) -> None:
         log.info(write_merged(run, run.folder.merged))
     elif run.folder.merged.exists() and not is_current(run, run.folder.merged):
         log.warning(f"{run.folder.merged} holds earlier weights. `ltune export --format merged --overwrite` renews it.")
+    if not options.merge and (obstacle := obstacle_to_serving(run, run.result)):
+        command = shlex.join(["ltune", "export", str(run.folder.path), "--format", "merged"])
+        log.info(f"vLLM and llama.cpp cannot serve this adapter alone, since {obstacle}. Merge it first: {command}")
     if options.repo_id:
         retry = f"ltune export {shlex.quote(str(run.folder.path))} --push"
         log.info(f"Pushed to {push(run.folder.merged if options.merge else run.result, run.written, retry)}")

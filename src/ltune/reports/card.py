@@ -11,6 +11,7 @@ from ltune.config.schema import flatten
 from ltune.data.reading.sources import is_hub_id
 from ltune.errors import UserError
 from ltune.reports.results import as_markdown, evaluation_tables, read_evaluation, validation_table
+from ltune.reports.serving import obstacle_to_serving
 from ltune.reports.snippet import adapter_name, public_name, usage_snippet
 from ltune.run.loader import Run
 
@@ -53,7 +54,16 @@ def _results(run: Run) -> str:
     return "\n\n".join(["## Results", *parts]) if parts else ""
 
 
-def card_text(run: Run, whole_model: bool) -> str:
+def _serving(run: Run, folder: Path | None) -> str:
+    obstacle = folder and obstacle_to_serving(run, folder)
+    return (
+        f"vLLM and llama.cpp cannot serve this adapter on top of its base, since {obstacle}. Merge it first, with "
+        "`ltune export RUN --format merged` or `--format gguf`."
+    ) * bool(obstacle)
+
+
+def card_text(run: Run, whole_model: bool, folder: Path | None = None) -> str:
+    """`folder` is the export that it is for."""
     config, model = run.written, run.written.model
     sources, base = [source.path for source in config.data.sources("train")], public_name(model.name_or_path)
     on_hub = run.commit and not model.from_scratch
@@ -78,6 +88,7 @@ def card_text(run: Run, whole_model: bool) -> str:
         f"{what}, {provenance(run)} {run.record.ltune_version}.{parent}",
         run.record.notes.strip(),
         f"## Use\n\n```python\n{usage_snippet(run, whole_model)}\n```",
+        _serving(run, folder),
         f"## Data\n\n{_names(sources)}\n\n```\n" + "\n".join(run.record.data[1:]) + "\n```",
         "## Settings\n\n" + as_markdown([["Key", "Value"], *settings]),
         _results(run),

@@ -1,11 +1,17 @@
 """The code in a model card: it loads the export with plain transformers and PEFT, as it was trained."""
 
+import re
 from pathlib import Path
 
 from ltune.data.reading.sources import is_hub_id
 from ltune.hub import load_architecture
 from ltune.model.loading.prequantized import stored_quantization
 from ltune.run.loader import Run
+
+_TOOLS = [
+    "# The functions that the model may call: their JSON schemas, or Python functions with type hints and docstrings.",
+    "tools = None",
+]
 
 
 def public_name(name: str) -> str:
@@ -18,6 +24,12 @@ def adapter_name(run: Run) -> str:
     assert run.written.model.adapter
     path = Path(name := run.written.model.adapter.name_or_path)
     return f"{path.parent.name}/adapter" if path.name == "adapter" and not is_hub_id(name) else public_name(name)
+
+
+def takes_tools(run: Run) -> bool:
+    """Whether the run's chat template reads `tools`."""
+    files = run.folder.tokenizer.rglob("*.jinja")
+    return run.record.is_chat and any(re.search(rb"\{[{%][^}]*\btools\b", path.read_bytes()) for path in files)
 
 
 def _load_adapter(run: Run) -> list[str]:
@@ -57,12 +69,15 @@ def usage_snippet(run: Run, whole_model: bool) -> str:
     config, remote = run.written, ", trust_remote_code=True" * run.written.model.trust_remote_code
     auto = run.auto_class.__name__
     load = [f"model = {auto}.from_pretrained(folder{remote})"] if whole_model else _load_adapter(run)
+    # Without a stamp, a card of the first release is known by its lines.
+    with_tools = config.tokenizer.chat_template != "none" and run.record.format_version > 1 and takes_tools(run)
     if run.record.is_chat and config.tokenizer.chat_template != "none":
         messages = [{"role": "system", "content": config.data.system_prompt}] * bool(config.data.system_prompt)
         variables = "".join(f", {name}={value!r}" for name, value in config.tokenizer.chat_template_kwargs.items())
         ask = [
             f"messages = {[*messages, {'role': 'user', 'content': 'Hello!'}]!r}",
-            "inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, "
+            *_TOOLS * with_tools,
+            f"inputs = tokenizer.apply_chat_template(messages, {'tools, ' * with_tools}add_generation_prompt=True, "
             f'return_tensors="pt"{variables})',
         ]
     else:
@@ -77,7 +92,9 @@ def usage_snippet(run: Run, whole_model: bool) -> str:
             *ask,
             "output = model.generate(**inputs.to(model.device), max_new_tokens=64, "
             f"eos_token_id={list(run.record.vocabulary.stop_ids)})",
-            'print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))',
+            # Some templates mark a call with a special token.
+            'print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], '
+            f"skip_special_tokens={'not tools' if with_tools else True}))",
         ]
     )
     libraries = {

@@ -62,7 +62,7 @@ def is_edited(run: Run, folder: Path) -> bool:
 
 
 def write_card(run: Run, folder: Path, whole_model: bool) -> None:
-    write_text(folder / _CARD, card_text(run, whole_model))
+    write_text(folder / _CARD, card_text(run, whole_model, folder))
     stamp = {"weights": run.digest, "card": xxhash.xxh3_64_hexdigest(_text(folder / _CARD).encode())}
     write_text(folder / _STAMP, json.dumps(stamp) + "\n")
 

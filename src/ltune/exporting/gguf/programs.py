@@ -1,0 +1,64 @@
+"""llama.cpp's own programs: its converter, for what ltune does not write itself, and llama-quantize."""
+
+import json
+import logging
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from ltune.errors import UserError, require
+from ltune.exporting.gguf.vocabulary import adds_bos
+from ltune.hub import find_file
+from ltune.run.loader import Run
+
+log = logging.getLogger(__name__)
+
+_CONVERTER, _SENTENCEPIECE_MODEL = "convert_hf_to_gguf.py", "tokenizer.model"
+
+
+def check_quantizer(kind: str) -> None:
+    require(
+        shutil.which("llama-quantize"),
+        f"--gguf_type {kind} needs llama-quantize, which is not on the PATH. Install llama.cpp, as with "
+        "`brew install llama.cpp` or `conda install -c conda-forge llama.cpp`, or use q8_0.",
+    )
+
+
+def _call(name: str, command: list[str | Path], output: Path) -> str:
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode or not output.exists():
+        raise UserError("\n  ".join([f"{name} failed:", *done.stderr.strip().splitlines()[-4:]]))
+    return done.stderr
+
+
+def check_checkout(checkout: Path) -> None:
+    require(
+        (checkout / _CONVERTER).is_file(), f"--llama_cpp: {checkout} has no {_CONVERTER}. Give a checkout of llama.cpp."
+    )
+
+
+def _add_older_files(merged: Path, run: Run) -> None:
+    """The converter reads SentencePiece's own file, and the added tokens beside it. transformers 5 saves neither."""
+    base, own = run.config.model, run.written.tokenizer.name_or_path
+    name, revision = (own, "main") if own and own != base.name_or_path else (base.name_or_path, base.revision)
+    if found := find_file(name, _SENTENCEPIECE_MODEL, revision, base.cache_dir):
+        shutil.copyfile(found, merged / _SENTENCEPIECE_MODEL)
+    added = run.encoder.tokenizer.library.added_tokens_decoder
+    changes = {"add_bos_token": adds_bos(run), "added_tokens_decoder": {n: t.__getstate__() for n, t in added.items()}}
+    settings = merged / "tokenizer_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_bytes()) | changes), encoding="utf-8")
+
+
+def convert(checkout: Path, merged: Path, output: Path, kind: str, run: Run) -> None:
+    """`merged` is a scratch copy."""
+    _add_older_files(merged, run)
+    command: list[str | Path] = [sys.executable, checkout / _CONVERTER, merged, "--outfile", output, "--outtype", kind]
+    _call("llama.cpp's converter", command, output)
+
+
+def quantize(source: Path, output: Path, kind: str) -> None:
+    said = _call("llama-quantize", ["llama-quantize", source, output, kind], output)
+    if fallback := re.search(r"(\d+) of \d+ tensor\(s\) required fallback", said):
+        log.info(f"The rows of {fallback[1]} tensors do not divide into {kind}'s blocks, so they have a larger type.")
