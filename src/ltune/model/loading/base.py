@@ -14,6 +14,7 @@ from ltune.errors import require
 from ltune.hub import fetching, find_file, hub_options, load_architecture
 from ltune.model.loading import prequantized
 from ltune.model.loading.adapter import adapter_keys, load_adapter
+from ltune.model.loading.cpu_quantizing import quantizing_by_counting
 from ltune.model.loading.generation import saveable
 from ltune.model.loading.quantized import QUANTIZED, adopt_layers, cast_the_rest, product_dtype
 from ltune.model.loading.quantizer import library_config
@@ -121,7 +122,7 @@ def _pretrained(options: ModelConfig, vocabulary: Vocabulary, **arguments: Any) 
     prequantized.ask_for_plain_weights(architecture)
     # If the Hub does not answer, this says so. transformers would report that the model has no weights.
     any(find_file(options.name_or_path, name, options.revision, options.cache_dir) for name in _WEIGHT_FILES)
-    with fetching("model.name_or_path", options.name_or_path), returning_large_blocks():
+    with fetching("model.name_or_path", options.name_or_path), returning_large_blocks(), quantizing_by_counting():
         model, report = auto_class(options, architecture).from_pretrained(
             options.name_or_path,
             config=architecture,
