@@ -10,6 +10,7 @@ import ltune
 from tests.exporting.programs import needs
 from tests.support.models import tiny
 from tests.support.reference import DOCS, current, tables
+from tests.support.runs import slow
 
 
 @pytest.mark.parametrize("name", tables())
@@ -29,7 +30,11 @@ def test_links_lead_somewhere():
 
 
 @pytest.mark.parametrize(
-    "page", ["../README.md", "config.md", "data.md", "evaluate-and-export.md", "export.md", "other-trainers.md"]
+    "page",
+    [
+        *("../README.md", "config.md", "data.md", "evaluate-and-export.md", "export.md", "other-trainers.md"),
+        *slow("sweep.md"),
+    ],
 )
 def test_the_commands_on_a_page_run(work, hub, monkeypatch, page):
     """With a tiny model behind the real one's name, and small files behind theirs."""

@@ -14,4 +14,4 @@ data:
   cutoff_len: 2048
   global_batch_size: 16
 optimizer:
-  lr: 2e-4
+  lr: auto

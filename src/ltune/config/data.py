@@ -152,6 +152,12 @@ class DataConfig:
     """The version of the rules that turn files into tokens. auto: the newest, unless the run began under another."""
     transform: str | None = None
     """The dotted path of a function from a raw row to a row, a list of rows, or None to drop it."""
+    val_score: str | None = None
+    """Answer the rows at each validation, and log this score: auto, one such as macro_f1, or a function's path."""
+    val_score_examples: int | None = None
+    """Answer only this many of them, chosen as for max_val_examples."""
+    val_score_tokens: int | None = None
+    """The most tokens in such an answer. null: one and a half times the longest reference, and 8 more."""
 
     @property
     def rules_version(self) -> int:
@@ -166,6 +172,8 @@ class DataConfig:
             "max_val_examples",
             "shuffle_buffer",
             "preprocessing_workers",
+            "val_score_examples",
+            "val_score_tokens",
         ):
             value = getattr(self, name)
             require(value in (None, "auto") or value >= 1, f"data.{name} must be at least 1, not {value}.")
@@ -183,6 +191,12 @@ class DataConfig:
             not (self.streaming and self.val_size),
             "data.val_size cannot split a stream. Give validation data in data.val.",
         )
+        require(
+            self.val or self.val_size or not self.val_score,
+            "data.val_score needs validation. Set data.val or data.val_size.",
+        )
+        for name in ("val_score_examples", "val_score_tokens"):
+            require(self.val_score or not getattr(self, name), f"data.{name} needs data.val_score. Set it to auto.")
         _check_columns(self.columns, "data.columns")
         require(self.sources("train"), "data.train is empty. Name a file, a folder or a Hub dataset.")
         if self.transform is not None:

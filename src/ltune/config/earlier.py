@@ -27,4 +27,6 @@ def as_it_began(config: Config, settings: Mapping[str, Any]) -> Config:
         data = replace(data, rules=began["data.rules"])
     if optimizer.warmup_from_zero == "auto":
         optimizer = replace(optimizer, warmup_from_zero=began["optimizer.warmup_from_zero"])
+    if optimizer.lr == "auto":
+        optimizer = replace(optimizer, lr=began["optimizer.lr"])
     return replace(config, model=model, data=data, optimizer=optimizer)

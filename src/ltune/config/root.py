@@ -19,8 +19,8 @@ class OptimizerConfig:
 
     name: str = "adamw"
     """adamw, adamw_8bit, paged_adamw_8bit, paged_adamw_32bit, lion_8bit, adafactor, sgd, or a class's dotted path."""
-    lr: float | None = None
-    """The peak learning rate. null: 2e-4, or 5e-6 for dpo, ipo, orpo, simpo and kto."""
+    lr: float | Literal["auto"] | None = None
+    """The peak learning rate. auto: by the model's width. null: 2e-4, or 5e-6 for dpo, ipo, orpo, simpo and kto."""
     betas: tuple[float, float] = (0.9, 0.999)
     """The decay rates of Adam's and Lion's moving averages."""
     eps: float = 1e-8
@@ -43,6 +43,12 @@ class OptimizerConfig:
     """The optimizer's own arguments, such as momentum."""
 
     @property
+    def peak(self) -> float:
+        """The rate as a number. A Module's config has one in the place of auto."""
+        assert isinstance(self.lr, int | float)
+        return self.lr
+
+    @property
     def starts_at_zero(self) -> bool:
         is_own = self.warmup_steps is not None or self.warmup_ratio != OptimizerConfig.warmup_ratio
         return is_own if self.warmup_from_zero == "auto" else self.warmup_from_zero
@@ -54,8 +60,8 @@ class OptimizerConfig:
         for name in self.kwargs.keys() & {"lr", "weight_decay"}:
             raise UserError(f"optimizer.kwargs.{name} has a key of its own. Move it to optimizer.{name}.")
         for name in ("lr", "eps", "weight_decay", "warmup_steps"):
-            value = getattr(self, name) or 0
-            require(0 <= value < float("inf"), f"optimizer.{name} must be a number from 0 up, not {value}.")
+            if (value := getattr(self, name)) not in (None, "auto"):
+                require(0 <= value < float("inf"), f"optimizer.{name} must be a number from 0 up, not {value}.")
         require(all(0 <= beta < 1 for beta in self.betas), "optimizer.betas must be from 0 to below 1.")
         require(
             0 <= self.warmup_ratio <= 1,
@@ -88,6 +94,10 @@ class CheckpointConfig:
     """epoch, never, or a number of steps. The last step is saved too, unless never."""
     keep: int = 2
     """How many of the newest checkpoints stay."""
+    monitor: str = "auto"
+    """The score that export.weights: best and sweeps follow. auto: that of data.val_score, else val/loss."""
+    mode: Literal["auto", "min", "max"] = "auto"
+    """Which end of it is best. auto: the low end of a loss or of faults, the high end of other shares and your own."""
 
     def __post_init__(self) -> None:
         require(
@@ -95,6 +105,10 @@ class CheckpointConfig:
             f"checkpoint.every must be epoch, never or at least 1, not {self.every}.",
         )
         require(self.keep >= 1, f"checkpoint.keep must be at least 1, not {self.keep}.")
+        require(
+            self.monitor == "auto" or self.monitor.startswith("val/"),
+            f"checkpoint.monitor must be auto or a validation score, such as val/loss, not {self.monitor}.",
+        )
 
 
 @dataclass(frozen=True)
@@ -102,7 +116,7 @@ class ExportConfig:
     """What fit writes when it ends."""
 
     weights: Literal["last", "best"] = "last"
-    """best: the weights of the step with the lowest val/loss."""
+    """best: the weights of the step with the best checkpoint.monitor, by default the lowest val/loss."""
     merge: bool = False
     """Also write merged/, a model that loads without PEFT."""
     repo_id: str | None = None
@@ -180,6 +194,7 @@ class Config:
             "module": self.module and Part.parse(self.module, "module").name,
             "datamodule": self.datamodule and Part.parse(self.datamodule, "datamodule").name,
             "data.transform": self.data.transform,
+            "data.val_score": self.data.val_score,
             "optimizer.name": self.optimizer.name,
             "optimizer.schedule": self.optimizer.schedule,
         }
@@ -187,6 +202,9 @@ class Config:
         config = replace(self, module=None, datamodule=None, data=replace(self.data, transform=None))
         if "objective" in paths:
             config = replace(config, objective="next_token", data=replace(config.data, remove_stop_words=False))
+        if "data.val_score" in paths:
+            data = replace(config.data, val_score=None, val_score_examples=None, val_score_tokens=None)
+            config = replace(config, data=data)
         if paths.keys() & {"optimizer.name", "optimizer.schedule"}:
             config = replace(config, optimizer=OptimizerConfig())
         return config, paths

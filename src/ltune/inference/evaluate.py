@@ -26,7 +26,7 @@ from ltune.inference.candidate import Candidate, example_key
 from ltune.inference.exam import Exam
 from ltune.inference.metric import Metric
 from ltune.inference.outcomes import Labels, Outcome, Problem
-from ltune.inference.prompts import Question, questions
+from ltune.inference.prompts import Question, questions, room_for
 from ltune.inference.scoring import wilson_interval
 from ltune.inference.training_rows import score_training_rows
 from ltune.model import batches
@@ -110,10 +110,6 @@ def _next_token_scores(candidate: Candidate, corpus: Corpus, answered: dict[byte
     return {"loss": loss, "perplexity": float(torch.tensor(loss).exp())} | accuracy
 
 
-def _room_for(asked: list[Question]) -> int:
-    return max(len(question.answer) for question in asked) * 3 // 2 + 8
-
-
 def _answers(
     candidate: Candidate,
     max_new_tokens: int | None,
@@ -123,7 +119,7 @@ def _answers(
 ) -> list[Outcome]:
     """They are also noted in `answered`, by their examples."""
     problems = [Problem(q.example, q.prompt, labels if q.conversation else None) for q in asked]
-    outcomes = candidate.outcomes(problems, max_new_tokens or _room_for(asked))
+    outcomes = candidate.outcomes(problems, max_new_tokens or room_for(asked))
     answered |= {example_key(question.example): outcome for question, outcome in zip(asked, outcomes, strict=True)}
     return outcomes
 
@@ -208,7 +204,7 @@ def evaluate(
     if data.encoder.rows == "pairs":
         results["longer_wins"] = longer_wins(corpus)
     if asked:
-        results["max_new_tokens"] = max_new_tokens or _room_for(asked)
+        results["max_new_tokens"] = max_new_tokens or room_for(asked)
     models, results["base"] = ["base"] * with_base + ["tuned"], None
     for name in ("base", "tuned") if terms.objective.uses_reference else models:
         candidate, answered = Candidate(run, name, batch_size), dict[bytes, Outcome]()

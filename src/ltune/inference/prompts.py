@@ -67,6 +67,11 @@ def questions(corpus: Corpus, encoder: Encoder) -> Iterator[Question]:
                 yield Question(source, line, *turn, row, record, example)
 
 
+def room_for(asked: list[Question]) -> int:
+    """The most tokens in an answer, unless the user says."""
+    return max(len(question.answer) for question in asked) * 3 // 2 + 8
+
+
 def earlier_questions(question: Question, encoder: Encoder) -> list[Question]:
     """The other trained answers of its conversation."""
     chat = question.conversation

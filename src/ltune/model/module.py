@@ -34,6 +34,7 @@ from ltune.model.optim import build_optimizer
 from ltune.model.pace import Pace
 from ltune.model.passes import Passes
 from ltune.model.planning.plan import Plan
+from ltune.model.rate import with_rate
 from ltune.model.restoring import own_arguments, saved_config, saved_network
 from ltune.model.weights import gather_weights, open_checkpoint, restore_weights
 from ltune.types import Sequence, Step, Vocabulary, count_tokens, examples_in
@@ -46,6 +47,10 @@ TRAINER_KEYS: dict[str, Any] = {
     "gradient_clip_algorithm": "norm",
 }
 """Keys of the `trainer` section that the Module takes, with their defaults."""
+
+
+class Diverged(UserError):
+    """A loss or a gradient is not finite."""
 
 
 class Module(LightningModule):
@@ -74,13 +79,13 @@ class Module(LightningModule):
         gradient_clip_algorithm: Literal["norm", "value"] = "norm",
     ) -> None:
         super().__init__()
-        self.config, self.automatic_optimization = config, False
+        self.config, self.automatic_optimization = with_rate(config), False
         self.reference: Reference | None = None
         self.results: dict[str, float] = {}
         """The last update's figures."""
         self._step, self._skeletons = Step(()), dict[tuple[Vocabulary, torch.dtype], Network]()
         self._grad_norm: float | None = None
-        self.save_hyperparameters(as_plain({"config": asdict(config)}))
+        self.save_hyperparameters(as_plain({"config": asdict(self.config)}))
         self.configure_update(accumulate_grad_batches, gradient_clip_val, gradient_clip_algorithm)
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -277,7 +282,7 @@ class Module(LightningModule):
         for sequence in self._step.sequences:
             lines.setdefault(sequence.source, set()).add(sequence.line)
         rows = "; ".join(f"{source}:{','.join(map(str, sorted(numbers)))}" for source, numbers in lines.items())
-        raise UserError(
+        raise Diverged(
             f"The {what} of step {self.global_step + 1} is {value}, so the run stops before that update.\n"
             f"Its rows: {rows}\nLook at them, or resume with a lower optimizer.lr or a wider model.dtype."
         )

@@ -30,7 +30,7 @@ _BUILT_IN: dict[str, tuple[Callable[..., Optimizer], int]] = {
 
 def _groups(options: OptimizerConfig, parameters: dict[str, nn.Parameter]) -> list[dict[str, Any]]:
     groups: dict[str, dict[str, Any]] = {}
-    peak = options.lr or 0.0
+    peak = options.peak
     for name, parameter in parameters.items():
         if parameter.ndim < 2:
             kind, lr, decay = "vectors", peak, 0.0

@@ -21,7 +21,7 @@ _NEED_A_METRIC = ("reduce_lr_on_plateau", "greedy")
 
 
 def _stand_in(options: OptimizerConfig) -> torch.optim.Optimizer:
-    return torch.optim.SGD([torch.zeros(1)], lr=options.lr or 1)
+    return torch.optim.SGD([torch.zeros(1)], lr=1 if options.lr == "auto" else options.lr or 1)
 
 
 def _named(options: OptimizerConfig, warmup: int, steps: int) -> Schedule:

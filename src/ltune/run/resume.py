@@ -34,7 +34,12 @@ _ORDER_KEYS = (
     "data.packing",
     "data.streaming",
 )
-_HARMLESS_DATA_KEYS = ("data.micro_batch", "data.cache_dir", "data.preprocessing_workers", "data.max_val", "data.val.")
+_HARMLESS_DATA_KEYS = (
+    *("data.micro_batch", "data.cache_dir", "data.preprocessing_workers"),
+    *("data.max_val", "data.val.", "data.val_score"),
+)
+_UNSAID = {"data.ignore_keys": [], "checkpoint.monitor": "auto", "checkpoint.mode": "auto"}
+"""Defaults that the checkpoints of earlier releases lack, and that are no change."""
 
 
 def find_checkpoint(ckpt_path: str, folder: RunFolder) -> Path | None:
@@ -79,7 +84,7 @@ def check_resume(saved: dict[str, Any], current: dict[str, Any], path: Path, tra
     """Refuse what would make it another run, by name. Report the other changes, which are applied."""
     before, now = saved["identity"], current["identity"]
     implied = {key: value for key, value in BEFORE_THESE_KEYS.items() if key in current["settings"]}
-    settings = _changes({"data.ignore_keys": []} | implied | saved["settings"], current["settings"])
+    settings = _changes(_UNSAID | implied | saved["settings"], current["settings"])
     refused = _changes({key: implied[key] for key in implied.keys() & _MODEL_KEYS} | before["model"], now["model"])
     if base := refused.get("model.name_or_path"):
         named = [settings[key] for key in ("model.name_or_path", "model.revision") if key in settings]

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ltune.config import Config
 from ltune.config.length import count_steps
-from ltune.errors import UserError, first_line, require
+from ltune.errors import Stopped, UserError, first_line, require
 from ltune.exporting.export import deliver, finish, rehearse
 from ltune.exporting.push import check_access
 from ltune.model.device import choose_dtype
@@ -36,11 +36,14 @@ from ltune.run.metrics import read_metrics
 from ltune.run.ownership import inputs_of, spare_inputs
 from ltune.training.checkpoints import Checkpoints
 from ltune.training.metrics import MetricsLog
+from ltune.training.monitor import Monitor
 from ltune.training.parts import build_data, build_module, check_parts
+from ltune.training.pause import Pause, Paused
 from ltune.training.preview import Preview
 from ltune.training.resolve import resolve
 from ltune.training.startup import Opening, Papers, describe_data
 from ltune.training.stopping import EarlyEnd
+from ltune.training.task_score import TaskScore
 from ltune.training.trainer import build_trainer, check_monitors, plain_options
 
 log = logging.getLogger(__name__)
@@ -56,8 +59,9 @@ class Job:
         ckpt_path: str | None,
         training: bool,
         written_options: dict[str, Any] | None = None,
+        pause_at: int | None = None,
     ) -> None:
-        """`written_options` is the `trainer` section for config.yaml."""
+        """`written_options` is the `trainer` section for config.yaml. `pause_at` ends a leg of a sweep's trial."""
         self._resolved = resolved = resolve(config, trainer_options, ckpt_path, training)
         self.config, self.folder, self._ckpt_path = resolved.config, resolved.folder, ckpt_path
         self.checkpoint = resolved.resumed.path if resolved.resumed else None
@@ -67,16 +71,21 @@ class Job:
         self._weights: Mapping[str, Tensor] | None = None
         # A subclass's own callbacks would take the place of this one.
         own: list[Callback] = [Lifecycle()] * (type(self.module).configure_callbacks is not Module.configure_callbacks)
+        self.task_score, self._pause_at = TaskScore(self.data) if self.config.data.val_score else None, pause_at
+        own += [self.task_score] if self.task_score else []
         self.trainer = self._training_trainer(own) if training else self._validating_trainer(own)
 
     def _training_trainer(self, callbacks: list[Callback]) -> Trainer:
         metrics = MetricsLog(self.folder.metrics, self.module.terms)
-        self._checkpoints = Checkpoints(self.config, self.folder, self.data, metrics, lambda: self._identity)
+        self._checkpoints = Checkpoints(
+            self.config, self.folder, self.data, metrics, lambda: self._identity, lambda: self.monitor
+        )
         opening = Opening(self.folder, self.checkpoint, lambda: self._papers, self._rehearse)
         options = self._options | self._validation_interval()
         if self.checkpoint:
             options["num_sanity_val_steps"] = 0  # the scores before training are on record
         callbacks = [Preview(self.data, self.folder), EarlyEnd(), self._checkpoints, *callbacks]
+        callbacks += [Pause(self._pause_at, self._checkpoints)] if self._pause_at else []
         return build_trainer(
             self.config, options, callbacks, self.folder.path, [opening, metrics], self._resolved.run_id
         )
@@ -92,6 +101,16 @@ class Job:
     @property
     def _steps_per_epoch(self) -> int | None:
         return None if self.config.data.streaming else len(self.data.epochs(self.module.step_size))
+
+    @property
+    def steps(self) -> int:
+        """The updates of the whole run."""
+        trainer = self.trainer
+        return count_steps(trainer.max_steps, trainer.max_epochs, self._steps_per_epoch, trainer.limit_train_batches)
+
+    @cached_property
+    def monitor(self) -> Monitor:
+        return Monitor.of(self.config.checkpoint, self.task_score.name if self.task_score else None)
 
     def _validation_interval(self) -> dict[str, None]:
         """A number of steps that no epoch reaches is counted across epochs."""
@@ -129,9 +148,11 @@ class Job:
         return dict(scores)
 
     def fit(self) -> Run | None:
-        """Returns the finished run, on rank 0."""
+        """Returns the finished run, on rank 0, and None for one that is paused."""
         with self._resolved.scratch or nullcontext():
             run = self._fit()
+        if self._pause_at and (number := self._checkpoints.stop.number):  # too late to stop this leg, but not the next
+            raise Stopped(number)
         if not self._resolved.scratch:
             return run
         log.info("The trial run went through. With trainer.fast_dev_run, nothing is kept.")
@@ -139,21 +160,30 @@ class Job:
 
     def _fit(self) -> Run | None:
         leads = self.trainer.is_global_zero
-        check_monitors(self.trainer, self.module)
         with self.folder.locked() if leads else nullcontext():
             if leads:
                 self._check_folder()
-            self._check_before_loading()
-            self._check_learning()
-            self._check_resume()
-            if leads:
-                _ = self._papers  # which tells the user what will be trained
-                check_access(self._settled)
+            self.check()
             try:
                 self.trainer.fit(self.module, datamodule=self.data, ckpt_path=self.checkpoint)
+            except Paused:
+                return None
             except MisconfigurationException as error:
                 raise UserError(f"trainer: {first_line(error)}") from None
             return self._export()
+
+    def check(self) -> None:
+        """All of a `fit` that needs neither the weights nor the folder."""
+        self._check_before_loading()
+        check_monitors(self.trainer, self.module, self.task_score.name if self.task_score else None)
+        if self.monitor != Monitor() and self.config.export.weights == "best":
+            log.info(f"Best step   the one with the {self.monitor.mode} of {self.monitor.name}")
+        if not self.checkpoint and (reason := nothing_to_learn(self.config.optimizer, self.steps)):
+            raise UserError(reason)
+        self._check_resume()
+        if self.trainer.is_global_zero:
+            _ = self._papers  # which tells the user what will be trained
+            check_access(self._settled)
 
     def _check_folder(self) -> None:
         folder, elsewhere = self.folder, "Choose another --output_dir."
@@ -181,12 +211,8 @@ class Job:
         skeleton = self.module.skeleton(self.data.vocabulary, self._dtype)
         for warning in quantization_warnings(skeleton.language_model, self.config.model):
             log.warning(warning)
-
-    def _check_learning(self) -> None:
-        trainer = self.trainer
-        steps = count_steps(trainer.max_steps, trainer.max_epochs, self._steps_per_epoch, trainer.limit_train_batches)
-        if not self.checkpoint and (reason := nothing_to_learn(self.config.optimizer, steps)):
-            raise UserError(reason)
+        if self.task_score:
+            self.task_score.check(self.trainer)
 
     @cached_property
     def _identity(self) -> dict[str, Any]:

@@ -33,3 +33,10 @@ def place_between_updates(checkpoint: dict[str, Any], position: Position) -> Non
 def count_logger_steps_in_updates(trainer: Trainer) -> None:
     """After a resume Lightning may count an idle turn of its loop, which would shift every logger by a step."""
     trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.global_step
+
+
+def validate_now(trainer: Trainer) -> None:
+    """Between two updates, with all the hooks of a validation that is due."""
+    trainer.validating = True
+    trainer.fit_loop.epoch_loop.val_loop.run()
+    trainer.training = True

@@ -85,10 +85,19 @@ class MetricsLog(Callback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.stopwatch.pause()
+        if trainer.is_global_zero and trainer.global_step and not self._row:
+            self._reopen(trainer.global_step)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.stopwatch.resume()
         self.collect(trainer)
+
+    def _reopen(self, step: int) -> None:
+        """A resumed run may be validated before its next update. The scores belong in the row of the last one."""
+        for row in read_cells(self._path)[-1:]:
+            if int(row["step"]) == step:
+                self._row = row | {"step": step}
+                self._row_start -= len(self._lines([self._row]).encode())
 
     def _rewrite(self, last_step: int) -> None:
         kept = [row for row in read_cells(self._path) if int(row["step"]) <= last_step]

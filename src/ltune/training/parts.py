@@ -50,7 +50,7 @@ def check_parts(module: Module, data: DataModule, device: torch.device, dtype: t
     build_schedule(config.optimizer, 1_000_000)
     if is_path(name := config.objective_part.name):
         terms.rehearse(name, [data.first_example], data.vocabulary.size)
-    if terms.objective.rows in PREFERENCES and (config.optimizer.lr or 0) > _HIGH_PREFERENCE_LR:
+    if terms.objective.rows in PREFERENCES and config.optimizer.peak > _HIGH_PREFERENCE_LR:
         log.warning(f"optimizer.lr is {config.optimizer.lr:g}. Preference training usually wants 5e-6 to 1e-5.")
     skeleton = module.skeleton(data.vocabulary, dtype)
     check_readable(skeleton.model)

@@ -1,5 +1,6 @@
 """What a config comes to for one `fit` or `validate`: its folder, its checkpoint, and the choices that it inherits."""
 
+import logging
 import uuid
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -15,10 +16,13 @@ from ltune.data.datamodule import DataModule
 from ltune.errors import require
 from ltune.hub import identify_adapter
 from ltune.model.loading.base import resolve_load_as
+from ltune.model.rate import with_rate
 from ltune.run.checkpoint_io import read_checkpoint
 from ltune.run.folder import RunFolder
 from ltune.run.parent import from_copy
 from ltune.run.resume import find_checkpoint
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -98,10 +102,13 @@ def resolve(config: Config, trainer_options: dict[str, Any], ckpt_path: str | No
         saved = read_checkpoint(path)
         resumed = Resumed(path, saved["ltune"]["run"], saved["epoch"], saved["global_step"])
         settings = resumed.run["settings"]
+        if config.optimizer.lr == "auto":
+            log.info(f"Rate        optimizer.lr: auto stays at the checkpoint's {settings['optimizer.lr']:g}")
         config = as_it_began(_with_date(config, settings["tokenizer.template_date"]), settings)
         if same := _same_adapter(config, settings):
             named, config = same, replace(config, model=replace(config.model, adapter=same))
             config = from_copy(config, RunFolder(path.resolve().parent.parent))
+    config = with_rate(config)
     scratch = _scratch_beside(str(folder.path)) if training and trainer_options.get("fast_dev_run") else None
     if scratch:  # it goes through every stage, and must leave nothing that passes for a result
         config, folder = replace(config, output_dir=scratch.name, export=ExportConfig()), RunFolder(scratch.name)

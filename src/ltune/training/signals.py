@@ -60,6 +60,11 @@ class StopRequest:
         ):
             os._exit(128 + number)
 
+    @property
+    def number(self) -> int:
+        """The signal that this rank has had, or 0."""
+        return self._signal
+
     def agreed(self, trainer: Trainer) -> int:
         """The signal that any rank has had, or 0. Every rank must call this at the same point."""
         if trainer.world_size == 1:

@@ -14,7 +14,7 @@ from lightning.pytorch.plugins import CheckpointIO, MixedPrecision, Precision
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
-from ltune.config import Config
+from ltune.config import CheckpointConfig, Config
 from ltune.config.length import count_steps
 from ltune.errors import UserError, first_line, require
 from ltune.model.device import PRECISION_OF, choose_dtype
@@ -26,6 +26,7 @@ from ltune.training import slurm
 from ltune.training.fsdp import Fsdp
 from ltune.training.loggers import build_loggers
 from ltune.training.metrics import score_names
+from ltune.training.monitor import Monitor
 from ltune.training.progress import Progress
 
 log = logging.getLogger(__name__)
@@ -73,19 +74,28 @@ def _strategy(choice: Any) -> Any:
     return choice
 
 
-def check_monitors(trainer: Trainer, module: Module) -> None:
+def check_monitors(trainer: Trainer, module: Module, task_score: str | None) -> None:
     """Lightning would find a wrong name only when it first needs the value, an epoch into the run."""
     data, callbacks = module.config.data, trainer.callbacks  # type: ignore[attr-defined]
     logged = ["lr", "grad_norm", "tokens", "step", "epoch", *score_names(module.terms, False)]
     logged += score_names(module.terms, True) if data.val or data.val_size else []
+    logged += [task_score] if task_score else []
+    options = module.config.checkpoint
+    watchers = [callback for callback in callbacks if isinstance(callback, EarlyStopping | ModelCheckpoint)]
+    followed = [(f"trainer.callbacks: {type(watcher).__name__} monitors", watcher.monitor) for watcher in watchers]
+    followed += [("checkpoint.monitor is", options.monitor)] * (options.monitor != "auto")
     # A module or callback of the user's own may log anything.
     if all(type(part).__module__.startswith(("lightning.", "ltune.")) for part in (module, *callbacks)):
-        for callback in callbacks:
-            name = getattr(callback, "monitor", None) if isinstance(callback, EarlyStopping | ModelCheckpoint) else None
-            require(
-                name in (None, *logged),
-                f"trainer.callbacks: {type(callback).__name__} monitors {name}, but this run logs {', '.join(logged)}.",
-            )
+        hint = " A score of answers needs data.val_score." * (not task_score)
+        for who, name in followed:
+            require(name in (None, *logged), f"{who} {name}, but this run logs {', '.join(logged)}.{hint}")
+    mode = Monitor.of(options if options.monitor in ("auto", task_score) else CheckpointConfig(), task_score).mode
+    for watcher in watchers:  # whose mode is min unless it is given
+        require(
+            not task_score or watcher.monitor != task_score or watcher.mode == mode,
+            f"trainer.callbacks: {type(watcher).__name__} seeks the {watcher.mode} of {task_score}, whose {mode} is "
+            f"best. Give it mode: {mode}, or else set checkpoint.mode to {watcher.mode}.",
+        )
 
 
 def build_trainer(

@@ -1,0 +1,179 @@
+"""A sweep's trials as command lines of `ltune fit`: all are checked first, and then trained a leg at a time."""
+
+import json
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+
+from ltune.cli.fit import TrainerCLI
+from ltune.cli.flags import checked
+from ltune.config import Config
+from ltune.config.files import load_yaml, with_absolute_paths
+from ltune.display import printable, progress_bar
+from ltune.errors import Stopped, UserError, require
+from ltune.model.module import Diverged
+from ltune.run.folder import RunFolder
+from ltune.training import ranks
+from ltune.training.job import Job
+from ltune.training.sweep import gpus
+from ltune.training.sweep.entry import Entry, settings_of
+from ltune.training.sweep.grid import Settings, combinations, spelled
+from ltune.training.sweep.halving import Halving, Runner
+from ltune.training.sweep.ledger import Ledger, lasting
+from ltune.training.sweep.runners import DIVERGED, end_with_the_sweep, run_apart, run_here
+from ltune.training.sweep.trial import Trial
+from ltune.training.trainer import device_kind
+
+log = logging.getLogger(__name__)
+
+
+class _Fit(NamedTuple):
+    """A command line of `ltune fit`, parsed."""
+
+    config: Config
+    trainer: dict[str, Any]
+    written_trainer: dict[str, Any]
+
+    @classmethod
+    def parse(cls, arguments: list[str]) -> "_Fit":
+        cli = TrainerCLI("fit", checked("fit", arguments))
+        return cls(cli.settings, cli.trainer_options, load_yaml(cli.parser.dump(cli.config))["trainer"])
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return settings_of(self.config, self.written_trainer)
+
+    @property
+    def takes_any_gpu(self) -> bool:
+        """Unlike a config that names its devices, or spreads one run over several."""
+        options = self.trainer
+        is_open = options["devices"] in ("auto", 1, "1") and options["strategy"] == "auto"
+        return is_open and device_kind(options["accelerator"]).type == "cuda"
+
+
+def _train(arguments: list[str], until: int) -> None:
+    """Unlike `ltune fit`, it neither merges nor pushes. That is for the winner."""
+    config, trainer, written = _Fit.parse(arguments)
+    Job(config, trainer, "last", True, written, until).fit()
+
+
+def train_for_the_sweep(arguments: list[str], until: int) -> None:
+    """In a process that a sweep has started."""
+    end_with_the_sweep()
+    try:
+        _train(arguments, until)
+    except Diverged as error:
+        ranks.let_leader_report()
+        print(printable(f"Error: {error}"), file=sys.stderr)
+        sys.exit(DIVERGED)
+
+
+def _train_quietly(arguments: list[str], until: int) -> None:
+    logging.disable(logging.INFO)
+    try:
+        _train(arguments, until)
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+@contextmanager
+def _saying_things_once() -> Iterator[None]:
+    """Most of what a run tells is the same for every trial."""
+    said, handlers = set[str](), logging.getLogger("ltune").handlers
+
+    def is_new(record: logging.LogRecord) -> bool:
+        message, known = record.getMessage(), len(said)
+        said.add(message)
+        return len(said) > known or ".sweep." in record.name
+
+    for handler in handlers:
+        handler.addFilter(is_new)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(is_new)
+
+
+@contextmanager
+def _about(settings: Settings) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"The trial with {spelled(settings)}: {error}") from None
+
+
+def _flags(settings: Settings) -> list[str]:
+    return [f"--{key}={value}" for key, value in settings.items()]
+
+
+def _parse_all(common: list[str], grid: dict[str, Settings]) -> dict[str, _Fit]:
+    fits: dict[str, _Fit] = {}
+    seen: dict[str, Settings] = {}
+    for name, settings in progress_bar("Reading", len(grid), "trial", iterable=grid.items(), leave=False, delay=2):
+        with _about(settings):
+            fits[name] = fit = _Fit.parse([*common, *_flags(settings)])
+            twin = seen.setdefault(repr(fit.settings), settings)
+            require(twin is settings, f"It is the same as the one with {spelled(twin)}. Remove one from --over.")
+        require(not fit.trainer["fast_dev_run"], "trainer.fast_dev_run keeps nothing to rank. Try it with `ltune fit`.")
+    return fits
+
+
+def _folder(config: Config, identity: dict[str, Any]) -> Path:
+    """Without an `output_dir`, its name follows from the sweep, so that the same command finds it again."""
+    digest = xxhash.xxh3_64_hexdigest(json.dumps(lasting(identity)).encode())[:8]
+    named = config.output_dir or f"runs/{Path(config.model.name_or_path).name}-sweep-{digest}"
+    return Path(str(with_absolute_paths(replace(config, output_dir=named)).output_dir))
+
+
+def _runner(fits: list[_Fit], entries: list[Entry]) -> Runner:
+    if all(fit.takes_any_gpu for fit in fits):
+        return partial(run_apart, gpus.free_gpus())
+    on_cpu = all(device_kind(fit.trainer["accelerator"]).type == "cpu" for fit in fits)
+    if on_cpu and not any(entry.is_parallel for entry in entries):
+        return partial(run_here, _train_quietly)
+    return partial(run_apart, [{}])
+
+
+def _enter(fit: _Fit, folder: Path, date: str | None) -> Entry:
+    tokenizer = replace(fit.config.tokenizer, template_date=fit.config.tokenizer.template_date or date)
+    config = replace(fit.config, output_dir=str(folder), tokenizer=tokenizer)
+    return Entry.of(Job(config, fit.trainer, None, True, fit.written_trainer))
+
+
+@_saying_things_once()
+def sweep(common: list[str], axes: dict[str, list[str]], factor: int) -> Halving:
+    """`common` are the arguments of `ltune fit` that all trials share."""
+    grid = combinations(axes)
+    fits = _parse_all(common, grid)
+    first = next(iter(fits.values()))
+    identity = {"--over": list(axes.items()), "--factor": factor} | first.settings
+    root, trials, entries = _folder(first.config, identity), [], []
+    with RunFolder(root).locked():
+        ledger = Ledger(root)
+        for name, fit in progress_bar("Checking", len(fits), "trial", iterable=fits.items(), leave=False, delay=2):
+            with _about(grid[name]):
+                entries.append(entry := _enter(fit, root / name, ledger.date))
+                entry.check_comparable(entries[0])
+            ledger.date = ledger.date or entry.date
+            own = grid[name] | {"output_dir": str(root / name)}
+            own |= {"tokenizer.template_date": entry.date} if entry.date else {}
+            arguments, exports_best = [*common, *_flags(own)], fit.config.export.weights == "best"
+            trials.append(Trial(RunFolder(root / name), grid[name], arguments, entry.steps, entry.rate, exports_best))
+        ledger.open(identity | {"the contents of its data": [entry.data for entry in entries]}, trials)
+
+        halving = Halving(trials, factor, entries[0].monitor)
+        log.info(f"Sweep       for the {halving.monitor.mode} of {halving.monitor.name}, in {root}")
+        try:
+            halving.run(_runner(list(fits.values()), entries), ledger.save)
+        except Stopped:
+            log.info("The sweep has stopped. The same command goes on from here.")
+            raise
+    return halving

@@ -1,0 +1,42 @@
+"""The validation score that says which of two steps, or of two trials, is the better."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ltune.config import CheckpointConfig
+from ltune.errors import require
+from ltune.reports.results import SHARES
+
+LOSS = "val/loss"
+_LOWER_IS_BETTER = ("loss", "perplexity", "next_token", "preference", "invalid_label", "undue_call")
+
+Rank = tuple[float, float]
+
+
+class Monitor(NamedTuple):
+    name: str = LOSS
+    mode: str = "min"
+
+    @classmethod
+    def of(cls, options: CheckpointConfig, task_score: str | None) -> "Monitor":
+        """`task_score` is the name under which `data.val_score` is logged."""
+        name = (task_score or LOSS) if options.monitor == "auto" else options.monitor
+        if options.mode != "auto":
+            return cls(name, options.mode)
+        short = name.removeprefix("val/")
+        require(
+            short in _LOWER_IS_BETTER or short in SHARES or name == task_score,
+            f"checkpoint.monitor: ltune cannot tell whether more {name} is better. Set checkpoint.mode to max or min.",
+        )
+        return cls(name, "min" if short in _LOWER_IS_BETTER else "max")
+
+    def rank(self, scores: Mapping[str, float]) -> Rank:
+        """The lower, the better. Shares of a few rows are often equal, and then the loss decides."""
+        require(
+            self.name in scores,
+            f"checkpoint.monitor is {self.name}, but validation logs "
+            f"{', '.join(name for name in scores if name.startswith('val/'))}.",
+        )
+        score, loss = scores[self.name] * (1 if self.mode == "min" else -1), scores[LOSS]
+        return (score, loss) if math.isfinite(score + loss) else (math.inf, math.inf)
