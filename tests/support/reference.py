@@ -5,7 +5,7 @@ from dataclasses import MISSING, is_dataclass
 from pathlib import Path
 
 from ltune.config.files import dump_yaml
-from ltune.config.recipes.foreign import OPTIONS
+from ltune.config.recipes.foreign import OPTIONS, SYSTEMS, TABLES
 from ltune.config.schema import describe, keys
 from ltune.reports.results import as_markdown
 
@@ -19,20 +19,29 @@ def _default(value):
     return "on" if is_dataclass(value) else f"`{value if isinstance(value, list) else dump_yaml([value])[2:].strip()}`"
 
 
+def _foreign_names():
+    """A name that all the trainers have stands once."""
+    own = {SYSTEMS[system]: TABLES[system].options for system in ("trl", "axolotl", "llamafactory")}
+    own["The other four"] = OPTIONS
+    common = {name: option for name, option in OPTIONS.items() if all(name in table for table in own.values())}
+    columns = {"All": common} | {
+        title: {n: o for n, o in table.items() if n not in common} for title, table in own.items()
+    }
+    rows = [
+        [f"`{key}`", *(", ".join(f"`{n}`" for n, o in table.items() if o.key == key) for table in columns.values())]
+        for key in sorted({option.key for table in own.values() for option in table.values()})
+    ]
+    return [["ltune", *columns], *rows]
+
+
 def tables():
     shown = [key for key in keys() if not key.section or key.section is not key.type]
-    names = {}
-    for name, option in OPTIONS.items():
-        names.setdefault(option.key, []).append(f"`{name}`")
     return {
         "config.md": [
             ["Key", "Values", "Default", "Meaning"],
             *([f"`{k.name}`", describe(k.type), _default(k.default), k.help.replace("<", "&lt;")] for k in shown),
         ],
-        "other-trainers.md": [
-            ["Their names", "ltune"],
-            *([", ".join(theirs), f"`{ours}`"] for ours, theirs in names.items()),
-        ],
+        "other-trainers.md": _foreign_names(),
     }
 
 
