@@ -26,6 +26,17 @@ def test_a_flag_edits_one_source_or_one_argument(work):
     assert "there is no entry 2. The list has 2" in work.fit_error(options, "--data.train.2.fraction", 2)
 
 
+def test_text_that_looks_like_a_comment_is_kept(work):
+    options = {"data.system_prompt": "# Be brief", "data.val": "train.jsonl"}
+    config = printed(work, options, "--export.readme", "# Notes", "--data.val", "null")
+    assert [config[key] for key in ("data.system_prompt", "export.readme", "data.val")] == [
+        "# Be brief",
+        "# Notes",
+        None,
+    ]
+    assert work.data(options).config.data.system_prompt == "# Be brief"
+
+
 def test_variables_set_keys_below_the_config_and_the_flags(work, monkeypatch):
     variables = {"OPTIMIZER__WEIGHT_DECAY": 0.5, "MODEL__LORA__R": 4, "TRAINER__MAX_STEPS": 7, "OPTIMIZER__LR": 1}
     for name, value in (variables | {"DATA": "/a/folder", "OBJECTIVE": "kto"}).items():

@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any, NoReturn
 
-import yaml
-from jsonargparse import set_dumper, set_loader, set_parsing_settings
+from jsonargparse import set_dumper, set_parsing_settings
 from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import Logger
@@ -18,14 +17,13 @@ from ltune.cli.help import entry
 from ltune.cli.keys import KEYS, NULLABLE, SECTIONS
 from ltune.cli.main import COMMANDS
 from ltune.config import Config, OptimizerConfig
-from ltune.config.files import add_config_arguments, check_nulls, dump_yaml, load_yaml, short_error
+from ltune.config.files import add_config_arguments, check_nulls, dump_yaml, short_error
 from ltune.config.parts import OBJECTIVE_ROWS, Part
 from ltune.errors import UserError, require
 from ltune.plugins import allow_working_directory
 from ltune.training.loggers import LoggerName, allow_file_store
 
 set_parsing_settings(docstring_parse_attribute_docstrings=True)
-set_loader("ltune", load_yaml, exceptions=(yaml.YAMLError,))
 set_dumper("ltune", dump_yaml)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from zipfile import BadZipFile, ZipFile
 
 import yaml
-from jsonargparse import ArgumentError, ArgumentParser, Namespace, set_parsing_settings
+from jsonargparse import ArgumentError, ArgumentParser, Namespace, set_loader, set_parsing_settings
 
 from ltune.config.data import Sources
 from ltune.config.earlier import BEFORE_THESE_KEYS
@@ -105,6 +105,15 @@ def load_yaml(text: str) -> Any:
     return values
 
 
+def _load_value(text: str) -> Any:
+    """The parser reads each text as YAML once more, where a prompt such as `# Be brief` would be a comment."""
+    value = load_yaml(text)
+    return text if value is None and text.strip().lower() not in ("", "null", "~") else value
+
+
+set_loader("ltune", _load_value, exceptions=(yaml.YAMLError,))
+
+
 def dump_yaml(values: Any, inline: bool = False) -> str:
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=110, default_flow_style=inline)
 
@@ -148,7 +157,7 @@ def add_config_arguments(parser: ArgumentParser) -> None:
 
 @cache
 def _parser() -> ArgumentParser:
-    parser = ArgumentParser(exit_on_error=False)
+    parser = ArgumentParser(exit_on_error=False, parser_mode="ltune")
     add_config_arguments(parser)
     return parser
 
