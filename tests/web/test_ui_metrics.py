@@ -4,6 +4,7 @@ import pytest
 
 from ltune.run.folder import RunFolder
 from ltune.run.metrics import read_latest, read_metrics
+from ltune.web.ui.locks import is_held
 
 
 @pytest.mark.parametrize("mark", ",;")
@@ -23,8 +24,8 @@ def test_a_sample_keeps_every_validation_and_the_last_step(tmp_path, steps, mark
 
 def test_a_folder_is_locked_only_while_it_is_written(tmp_path):
     folder = RunFolder(tmp_path)
-    assert not folder.is_locked()
+    assert not is_held(folder.lock)
     with folder.locked():
-        assert folder.is_locked()
-        assert folder.is_locked()
-    assert not folder.is_locked()
+        assert is_held(folder.lock)
+        assert is_held(folder.lock)
+    assert not is_held(folder.lock)

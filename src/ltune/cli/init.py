@@ -1,7 +1,6 @@
 """`ltune init`: a config from a preset, from flags, or from a few questions."""
 
 import logging
-import re
 import shlex
 import sys
 from argparse import Namespace
@@ -12,7 +11,7 @@ from ltune.cli.arguments import Parser
 from ltune.config import Config, DataConfig, ModelConfig
 from ltune.config.files import dump_yaml, parse_config
 from ltune.config.parts import OBJECTIVE_ROWS, PREFERENCES, Named
-from ltune.config.presets import FOLDER, Preset, dataset_sources, find_preset, presets
+from ltune.config.presets import BUNDLED, FOLDER, Preset, dataset_sources, find_preset, presets
 from ltune.config.root import PREFERENCE_LR
 from ltune.config.schema import keys
 from ltune.errors import UserError, did_you_mean, require
@@ -25,7 +24,6 @@ _HARDWARE: dict[str, tuple[str, dict[str, Any]]] = {
     "ddp": ("All GPUs, each with the whole model", {"accelerator": "gpu", "strategy": "ddp"}),
     "fsdp": ("All GPUs, with the model sharded over them", {"accelerator": "gpu", "strategy": "fsdp"}),
 }
-_BUNDLED = re.compile(r"(?<=[ '\"])configs/(data/[\w.-]+)")
 
 
 def _ask(question: str) -> str:
@@ -169,8 +167,8 @@ def _customized(preset: Preset, options: Namespace) -> str:
 
 def _write(text: str, path: Path) -> list[Path]:
     """The config, and beside it the bundled files that it names."""
-    files = {path.parent / name: (FOLDER / name).read_bytes() for name in _BUNDLED.findall(text)}
-    files = {path: _BUNDLED.sub(lambda match: (path.parent / match[1]).as_posix(), text).encode(), **files}
+    files = {path.parent / name: (FOLDER / name).read_bytes() for name in BUNDLED.findall(text)}
+    files = {path: BUNDLED.sub(lambda match: (path.parent / match[1]).as_posix(), text).encode(), **files}
     try:
         for target, content in files.items():
             require(

@@ -1,46 +1,16 @@
 """The keys that there are. An unknown one is refused before torch is imported, which takes seconds."""
 
-import ast
-import importlib.util
 from difflib import get_close_matches
-from functools import cache
-from pathlib import Path
-from typing import Any
-
-from docstring_parser import parse
 
 from ltune.config.recipes.foreign import hint_for
 from ltune.config.schema import keys
+from ltune.config.trainer import trainer_keys
 from ltune.errors import UserError
 
 KEYS = {key.name: key for key in keys()}
 SECTIONS = {"trainer", *(name for name, key in KEYS.items() if key.section)}
 NULLABLE = ("model.quantization.", "model.lora.", "model.adapter.")
 """The parser takes each of these sections as one value, and has neither help nor variables for the keys in them."""
-
-
-@cache
-def _trainer_constructor() -> ast.FunctionDef:
-    """Read from its source, since importing it imports torch."""
-    package = importlib.util.find_spec("lightning")
-    assert package
-    assert package.origin
-    source = Path(package.origin).with_name("pytorch").joinpath("trainer", "trainer.py").read_text(encoding="utf-8")
-    return next(n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.FunctionDef) and n.name == "__init__")
-
-
-def trainer_defaults() -> dict[str, Any]:
-    arguments = _trainer_constructor().args
-    pairs = zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
-    return {f"trainer.{argument.arg}": default and ast.literal_eval(default) for argument, default in pairs}
-
-
-@cache
-def trainer_keys() -> dict[str, str]:
-    """The arguments of Lightning's Trainer with their help."""
-    constructor = _trainer_constructor()
-    texts = {entry.arg_name: entry.description for entry in parse(ast.get_docstring(constructor) or "").params}
-    return {f"trainer.{a.arg}": " ".join((texts.get(a.arg) or "").split()) for a in constructor.args.kwonlyargs}
 
 
 def check_key(name: str, place: str, extra: set[str]) -> None:

@@ -19,6 +19,7 @@ from ltune.cli.main import COMMANDS
 from ltune.config import Config, OptimizerConfig
 from ltune.config.files import add_config_arguments, check_nulls, dump_yaml, short_error
 from ltune.config.parts import OBJECTIVE_ROWS, Part
+from ltune.config.trainer import OWN_DEFAULTS
 from ltune.errors import UserError, require
 from ltune.plugins import allow_working_directory
 from ltune.training.loggers import LoggerName, allow_file_store
@@ -73,7 +74,7 @@ class ConfigCLI(LightningCLI):
         usage = {"usage": "%(prog)s --config FILE [--key VALUE ...]", "description": f"{COMMANDS[command]}."}
         usage["usage"] += "\n       %(prog)s RUN [--trust_code] [--key VALUE ...]" * (command == "validate")
         super().__init__(
-            trainer_defaults={"gradient_clip_val": 1.0},
+            trainer_defaults=OWN_DEFAULTS,
             parser_class=ConfigParser,
             parser_kwargs={"prog": f"ltune {command}", **options, **usage},
             run=False,

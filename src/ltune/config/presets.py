@@ -13,6 +13,8 @@ from ltune.errors import did_you_mean, require
 
 _PACKAGED = Path(__file__).parents[1] / "presets"
 FOLDER = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[3] / "configs"
+BUNDLED = re.compile(r"(?<=[ '\"])configs/(data/[\w.-]+)")
+"""A file that a preset names, with its place in `FOLDER`."""
 
 
 class Preset(NamedTuple):

@@ -1,13 +1,13 @@
-"""A run's figures as small tables of text, for the terminal, the model card and the report."""
+"""A run's figures as small tables of text, for the terminal, the model card and the pages. No torch."""
 
 import json
 import logging
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 from ltune.data.reading.rows import counted
 from ltune.display import Cells
-from ltune.run.loader import Run
+from ltune.run.folder import RunFolder, RunRecord
 from ltune.run.metrics import read_metrics
 
 log = logging.getLogger(__name__)
@@ -48,6 +48,21 @@ Z = 1.959964
 _SHOWN = 30
 
 
+class Tuned(Protocol):
+    """A run's present weights: a `Run`, or what can be told of one without opening them."""
+
+    folder: RunFolder
+    record: RunRecord
+
+    @property
+    def step(self) -> int: ...
+
+    @property
+    def digest(self) -> str: ...
+
+    def is_scored_by(self, results: dict[str, Any]) -> bool: ...
+
+
 def shortened(text: str, width: int = 40) -> str:
     """On one line, with both of its ends."""
     text = " ".join(text.split())
@@ -71,9 +86,9 @@ def comparison(title: str, columns: dict[str, dict[str, Any]]) -> Cells:
     return [[title, *columns], *rows] if rows else []
 
 
-def validation_table(run: Run) -> Cells:
-    """Before training, and at the last validation up to the exported step."""
-    rows = [row for row in read_metrics(run.folder.metrics) if "val/loss" in row]
+def validation_table(run: Tuned, metrics: list[dict[str, float]] | None = None) -> Cells:
+    """Before training, and at the last validation up to the exported step. `metrics` spares reading them again."""
+    rows = [row for row in metrics or read_metrics(run.folder.metrics) if "val/loss" in row]
     rows = [row for row in rows if run.record.validated_from <= row["step"] <= run.step]
     columns = {"before": run.record.baseline} | ({f"after step {rows[-1]['step']:.0f}": rows[-1]} if rows else {})
     return comparison(
@@ -86,7 +101,7 @@ def validation_table(run: Run) -> Cells:
     )
 
 
-def read_evaluation(run: Run) -> dict[str, Any] | None:
+def read_evaluation(run: Tuned) -> dict[str, Any] | None:
     """The last `evaluate`, if it was of the run's present weights."""
     if not run.folder.evaluation.exists():
         return None
@@ -100,7 +115,7 @@ def read_evaluation(run: Run) -> dict[str, Any] | None:
         return None
 
 
-def read_training_rows(run: Run) -> dict[str, Any] | None:
+def read_training_rows(run: Tuned) -> dict[str, Any] | None:
     """Those with the highest loss under the run's present weights, if `evaluate` has looked for them."""
     with suppress(OSError, ValueError, TypeError, KeyError):
         record = json.loads(run.folder.training_rows(run.digest).read_bytes())
@@ -108,7 +123,7 @@ def read_training_rows(run: Run) -> dict[str, Any] | None:
     return None
 
 
-def current_preview(run: Run) -> dict[str, str]:
+def current_preview(run: Tuned) -> dict[str, str]:
     """Without the last step's answers, if an earlier step was exported."""
     preview = run.record.preview
     return {key: text for key, text in preview.items() if "after" not in key or preview["after_step"] == str(run.step)}

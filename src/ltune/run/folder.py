@@ -120,7 +120,7 @@ class RunFolder:
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
-                lock.acquire(timeout=0.5)  # `is_locked` holds it for a moment
+                lock.acquire(timeout=0.5)  # `ltune ui` holds it for a moment, to see whether it is free
             except Timeout:
                 raise UserError(
                     f"Another run is writing to {self.path}. Stop it, or choose another output_dir."
@@ -133,16 +133,6 @@ class RunFolder:
                     Path(lock.lock_file).unlink()
                     self.path.rmdir()
             lock.release()
-
-    def is_locked(self) -> bool:
-        """Whether a process is writing the folder now."""
-        try:
-            if self.lock.exists():
-                with FileLock(self.lock, timeout=0):
-                    pass
-        except OSError as error:  # or the folder is read-only
-            return isinstance(error, Timeout)
-        return False
 
     def read_record(self) -> RunRecord:
         require(

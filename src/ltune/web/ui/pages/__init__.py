@@ -1,0 +1,1 @@
+"""The routes, by the page that they belong to."""

@@ -1,0 +1,85 @@
+"""`ltune ui` in this process, read as a person reads it."""
+
+import html
+import re
+import time
+
+from fastapi.testclient import TestClient
+
+from ltune.cli.main import run
+from ltune.web.ui.analyst import Analyst
+from ltune.web.ui.app import build_app
+from ltune.web.ui.home import Home
+from ltune.web.ui.questions import Questions
+from ltune.web.ui.status import all_runs
+from tests.support.models import tiny
+
+TOKEN = "token-of-the-test"
+HUB_TOKEN = "hf_" + "aB3" * 12
+
+
+def text_of(markup):
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", markup)).split())
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return result
+
+
+def end_jobs(folder):
+    """They are detached, and would outlive a test that fails."""
+    for status in all_runs(Home(folder)):
+        status.stop(at_once=True)
+    until(lambda: not any(status.is_busy for status in all_runs(Home(folder))))
+
+
+def typed(changes=None):
+    """The fields of a form that trains the tiny model."""
+    usual = {"model.name_or_path": str(tiny()), "data.train": "train.jsonl", "data.global_batch_size": "4"}
+    return usual | {"trainer.accelerator": "cpu", "trainer.logger": "false"} | (changes or {})
+
+
+class Pages(TestClient):
+    """Signed in. The analyst's questions are answered in this process, which has torch already."""
+
+    def __init__(self, folder, monkeypatch, **options):
+        async def ask(_analyst, _is_unwanted, question, *arguments):
+            return getattr(Questions(run), question)(*arguments)
+
+        monkeypatch.setattr(Analyst, "ask", ask)
+        monkeypatch.setattr(Analyst, "start", lambda _: None)
+        super().__init__(build_app(folder, TOKEN, run, **options), "http://localhost:8642")
+        self.get("/", params={"token": TOKEN}).raise_for_status()
+
+    def read(self, route, **query):
+        return text_of(self.get(route, params=query).raise_for_status().text)
+
+    def submit(self, route, fields=None, **query):
+        response = self.post(route, data=fields, params=query)
+        assert response.status_code == 200, response.text
+        return response
+
+    def panel(self, name, changes=None):
+        return text_of(self.submit(f"/new/{name}", typed(changes)).json()["html"])
+
+    def errors(self, route, fields=None, **query):
+        response = self.post(route, data=fields, params=query)
+        assert response.status_code == 400, response.text
+        return response.json()["errors"]
+
+    def state(self, name):
+        return re.search(r'id="state"[^>]*>\s*<span[^>]*>(\w+)', self.get("/run", params={"path": name}).text)[1]
+
+    def wait_for(self, name, state):
+        def has_come():
+            now = self.state(name)
+            assert now in (state, "Queued", "Starting", "Training", "Stopping", "Evaluating", "Exporting"), self.read(
+                "/run", path=name
+            )
+            return now == state
+
+        until(has_come)

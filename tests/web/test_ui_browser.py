@@ -1,0 +1,163 @@
+"""The main journeys, in Chromium, against the real `ltune ui`."""
+
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import zipfile
+from contextlib import contextmanager
+
+import pytest
+import yaml
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.models import tiny
+from tests.support.pages import until
+from tests.support.release import RELEASES
+from tests.support.runs import column
+
+pytestmark = [
+    pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH"),
+    pytest.mark.xdist_group("ui"),
+]
+MARKUP = "<img src=x>"
+"""If a page took this for an element, it would ask for x, and the browser would report that."""
+expect.set_options(timeout=120_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+@pytest.fixture
+def page(browser):
+    """A test fails if a script does, or if a page asks for anything that is not the server's."""
+    context, faults = browser.new_context(), []
+    context.set_default_timeout(120_000)
+    context.on("weberror", lambda error: faults.append(error.error))
+    context.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
+    context.on("response", lambda response: response.status in (404, 500) and faults.append(response.url))
+    yield context.new_page()
+    context.close()
+    assert not faults
+
+
+@contextmanager
+def served(work, page):
+    command = [sys.executable, "-m", "ltune", "ui", "--port", "0"]
+    with subprocess.Popen(command, cwd=work.path, stdout=subprocess.PIPE, text=True, start_new_session=True) as server:
+        try:
+            address = server.stdout.readline().strip()
+            assert re.fullmatch(r"http://127\.0\.0\.1:\d+/\?token=\w{48}", address)
+            page.goto(address)
+            yield server
+        finally:
+            server.send_signal(signal.SIGINT)
+
+
+def click(page, name, role="button"):
+    page.get_by_role(role, name=name).first.click()
+
+
+def test_from_a_file_to_a_tuned_model(work, hub, jobs, page):
+    hub.add_folder("HuggingFaceTB/SmolLM2-135M-Instruct", tiny())
+    file = work.write(f".downloads/{MARKUP}.csv", "text,team\n" + f"Hello {MARKUP},a\n" * 15 + "What is it?,b\n" * 15)
+    preview = page.locator("#preview")
+    with served(work, page):
+        expect(page.get_by_role("heading", name="No runs yet")).to_be_visible()
+        click(page, "New run", "link")
+        expect(page.locator("#model")).to_contain_text(" free ")
+        page.locator("#upload").set_input_files(file)
+        expect(page.locator("#rows")).to_contain_text(f"Hello {MARKUP}")
+        expect(preview).to_contain_text("Choose the columns")
+        page.get_by_label("Prompt", exact=True).select_option("text")
+        page.get_by_label("Response", exact=True).select_option("team")
+        expect(preview.locator("mark").nth(1)).to_have_text(re.compile(r"^[ab]<\|im_end\|>$"))
+
+        page.get_by_label("Batch size").fill("four")
+        page.get_by_label("Held out").fill("2")
+        page.get_by_label(re.compile("^Name")).fill("base")
+        expect(page.get_by_label("Batch size")).to_have_accessible_description(re.compile("must be an integer"))
+        page.reload()
+        expect(page.get_by_label("Batch size")).to_have_value("four")
+        page.get_by_label("Batch size").fill("14")
+        expect(preview).to_contain_text(re.compile(r"Rows\s*28.*Steps\s*2(?!\d)", re.DOTALL))
+        with page.expect_download() as download:
+            click(page, "Download YAML")
+        data = yaml.safe_load(download.value.path().read_text())["data"]
+        assert (data["train"], data["columns"]) == (f"data/{MARKUP}.csv", {"prompt": "text", "response": "team"})
+
+        click(page, "Start training")
+        expect(page.locator("#state")).to_have_text("Finished")
+        expect(page.get_by_role("img", name="Loss by step")).to_be_visible()
+        click(page, "Results", "link")
+        page.get_by_label("At most").fill("1")
+        expect(page.locator("#evaluate code")).to_have_text("ltune evaluate base --max_examples 1")
+        click(page, "Evaluate")
+        expect(page.locator("#rows tbody tr")).to_have_count(1)
+        expect(page.locator("#evaluation")).to_contain_text("Exact match")
+
+        click(page, "Chat", "link")
+        page.get_by_label("Most tokens").fill("4")
+        page.get_by_label("Your message").fill(MARKUP)
+        page.keyboard.press("Enter")
+        expect(page.locator(".asked")).to_have_text(MARKUP)
+        expect(page.get_by_role("button", name="Send")).to_be_visible()
+        for model, flags in (("base", ["--base"]), ("tuned", [])):
+            answer = work.ltune("generate", "base", "--prompt", MARKUP, "--max_new_tokens", 4, *flags)
+            assert page.locator(f".{model} span").last.text_content().strip() == answer.strip()
+
+        click(page, "Export", "link")
+        click(page, "Export")
+        with page.expect_download() as download:
+            click(page, "merged.zip", "link")
+        assert "merged/model.safetensors" in zipfile.ZipFile(download.value.path()).namelist()
+
+
+def test_a_run_outlives_the_server_and_stops_and_resumes_with_a_click(work, jobs, page):
+    work.config({"trainer.max_steps": 100000}, name="run/config")
+    work.write("run/job.json", '{"arguments": ["fit"], "queued": 1, "exit_code": 143}')
+    with served(work, page):
+        page.get_by_role("link", name="run", exact=True).click()
+        click(page, "Start again")
+        expect(page.locator("#state")).to_have_text("Training")
+    expect(page.locator("#offline")).to_contain_text("Runs go on without it")
+    reached = len(column(work.path / "run", "step"))
+    until(lambda: len(column(work.path / "run", "step")) > reached)
+
+    with served(work, page):
+        page.get_by_role("link", name="run", exact=True).click()
+        expect(page.locator("#figures")).to_contain_text("Time left")
+        click(page, "Stop and save")
+        expect(page.locator("#state")).to_have_text("Stopped")
+        saved = len(column(work.path / "run", "step"))
+        click(page, f"Resume from step {saved:,}")
+        expect(page.get_by_role("log")).to_contain_text(f"Resuming after step {saved}")
+
+
+def test_the_keyboard_is_enough_and_a_narrow_window_holds_each_page(work, page):
+    for name in ("first", MARKUP + "long" * 20):
+        shutil.copytree(RELEASES / "0.1.0" / "run", work.path / name)
+    page.set_viewport_size({"width": 360, "height": 700})
+    with served(work, page) as server:
+        home = page.url
+        for route in ("", "run", "run/results", "run/chat", "run/export"):
+            page.goto(f"{home}{route}?path={name}")
+            expect(page.locator("main")).to_contain_text(MARKUP)
+            assert page.evaluate("document.documentElement.scrollWidth") == 360, route
+        with open(f"/proc/{server.pid}/maps") as libraries:  # noqa: PTH123
+            assert "libtorch" not in libraries.read()
+
+        page.goto(home)
+        page.keyboard.press("Tab")
+        page.keyboard.press("Enter")  # skips to the content
+        for key in ("Tab", "Tab", "Tab", "Space", "Tab", "Tab", "Space", "Enter"):
+            page.keyboard.press(key)
+        expect(page.get_by_role("heading", name="Compare 2 runs")).to_be_visible()
+        expect(page.get_by_role("img", name="train/loss by step").locator("polyline")).to_have_count(2)
+        for route in (page.url, f"{home}new"):
+            page.goto(route)
+            assert page.evaluate("document.documentElement.scrollWidth") == 360, route

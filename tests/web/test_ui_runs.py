@@ -1,0 +1,152 @@
+"""Runs as the pages start, queue, stop and show them. The jobs are real processes."""
+
+import io
+import json
+import shutil
+import zipfile
+
+import pytest
+
+from tests.support.pages import text_of, typed, until
+from tests.support.release import RELEASES
+from tests.support.runs import assert_same_run, column, sums
+
+pytestmark = pytest.mark.xdist_group("ui")
+ENDLESS = {"trainer.max_steps": "100000"}
+
+
+def start(pages, name, changes=None):
+    assert pages.submit("/new/start", typed({"output_dir": name} | (changes or {}))).json() == {
+        "go": f"/run?path={name}"
+    }
+
+
+@pytest.fixture
+def released(work, monkeypatch):
+    """A finished and evaluated run, from the first release."""
+    shutil.copytree(RELEASES / "0.1.0" / "run", work.path / "run")
+    return work.path / "run"
+
+
+def test_runs_wait_for_their_turn_and_train_as_their_commands_do(pages, work, jobs):
+    start(pages, "first", ENDLESS)
+    start(pages, "cancelled")
+    start(pages, "last")
+    pages.wait_for("first", "Training")
+    assert [pages.state(name) for name in ("cancelled", "last")] == ["Queued", "Queued"]
+    assert "Before it: first" in pages.read("/run", path="cancelled")
+    assert "is busy" in pages.errors("/run/resume", path="last")[""]
+    assert "is taken" in pages.errors("/new/start", typed({"output_dir": "last"}))["output_dir"]
+    until(lambda: "Time left" in pages.read("/run", path="first") and "left" in pages.read("/"))
+
+    pages.submit("/run/stop", path="cancelled")
+    pages.wait_for("cancelled", "Stopped")
+    pages.submit("/run/stop", path="first")
+    pages.wait_for("last", "Finished")
+    assert not (work.path / "cancelled/run.json").exists()
+    assert f"Resume from step {column(work.path / 'first', 'step')[-1]:,.0f} " in pages.read("/run", path="first")
+
+    assert "ltune fit --config last/config.yaml" in pages.read("/run", path="last")
+    work.write("taken.yaml", pages.submit("/new/yaml", typed()).text)
+    work.ltune("fit", "--config", "taken.yaml", "--output_dir", "shell")
+    assert_same_run(work.path / "last", work.path / "shell")
+
+
+def test_a_run_from_a_shell_appears_and_can_be_stopped_and_resumed(pages, work, jobs):
+    process = work.start(*work.arguments({"trainer.max_steps": 100000, "trainer.enable_progress_bar": False}))
+    try:
+        until(lambda: (work.path / "run/metrics.csv").exists() and column(work.path / "run", "step"))
+        assert "Training" in pages.read("/")
+        assert "started from a shell" in pages.read("/run", path="run")
+        pages.submit("/run/stop", path="run")
+        process.communicate(timeout=120)
+    finally:
+        process.kill()
+    assert (process.returncode, pages.state("run")) == (143, "Stopped")
+    saved = len(column(work.path / "run", "step"))
+    pages.submit("/run/resume", path="run")
+    until(lambda: len(column(work.path / "run", "step")) > saved)
+    pages.submit("/run/stop", path="run")
+    pages.wait_for("run", "Stopped")
+    steps = column(work.path / "run", "step")
+    assert steps == list(range(1, len(steps) + 1))
+    assert f"Resuming after step {saved}" in (work.path / "run/job.log").read_text()
+
+
+def test_a_failed_run_shows_its_cause_and_keeps_its_settings(pages, work, jobs):
+    start(pages, "run", {"data.train": "absent.csv", "model.lora.r": "3"})
+    pages.wait_for("run", "Failed")
+    assert "absent.csv" in pages.read("/run", path="run").partition("ltune fit failed")[2][:200]
+    form = pages.get("/new", params={"path": "run"}).text
+    assert all(f'value="{text}"' in form for text in ("absent.csv", "3", "run"))
+
+
+@pytest.mark.parametrize(
+    ("code", "log", "cause"),
+    [
+        (None, "", "It was killed, or the machine was restarted."),
+        (-9, "", "when memory runs out"),
+        (1, "Traceback (most recent call last):\n  File x\nKeyError: 'a'\n", "failed KeyError: 'a'"),
+        (2, "1/3\r2/3\r\x1b[AError: The disk is full.\n", "failed The disk is full."),
+    ],
+)
+def test_each_way_of_failing_has_a_cause(pages, work, code, log, cause):
+    work.write("run/job.json", json.dumps({"arguments": ["fit"], "queued": 1, "started": 1, "exit_code": code}))
+    work.write("run/job.log", log)
+    assert pages.state("run") == "Failed"
+    assert cause in pages.read("/run", path="run")
+
+
+def test_a_run_of_the_first_release_opens(pages, released):
+    assert "Finished 6 of 6" in pages.read("/")
+    assert pages.get("/run", params={"path": "run"}).text.count("<polyline") >= 4
+    page = pages.read("/run/results", path="run", which="all")
+    for row in map(json.loads, (released / "predictions.jsonl").read_text().splitlines()):
+        assert row["reference"] in page
+    assert "Earlier weights" not in pages.read("/run/export", path="run")
+
+
+@pytest.mark.parametrize("name", ["run.json", "metrics.csv", "config.yaml", "evaluation.json", "predictions.jsonl"])
+def test_a_damaged_file_leaves_the_list_and_the_pages_standing(pages, released, name):
+    (released / name).write_text("step,a\n[,x\n")
+    assert "Runs 1" in pages.read("/")
+    for route in ("/run", "/run/results", "/run/chat", "/run/export", "/new"):
+        response = pages.get(route, params={"path": "run"})
+        assert response.status_code == 200 or name in response.json()["errors"][""], route
+
+
+def test_the_worst_rows_come_first_and_can_be_filtered(pages, released):
+    rows = [
+        {"source": "t", "line": n, "prompt": f"Q{n}.", "reference": "a", "tuned": "ab"[n % 2], "base": "ab"[n > 3]}
+        | {"tuned_loss": n}
+        for n in range(60)
+    ]
+    (released / "predictions.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    def shown(**query):
+        words = pages.read("/run/results", path="run", **query).split()
+        return [int(word[1:-1]) for word in words if word[0] == "Q"]
+
+    assert shown() + shown(page=1) == list(range(59, 0, -2))
+    assert shown(which="worse") == [3, 1]
+    assert shown(which="right", words=" q4") == [48, 46, 44, 42, 40, 4]
+    assert "No row matches" in pages.read("/run/results", path="run", words="nothing")
+
+
+def test_a_folder_is_downloaded_as_a_zip_file_of_the_same_bytes(pages, released):
+    response = pages.get("/run/download", params={"path": "run", "file": "adapter"})
+    assert response.headers["content-disposition"].endswith("run-adapter.zip")
+    with zipfile.ZipFile(io.BytesIO(response.content)) as archive:
+        ours = {name: archive.read(name) for name in archive.namelist()}
+    assert ours == {f"adapter/{path.name}": path.read_bytes() for path in (released / "adapter").iterdir()}
+
+
+def test_a_comparison_is_that_of_the_command(pages, work):
+    work.write("train.jsonl", sums(8))
+    for name, rate in (("slow", 0.001), ("fast", 0.01)):
+        work.fit({"optimizer.lr": rate, "data.val_size": 2, "trainer.max_steps": 1}, name=name)
+        work.ltune("evaluate", name, "--max_new_tokens", 2)
+    shown = text_of(pages.get("/compare/tables", params={"path": ["slow", "fast"]}).json()["html"])
+    assert "optimizer.lr 0.001 0.01" in shown
+    assert " ".join(work.ltune("compare", "slow", "fast").partition("Curves")[0].split()) == shown
+    assert "Tick from 2 to 6" in pages.get("/compare", params={"path": "slow"}).text
