@@ -1,6 +1,7 @@
 """`ltune evaluate`."""
 
 import json
+from pathlib import Path
 
 from ltune.cli.arguments import Parser, source
 from ltune.cli.console import importing
@@ -28,6 +29,9 @@ def main(command: str, arguments: list[str]) -> None:
         "--checkpoint", type=int, metavar="STEP", help="Score this step's checkpoint as the tuned model."
     )
     parser.add_argument(
+        "--export", type=Path, metavar="PATH", help="Also score this GGUF file or merged model, to see what it lost."
+    )
+    parser.add_argument(
         "--train_rows",
         type=int,
         metavar="N",
@@ -40,7 +44,9 @@ def main(command: str, arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
 
     with importing():
+        from ltune.exporting.reopening import open_export
         from ltune.inference.evaluate import evaluate
+        from ltune.reports.comparison import cost_table
         from ltune.reports.results import evaluation_tables, read_evaluation
         from ltune.run.evaluations import Evaluation, place_of
         from ltune.run.folder import RunFolder
@@ -49,14 +55,16 @@ def main(command: str, arguments: list[str]) -> None:
     run = Run(options.run, trust_code=options.trust_code, step=options.checkpoint)
     sizes = options.max_examples, options.max_new_tokens, options.batch_size
     models = not options.no_base, options.rank_base
-    results = evaluate(run, options.data, *sizes, options.metric, options.by, *models, options.train_rows)
+    export = options.export and open_export(run, options.export)
+    results = evaluate(run, options.data, *sizes, options.metric, options.by, *models, options.train_rows, export)
     if options.json:
         print(json.dumps(results, indent=2))
         return
     places = [["Predictions", str(run.folder.predictions)], ["Report", str(run.folder.report)]]
     is_saved = read_evaluation(run) == results
-    if options.checkpoint is not None:
+    if options.checkpoint is not None or export:
         kept = RunFolder(place_of(run.folder, Evaluation(results, []))).predictions
         places, is_saved = [["Predictions", str(kept)]], kept.exists()
-    scores, *others = map(aligned, [*evaluation_tables(results), *[places] * is_saved])
+    cost = [cost_table(results)] if export else []
+    scores, *others = map(aligned, [*evaluation_tables(results), *cost, *[places] * is_saved])
     print("\n\n".join([f"{scores}\nIn brackets: 95% intervals.", *others]))

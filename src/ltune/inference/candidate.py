@@ -1,10 +1,13 @@
-"""The base model or the tuned one, under evaluation. It is loaded only if there is a row that it has never seen."""
+"""The base model, the tuned one or an export, under evaluation. It is loaded only for a row that it has never seen."""
 
 import json
 import time
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict
 from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import xxhash
@@ -23,7 +26,13 @@ from ltune.types import Example
 _SAVE_SECONDS = 5
 
 
-def _identity(run: Run, tuned: bool) -> str:
+class Export(NamedTuple):
+    path: Path
+    digest: str
+    load: Callable[[], Network]
+
+
+def _identity(run: Run, tuned: bool, export: Export | None) -> str:
     """Of all that decides what the model computes. A new adapter changes nothing, so runs on one base agree on it."""
     config, model, vocabulary = run.config, run.config.model, run.record.vocabulary
     key = [
@@ -32,6 +41,7 @@ def _identity(run: Run, tuned: bool) -> str:
         *(model.quantization and asdict(model.quantization), bool(model.lora), vocabulary.size, vocabulary.stop_ids),
         *(run.record.dtype, torch.cuda.is_available() and torch.cuda.get_device_name()),
         *([run.digest, model.lora and asdict(model.lora)] if tuned else []),
+        *([export.digest] if export else []),
     ]
     return xxhash.xxh3_128_hexdigest(json.dumps(key, sort_keys=True).encode())
 
@@ -46,15 +56,15 @@ def _key(problem: Problem, max_new_tokens: int) -> bytes:
 
 
 class Candidate:
-    def __init__(self, run: Run, name: str, batch_size: int) -> None:
-        """`name` is base or tuned."""
-        self.name, self._run, self._batch_size = name, run, batch_size
-        path = cache_folder(run.config) / f"outcomes-{_identity(run, name == 'tuned')}.sqlite"
+    def __init__(self, run: Run, name: str, batch_size: int, export: Export | None = None) -> None:
+        """`name` is base or tuned, or export if one is given."""
+        self.name, self._run, self._batch_size, self._export = name, run, batch_size, export
+        path = cache_folder(run.config) / f"outcomes-{_identity(run, name != 'base', export)}.sqlite"
         self._memo = Memo(path, "outcomes", "the scores of rows")
 
     @cached_property
     def network(self) -> Network:
-        return self._run.load_fast(tuned=self.name == "tuned")
+        return self._export.load() if self._export else self._run.load_fast(tuned=self.name == "tuned")
 
     def outcomes(self, problems: list[Problem], max_new_tokens: int = 1, what: str = "rows") -> list[Outcome]:
         """They are saved as they come, so that an interruption loses none."""

@@ -22,7 +22,7 @@ from ltune.data.reading.rows import listing
 from ltune.data.tokens.encode import Encoder
 from ltune.display import progress_bar
 from ltune.errors import UserError, require
-from ltune.inference.candidate import Candidate, example_key
+from ltune.inference.candidate import Candidate, Export, example_key
 from ltune.inference.exam import Exam
 from ltune.inference.metric import Metric
 from ltune.inference.outcomes import Labels, Outcome, Problem
@@ -36,6 +36,7 @@ from ltune.model.objectives.scores import Scores
 from ltune.model.objectives.terms import Terms
 from ltune.model.passes import Passes
 from ltune.model.planning.footprint import preferred_tokens
+from ltune.reports.comparison import cost_of_export
 from ltune.reports.page import write_report
 from ltune.reports.results import read_evaluation
 from ltune.reports.stamp import is_current, is_edited, write_card
@@ -154,12 +155,13 @@ def evaluate(
     with_base: bool = True,
     rank_base: bool = False,
     train_rows: int | None = None,
+    export: Export | None = None,
 ) -> dict[str, Any]:
     """Score both models on the run's validation set, or on `source`, and save the predictions in the run folder.
 
     `max_new_tokens` defaults to one and a half times the longest reference, and 8 more. Preferences have no one right
     answer, so for them nothing is generated without it. `train_rows` is how many training rows are searched for the
-    highest losses.
+    highest losses. An `export` is scored as a third model, and held against the tuned one.
     """
     for name, value in (("max_examples", max_examples), ("max_new_tokens", max_new_tokens), ("batch_size", batch_size)):
         require(value is None or value >= 1, f"--{name} must be at least 1.")
@@ -195,7 +197,7 @@ def evaluate(
     results["trained_on"] = seen = None if prompts is None else corpus.count_among(prompts)
     if seen:
         log.warning(f"{seen:,} of these {len(corpus):,} examples were trained on, which flatters the tuned scores.")
-    earlier = read_evaluation(run) if run.chosen_step is None else None
+    earlier = read_evaluation(run) if run.chosen_step is None and not export else None
     if earlier and (earlier["data"], earlier["examples"]) != (results["data"], len(corpus)):
         log.info(
             f"In the report, this replaces the scores on {earlier['examples']:,} of the rows in "
@@ -205,13 +207,14 @@ def evaluate(
         results["longer_wins"] = longer_wins(corpus)
     if asked:
         results["max_new_tokens"] = max_new_tokens or room_for(asked)
-    models, results["base"] = ["base"] * with_base + ["tuned"], None
-    for name in ("base", "tuned") if terms.objective.uses_reference else models:
-        candidate, answered = Candidate(run, name, batch_size), dict[bytes, Outcome]()
+    models, results["base"] = ["base"] * with_base + ["tuned"] + ["export"] * bool(export), None
+    for name in dict.fromkeys(["base"] * terms.objective.uses_reference + models):
+        candidate = Candidate(run, name, batch_size, export if name == "export" else None)
+        answered: dict[bytes, Outcome] = {}
         if terms.objective.uses_reference and not reference:
             reference = Reference(candidate.network, data.config, None)
         if name in models:
-            ranked = labels if name == "tuned" or rank_base else {}
+            ranked = labels if name != "base" or rank_base else {}
             marks = exam.sit(name, partial(_answers, candidate, max_new_tokens, ranked, answered)) if exam else {}
             if type(terms.objective) is NextToken:
                 losses = _next_token_scores(candidate, corpus, answered)
@@ -221,21 +224,28 @@ def evaluate(
         if name == "tuned":
             if training_rows:
                 score_training_rows(run, training_rows, train_rows or _TRAINING_ROWS, candidate)
-            candidate.forget()  # its rows were kept only in case of an interruption
+            if not export:  # the next export needs these rows again
+                candidate.forget()  # its rows were kept only in case of an interruption
         del candidate
         gc.collect()  # one model in memory at a time
     if exam and by:
         results["by"] = {"column": by, "groups": exam.by(by, models)}
+    evaluation = Evaluation(results, exam.predictions if exam else [])
+    if export:
+        cost = cost_of_export(evaluation, type(terms.objective) is NextToken)
+        results["exported"] = {"path": str(export.path), "digest": export.digest} | cost
 
     try:
-        _save(run, Evaluation(results, exam.predictions if exam else []))
+        _save(run, evaluation)
     except UserError as error:  # the work is done, and the caller still gets its result
         log.warning(f"The scores are not saved. {error}")
     return results
 
 
 def _save(run: Run, evaluation: Evaluation) -> None:
-    if run.chosen_step is not None:  # the report and the cards are of the run's own weights
+    if (
+        run.chosen_step is not None or "export" in evaluation.results
+    ):  # the report and the cards are of the run's own weights
         file_away(run.folder, evaluation)
         return
     exports = [folder for folder in (run.result, run.folder.merged) if folder.is_dir() and is_current(run, folder)]

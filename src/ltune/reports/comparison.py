@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
@@ -72,9 +73,13 @@ def _score(name: str, evaluations: list[Evaluation], is_next_token: bool) -> dic
     return {"values": values, "differences": [None, *differences], "intervals": [None, *intervals]}
 
 
-def _scores(runs: list[Run], evaluations: list[Evaluation]) -> dict[str, Any]:
+def _shared_scores(evaluations: list[Evaluation]) -> list[str]:
     tuned = [evaluation.results["tuned"] for evaluation in evaluations]
-    names = [name for name in SCORE_NAMES | tuned[0] if all(isinstance(s.get(name), int | float) for s in tuned)]
+    return [name for name in SCORE_NAMES | tuned[0] if all(isinstance(s.get(name), int | float) for s in tuned)]
+
+
+def _scores(runs: list[Run], evaluations: list[Evaluation]) -> dict[str, Any]:
+    names = _shared_scores(evaluations)
     settings = [
         (run.record.tokenizer, run.written.objective, run.written.data.train_on, run.written.data.cutoff_len)
         for run in runs
@@ -118,12 +123,34 @@ def compare(runs: list[Run]) -> dict[str, Any]:
     return result
 
 
+def cost_of_export(evaluation: Evaluation, is_next_token: bool) -> dict[str, Any]:
+    """Its export against its tuned model, as if that were a second run."""
+
+    def as_tuned(values: dict[str, Any]) -> dict[str, Any]:
+        return values | {key.replace("export", "tuned"): values[key] for key in values if key.startswith("export")}
+
+    pair = [evaluation, Evaluation(as_tuned(evaluation.results), list(map(as_tuned, evaluation.predictions)))]
+    scores = {name: _score(name, pair, is_next_token) for name in _shared_scores(pair)}
+    return {
+        "changed_answers": sum(row["export"] != row["tuned"] for row in evaluation.predictions),
+        "differences": {name: score["differences"][1] for name, score in scores.items()},
+        "intervals": {name: score["intervals"][1] for name, score in scores.items()},
+    }
+
+
 def _change(name: str, difference: float, interval: tuple[float, float] | None) -> str:
     form = "+.1%" if name in SHARES else "+.4f"
     if not interval:
         return f"{difference:{form}}"
     verdict = ", may be noise" * (interval[0] <= 0 <= interval[1])
     return f"{difference:{form}} ({interval[0]:{form}} to {interval[1]:{form}}){verdict}"
+
+
+def cost_table(results: dict[str, Any]) -> Cells:
+    cost, answered = results["exported"], results["answered"]
+    changes = [[SCORE_NAMES.get(k, k), _change(k, v, cost["intervals"][k])] for k, v in cost["differences"].items()]
+    answers = [["Answers that changed", f"{cost['changed_answers']:,} of {answered:,}"]] * bool(answered)
+    return [["Against the tuned model", Path(cost["path"]).name], *changes, *answers]
 
 
 def comparison_tables(result: dict[str, Any], names: list[str]) -> list[Cells]:

@@ -131,7 +131,7 @@ def current_preview(run: Tuned) -> dict[str, str]:
 
 def evaluation_tables(results: dict[str, Any]) -> list[Cells]:
     by_length = {key: results[key] for key in results.keys() & {"longer_wins"}}
-    columns = {name: results[name] | by_length for name in ("base", "tuned") if results[name]}
+    columns = {name: results[name] | by_length for name in ("base", "tuned", "export") if results.get(name)}
     tables = [comparison(counted(results["examples"], "example"), columns)]
     if confusions := results["tuned"].get("confusions"):
         tables.append(

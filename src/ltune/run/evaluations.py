@@ -52,7 +52,8 @@ def _read(folder: RunFolder) -> Evaluation | None:
 
 def place_of(folder: RunFolder, evaluation: Evaluation) -> Path:
     results = evaluation.results
-    key = json.dumps([evaluation.rows or results["data"], results["step"], results.get("weights")])
+    export = [results["exported"]["digest"]] if "exported" in results else []
+    key = json.dumps([evaluation.rows or results["data"], results["step"], results.get("weights"), *export])
     return folder.evaluations / xxhash.xxh3_64_hexdigest(key.encode())
 
 

@@ -228,6 +228,12 @@ class Run:
 
     def load_fast(self, tuned: bool = True) -> Network:
         """The same, with the speed-ups that pass the start-up check. That repays itself over many rows."""
-        network = self.load(tuned)
+        return self._sped_up(self.load(tuned))
+
+    def load_instead(self, model: ModelConfig) -> Network:
+        """Another model with the run's tokens, as `load_fast` would load it."""
+        return self._sped_up(self._load_base(replace(self.config, model=model), None).eval())
+
+    def _sped_up(self, network: Network) -> Network:
         choose_speed_ups(network, replace(self.config.model, speed=replace(self.config.model.speed, compile=False)))
         return network.eval()

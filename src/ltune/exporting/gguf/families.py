@@ -184,11 +184,23 @@ class Layout:
 
     def converted(self, name: str, tensor: Tensor) -> Tensor:
         """A tensor whose first dimension is the layer's output, in float32."""
-        tensor = tensor.float()
+        return self._changed(name, tensor.float(), (2, self._head_size // 2), 1)
+
+    def restored(self, name: str, tensor: Tensor) -> Tensor:
+        """The inverse of `converted`."""
+        return self._changed(name, tensor, (self._head_size // 2, 2), -1)
+
+    def _changed(self, name: str, tensor: Tensor, head: tuple[int, int], offset: int) -> Tensor:
         if self.architecture == "llama" and name.split(".")[-2] in ("attn_q", "attn_k"):
             # transformers rotates a head's first half with its second, and llama.cpp rotates neighbours.
-            return tensor.unflatten(0, (-1, 2, self._head_size // 2)).transpose(1, 2).flatten(0, 2)
-        return tensor + 1 if self.architecture.startswith("gemma") and name.endswith("norm.weight") else tensor
+            return tensor.unflatten(0, (-1, *head)).transpose(1, 2).flatten(0, 2)
+        return tensor + offset if self.architecture.startswith("gemma") and name.endswith("norm.weight") else tensor
+
+
+def short_context(config: PreTrainedConfig) -> int | None:
+    """LongRoPE rotates longer texts differently. llama.cpp goes by its server's context, not by the text's length."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
 
 
 def layout_of(config: PreTrainedConfig, remedy: str = USE_CONVERTER) -> Layout:
