@@ -1,6 +1,7 @@
 """GGUF files, run by the real llama.cpp."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import gguf
 import pytest
 import torch
 from peft import PeftModel
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaTokenizer
 
 from ltune.exporting.gguf import write_gguf
 from ltune.exporting.gguf.families import Layout
@@ -269,5 +270,27 @@ def test_the_converter_gets_sentencepieces_own_file_and_the_added_tokens(work):
     work.ltune("export", run, "--format", "gguf", "--llama_cpp", "checkout")
     assert Path("given/tokenizer.model").read_text() == "pieces"
     token = AutoTokenizer.from_pretrained(run / "adapter").convert_tokens_to_ids("<yes>")
-    added = json.loads(Path("given/tokenizer_config.json").read_text())["added_tokens_decoder"][str(token)]
-    assert (added["content"], added["special"]) == ("<yes>", True)
+    settings = json.loads(Path("given/tokenizer_config.json").read_text())
+    added = settings["added_tokens_decoder"][str(token)]
+    assert (added["content"], added["special"], settings["add_prefix_space"]) == ("<yes>", True, False)
+    assert "cannot put spaces" in work.stderr  # this converter did not heed that
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("template", ["chatml", "plain"])
+def test_the_real_converter_gives_the_trained_tokens(work, template):
+    sentencepiece = pytest.importorskip("sentencepiece")
+    checkout = os.environ.get("LTUNE_LLAMA_CPP") or pytest.skip("set LTUNE_LLAMA_CPP to a checkout of llama.cpp")
+    folder = Path("base")
+    folder.mkdir()
+    options = {"model_type": "bpe", "byte_fallback": True, "vocab_size": 330, "normalization_rule_name": "identity"}
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter([TEXT]), model_prefix="base/tokenizer", **options)
+    LlamaTokenizer.from_pretrained(folder).save_pretrained(folder)
+    config = AutoConfig.from_pretrained(base("nemo"), vocab_size=330, eos_token_id=2)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    run = work.fit(SHORT | {"model.name_or_path": "base", "tokenizer.chat_template": template, "export.merge": True})
+    work.ltune("export", run, "--format", "gguf", "--llama_cpp", checkout)
+    assert "cannot put spaces" not in work.stderr
+    with llama_cpp(run / "gguf/model-f16.gguf") as ask:
+        assert (ids := served_prompt(ask, CHAT)) == trained_prompt(run, CHAT)
+        assert distance(ask, AutoModelForCausalLM.from_pretrained(run / "merged"), ids) < 0.02

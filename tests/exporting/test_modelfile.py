@@ -11,7 +11,7 @@ from tests.data.test_templates import FOLDER, MARKER
 from tests.exporting.bases import FAMILIES, SHORT, TEXT, base
 from tests.exporting.programs import ollama
 from tests.support.models import tiny
-from tests.support.runs import chat, slow
+from tests.support.runs import FULL, chat, slow
 
 pytestmark = [pytest.mark.xdist_group("ollama"), pytest.mark.usefixtures("short_check")]
 
@@ -44,7 +44,7 @@ TOOL_CHATS = [
     [*_turns("Hi"), _calls("Oslo"), RESULT, *_turns("", "Clear", "Thanks")[1:]],
     [*_turns("Hi"), _calls("Oslo", "Rome", content="One moment"), RESULT, RESULT],
 ]
-WITH_TOOLS = ["chatml", "qwen3", *slow("qwen2_5", "qwen3_instruct_2507", "qwen3_thinking_2507", "llama3_1", "llama3_2")]
+WITH_TOOLS = ["qwen3", *slow("chatml", "qwen2_5", "qwen3_instruct_2507", "qwen3_thinking_2507", "llama3_1", "llama3_2")]
 WITHOUT = [
     "gemma3",
     *slow(
@@ -106,21 +106,41 @@ def test_ollama_writes_the_trained_prompt(work, server, template):
     assert_trained_prompts(server, exported(work, server, with_template(template)), CHATS)
 
 
-@pytest.mark.parametrize("system", ["Be brief", 'Quote as """\nFROM "x"', 'Say "hi"', ' a\n\\n "" \n'])
+@pytest.mark.parametrize("system", ['Quote as """\nFROM "x"', *slow("Be brief", 'Say "hi"', ' a\n\\n "" \n')])
 def test_the_system_prompt_stays_text(work, server, system):
     assert_trained_prompts(server, exported(work, server, {"data.system_prompt": system}), CHATS)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("template", ["chatml", "qwen3", "llama3_1"])
+def test_ollama_parses_a_trained_call_and_takes_its_result(work, server, template):
+    call, tools = _calls("Oslo"), [_tool("weather", city={"type": "string"})]
+    messages = [*_turns("Hi"), call, RESULT, {"role": "assistant", "content": "Clear"}]
+    options = {"data.train": work.write("calls.jsonl", [{"messages": messages, "tools": tools}])}
+    exported(work, server, with_template(template) | options | FULL | {"trainer.max_steps": 100})
+    (made,) = server.chat(messages[:1], tools, tokens=120)["message"]["tool_calls"]
+    assert {key: made["function"][key] for key in ("name", "arguments")} == call["tool_calls"][0]["function"]
+    answer = server.chat(messages[:3], tools, tokens=40)
+    assert answer["message"]["content"].endswith("Clear")
+    assert answer["done_reason"] == "stop"
+
+
 @pytest.mark.parametrize("family", ["qwen3", *slow(*(name for name in FAMILIES if name != "qwen3"))])
 def test_each_family_has_its_logits(work, server, family):
-    """Ollama runs some with llama.cpp. Its own code takes any word whole that is a token, as " see" is here."""
-    run = exported(work, server, {"model.name_or_path": str(base(family))})
+    """Ollama runs Qwen3 and Gemma 3 with code of its own, which differs from the models' in two ways.
+
+    It takes any word whole that is a token, as " see" is here, and its window is not exact.
+    """
+    folder = base(family, sliding_window=512) if family.startswith("gemma3") else base(family)
+    run = exported(work, server, {"model.name_or_path": str(folder)})
+    assert ("--ctx-size 512" in work.stderr) == (family == "phi4_mini")
     messages = _turns(TEXT.replace(" see", ""), "It is 19.", "Hi")
     ids = prompt_ids(run, read_conversation(messages, None))
-    untuned = run.auto_class.from_pretrained(base(family), attn_implementation="eager")
+    untuned = run.auto_class.from_pretrained(folder, attn_implementation="eager")
     with torch.no_grad():
         expected = PeftModel.from_pretrained(untuned, run.result)(torch.tensor([ids])).logits[0, -1].log_softmax(-1)
-    answer = server.chat(messages, logprobs=True, top_logprobs=10)
+    # Ollama would skip a first token that is part of a character.
+    answer = server.chat(messages, logprobs=True, top_logprobs=10, format={"enum": ["a"]})
     assert answer["prompt_eval_count"] == len(ids)
     found = [token["logprob"] for token in answer["logprobs"][0]["top_logprobs"]]
     assert found == pytest.approx(expected.topk(10).values.tolist(), abs=0.02)

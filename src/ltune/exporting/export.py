@@ -129,7 +129,7 @@ def write_merged(run: Run, output: Path, base: Base = "dequantized") -> merge.Ch
 def write_gguf_files(run: Run, output: Path, kind: str, base: Base, checkout: Path | None) -> merge.Check:
     """The GGUF file, and a Modelfile beside it."""
     check_convertible(load_architecture(run.tuned_config.model), run.encoder.tokenizer, checkout, kind)
-    text = modelfile(run, output.name, by_converter=bool(checkout))
+    text = modelfile(run, output.name)
     with replacing(output) as partial, tempfile.TemporaryDirectory(prefix=".merged-", dir=output.parent) as scratch:
         merged = Path(scratch, "model")
         check = write_merged(run, merged, base)

@@ -7,8 +7,10 @@ from collections.abc import Callable
 from functools import partial
 from os.path import commonprefix
 
+from ltune.exporting.gguf.families import short_context
 from ltune.exporting.gguf.vocabulary import Vocabulary
 from ltune.exporting.turns import ANSWER, CALL, END, RESULT, START, SYSTEM, TOOL_LIST, USER, Setting, Turns
+from ltune.hub import load_architecture
 from ltune.reports.snippet import takes_tools
 from ltune.run.loader import Run
 
@@ -156,12 +158,11 @@ def _system(default: str) -> str:
     return f"or .System {_quoted(default)}" if default else ".System"
 
 
-def modelfile(run: Run, gguf_name: str, by_converter: bool = False) -> str:
-    """`by_converter`: llama.cpp's converter writes the file, and so decides where its tokenizer adds spaces."""
+def modelfile(run: Run, gguf_name: str) -> str:
     system = (run.record.is_chat and run.config.data.system_prompt) or ""
     in_template = system if _FENCE in system else ""
     if run.record.is_chat and run.encoder.template:
-        turns, spacing = Turns(run.encoder), None if by_converter else Vocabulary(run).spacing
+        turns, spacing = Turns(run.encoder), Vocabulary(run).spacing
         template = _GoTemplate(turns, spacing.lead if spacing else "").text(in_template)
         if takes_tools(run) and not turns.tools:
             log.warning(
@@ -178,4 +179,7 @@ def modelfile(run: Run, gguf_name: str, by_converter: bool = False) -> str:
         *(f"PARAMETER stop {_quoted(stop)}" for stop in stops),
         "PARAMETER repeat_penalty 1",  # Ollama's default would change greedy answers
     ]
+    short = short_context(load_architecture(run.tuned_config.model))
+    if short and run.config.data.cutoff_len <= short:
+        lines.append(f"PARAMETER num_ctx {short}")
     return "\n".join(lines) + "\n"

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from ltune.errors import UserError, require
-from ltune.exporting.gguf.vocabulary import adds_bos
+from ltune.exporting.gguf.vocabulary import Vocabulary, adds_bos
 from ltune.hub import find_file
 from ltune.run.loader import Run
 
@@ -39,7 +39,7 @@ def check_checkout(checkout: Path) -> None:
     )
 
 
-def _add_older_files(merged: Path, run: Run) -> None:
+def _describe_tokenizer(merged: Path, run: Run, vocabulary: Vocabulary) -> None:
     """The converter reads SentencePiece's own file, and the added tokens beside it. transformers 5 saves neither."""
     base, own = run.config.model, run.written.tokenizer.name_or_path
     name, revision = (own, "main") if own and own != base.name_or_path else (base.name_or_path, base.revision)
@@ -47,14 +47,19 @@ def _add_older_files(merged: Path, run: Run) -> None:
         shutil.copyfile(found, merged / _SENTENCEPIECE_MODEL)
     added = run.encoder.tokenizer.library.added_tokens_decoder
     changes = {"add_bos_token": adds_bos(run), "added_tokens_decoder": {n: t.__getstate__() for n, t in added.items()}}
+    if vocabulary.is_sentencepiece and (spacing := vocabulary.spacing):
+        changes["add_prefix_space"] = spacing.prefix
+        if spacing.lead and run.encoder.template:
+            (merged / "chat_template.jinja").write_text(vocabulary.template(), encoding="utf-8")
     settings = merged / "tokenizer_config.json"
     settings.write_text(json.dumps(json.loads(settings.read_bytes()) | changes), encoding="utf-8")
 
 
-def convert(checkout: Path, merged: Path, output: Path, kind: str, run: Run) -> None:
+def convert(checkout: Path, merged: Path, output: Path, kind: str, run: Run, vocabulary: Vocabulary) -> None:
     """`merged` is a scratch copy."""
-    _add_older_files(merged, run)
+    _describe_tokenizer(merged, run, vocabulary)
     command: list[str | Path] = [sys.executable, checkout / _CONVERTER, merged, "--outfile", output, "--outtype", kind]
+    command += ["--model-name", vocabulary.model_name()] * vocabulary.is_sentencepiece
     _call("llama.cpp's converter", command, output)
 
 

@@ -83,13 +83,15 @@ def adds_bos(run: Run) -> bool:
 class Vocabulary:
     def __init__(self, run: Run) -> None:
         self._run, self._tokenizer = run, run.encoder.tokenizer
-        self._library, self._state = self._tokenizer.library, tokenizer_state(self._tokenizer)
-        self.kind = tokenizer_kind(self._state)
+        self._library = self._tokenizer.library
+        self._state = tokenizer_state(self._tokenizer) if self._library.is_fast else {}
+        self.kind = tokenizer_kind(self._state) if self._state else None
+        self.is_sentencepiece = self.kind == _SENTENCEPIECE
 
     @cached_property
     def spacing(self) -> Spacing | None:
         """The setting under which a prompt has the spaces that training gave it, if there is one."""
-        if self.kind != _SENTENCEPIECE:
+        if not self.is_sentencepiece:
             return Spacing()
         text, ids = self._sample()
         if has_bos := adds_bos(self._run):
@@ -140,6 +142,9 @@ class Vocabulary:
         name = re.sub(r"(?i)(phi)-?3", r"\1 3", self._run.folder.path.name)
         return f"{name} (Phi-3)" if self.spacing and self.spacing.strips else name
 
+    def template(self) -> str:
+        return "{{ ' ' }}" * bool(self.spacing and self.spacing.lead) + self._library.get_chat_template()
+
     def write(self, writer: Any, size: int) -> None:
         """`size` is the model's number of embeddings, which may exceed the tokenizer's."""
         from gguf import TokenType
@@ -154,12 +159,12 @@ class Vocabulary:
                 return TokenType.CONTROL if token in special else TokenType.USER_DEFINED
             if token not in names:
                 return TokenType.UNUSED
-            return TokenType.BYTE if self.kind == _SENTENCEPIECE and _BYTE.fullmatch(names[token]) else TokenType.NORMAL
+            return TokenType.BYTE if self.is_sentencepiece and _BYTE.fullmatch(names[token]) else TokenType.NORMAL
 
         tokens = [names.get(token, f"[unused{token}]") for token in range(size)]
         writer.add_token_list(tokens)
         writer.add_token_types([token_type(token) for token in range(size)])
-        if self.kind == _SENTENCEPIECE:  # llama.cpp merges the pair whose result scores highest
+        if self.is_sentencepiece:  # llama.cpp merges the pair whose result scores highest
             ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
             writer.add_tokenizer_model("llama")
             writer.add_token_scores([-float(ranks.get(text, len(merges))) for text in tokens])
@@ -179,4 +184,4 @@ class Vocabulary:
                 add(known)
         writer.add_add_bos_token(adds_bos(self._run))
         if library.chat_template:
-            writer.add_chat_template("{{ ' ' }}" * bool(spacing.lead) + library.get_chat_template())
+            writer.add_chat_template(self.template())

@@ -1,7 +1,6 @@
 """Writing a model, or an adapter alone, as a GGUF file. One tensor is in memory at a time."""
 
 import json
-import logging
 import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -19,8 +18,6 @@ from ltune.exporting.gguf.vocabulary import Vocabulary
 from ltune.model.weights import read_tensors
 from ltune.reports.serving import obstacle_to_serving
 from ltune.run.loader import Run
-
-log = logging.getLogger(__name__)
 
 _MERGE = "Use --format gguf, which merges it."
 
@@ -50,16 +47,10 @@ def _add_tensor(writer: Any, name: str, tensor: Tensor, kind: str) -> None:
     writer.add_tensor(name, gguf.quants.quantize(tensor.float().contiguous().numpy(), stored), raw_dtype=stored)
 
 
-def write_model(folder: Path, output: Path, kind: str, run: Run) -> None:
+def write_model(folder: Path, output: Path, kind: str, run: Run, vocabulary: Vocabulary) -> None:
     """The model in `folder`, with the run's tokenizer."""
     import gguf
 
-    vocabulary = Vocabulary(run)
-    if not vocabulary.spacing:
-        log.warning(
-            "llama.cpp cannot put spaces around special tokens as this tokenizer does, so prompts will differ a little "
-            "from the trained ones. A client that sends token ids avoids that."
-        )
     layout = layout_of(AutoConfig.from_pretrained(folder))  # merging may have untied the output layer
     with _file(output, layout, vocabulary.model_name(), run) as writer:
         writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"])
