@@ -7,7 +7,7 @@ import yaml
 
 from tests.support.models import tiny
 from tests.support.recipes import convert, inspect, objective, refusal, samples, turn
-from tests.support.runs import chat
+from tests.support.runs import chat, jsonl
 
 QUESTION, ANSWER = turn("user", "Sum?"), turn("assistant", "Seven", True)
 ALPACA = {"instruction": "Sum?", "input": "", "output": "Seven"}
@@ -121,6 +121,12 @@ def test_supervised_entries(work, entry, row, expected):
 def test_preference_entries(work, names, entry, row, expected):
     assert objective(convert(work, recipe(work, row, entry, **names))) == expected
     assert samples(work)[0] == QUESTION + ANSWER
+
+
+def test_a_hub_datasets_column_that_its_entry_does_not_name_is_not_read(work, hub):
+    hub.add("team/sums", {"train.jsonl": jsonl([ALPACA | {"system": "Add."}]).encode()})
+    config = convert(work, recipe(work, entry={"hf_hub_url": "team/sums", "ms_hub_url": "other/sums"}))
+    assert (config["data.train"], config["data.ignore_keys"]) == ([{"path": "team/sums"}], ["system"])
 
 
 def test_pretraining_packs_a_column(work):

@@ -62,6 +62,11 @@ def test_a_recipe_makes_the_updates_that_trls_script_makes_of_it(work, rows):
         assert column(work.path / "ours", ours) == pytest.approx([log[theirs] for log in logs], rel=1e-4), ours
 
 
+def test_a_chats_last_newline_is_named_as_a_difference(work):
+    assert convert(work, recipe(work, "chats"))["data.train_on"] == "all"
+    assert "Differs in a chat's end" in work.stderr
+
+
 def test_qlora(work):
     names = {"use_peft": True, "load_in_4bit": True, "lora_target_modules": "all-linear", "use_rslora": True}
     config = convert(work, recipe(work, **names, num_processes=2, gradient_accumulation_steps=3))

@@ -18,6 +18,7 @@ _SECTION_ORDER = (
     *("output_dir", "seed_everything", "objective", "model", "tokenizer"),
     *("data", "optimizer", "checkpoint", "export", "trainer"),
 )
+_FIRST = ("model.name_or_path", "data.train")
 
 
 def detect_system(recipe: dict[str, Any]) -> str:
@@ -106,7 +107,7 @@ class Conversion:
                 draft.keys[table.options[name].key] = given.take(name, read=convert)
         table.read(draft)
         _account_for_the_rest(draft)
-        ordered = sorted(draft.keys, key=lambda key: _SECTION_ORDER.index(key.partition(".")[0]))
+        ordered = sorted(draft.keys, key=lambda key: (_SECTION_ORDER.index(key.partition(".")[0]), key not in _FIRST))
         self.config = nest({key: draft.keys[key] for key in ordered})
         self.left_out = draft.left_out | dict.fromkeys([*draft.speed, *draft.records], NO_COUNTERPART)
 

@@ -156,7 +156,7 @@ def _interval(draft: Draft, name: str, default: int) -> int | None:
 def strategy(draft: Draft, *names: str) -> str | None:
     """The first of these that is set. YAML reads a bare `no` as false."""
     value = next((value for name in names if (value := draft.recipe.take(name)) is not None), None)
-    value = "no" if value is False else value
+    value = "no" if value in (False, "") else value
     require(
         value in (None, "no", "epoch", "steps", "best"), f"{names[0]} must be no, epoch, steps or best, not {value}."
     )

@@ -152,8 +152,8 @@ def _supervised(draft: Draft, entry: Given, kind: str, template: str) -> Reading
     if name not in _INSTRUCTIONS:
         raise _unknown(entry, kind, [*_INSTRUCTIONS, "chat_template", "completion"])
     draft.differences[f"the prompt format {kind}"] = (
-        "ltune puts these rows in the chat template, as a user's message and its answer. Axolotl's fixed preamble "
-        "and headings are not written, so ask the trained model through that template"
+        "ltune puts these rows in the chat template, with their system and history columns if they have any. "
+        "Axolotl's fixed preamble and headings are not written, so ask the trained model through that template"
     )
     return Reading(_INSTRUCTIONS[name], "chatml" if style == "chatml" or kind.endswith("_chatml") else template)
 

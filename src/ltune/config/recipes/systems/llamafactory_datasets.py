@@ -150,13 +150,13 @@ def read_datasets(draft: Draft, stage: str) -> None:
 
     def read(name: str, part: str) -> list[Source]:
         require(name in entries, f"{folder / _FILE} has no dataset {name}.{did_you_mean(name, entries)}")
-        entry = recipe.open(entries[name], f"the dataset {name}")
+        entry = recipe.open(entries[name], f"{_FILE}'s {name}")
         entry.take("file_sha1")  # older files have it, and nothing checks it
         columns = _columns(draft, entry)
         roles, sources = _roles(draft, entry, columns, stage), _locate(draft, entry, folder, part)
         named.update(columns.values())
         for source in sources:
-            row = {} if "hf_hub_url" in entry or stage == "pt" else draft.first_row(source) or {}
+            row = {} if stage == "pt" else draft.first_row(source) or {}
             unnamed.update({key: name for key in _READ_BY_NAME if key in row and key not in columns.values()})
             source |= {"columns": roles} if roles else {}
             if count := entry.count("num_samples"):

@@ -217,10 +217,10 @@ def _objective(draft: Draft) -> None:
         draft.keys["tokenizer.chat_template"] = "none"  # TRL puts no template around text
         draft.leave_out("chat_template_path", "the rows are text, which gets no template")
     if not row:
-        masking = "TRL trains only the answers to prompts: set data.train_on to responses. " * (script == "next_token")
+        answers = "If its rows are a prompt and a completion, set data.train_on to responses. "
         draft.remarks.append(
-            f"{first['path']} could not be read, so check its shape. {masking}"
-            "Around a prompt and an answer that are text, TRL puts no template: set tokenizer.chat_template to none."
+            f"{first['path']} could not be read, and its shape decides how TRL trains. "
+            f"{answers * (script == 'next_token')}If prompts and answers are text, set tokenizer.chat_template to none."
         )
 
 
