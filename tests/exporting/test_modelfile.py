@@ -103,7 +103,10 @@ def test_ollama_writes_the_trained_prompt_with_tools(work, server, template):
 
 @pytest.mark.parametrize("template", WITHOUT)
 def test_ollama_writes_the_trained_prompt(work, server, template):
-    assert_trained_prompts(server, exported(work, server, with_template(template)), CHATS)
+    refuses_system = template in ("gemma", "mistral_v3")
+    assert_trained_prompts(
+        server, exported(work, server, with_template(template)), CHATS[:2] if refuses_system else CHATS
+    )
 
 
 @pytest.mark.parametrize("system", ['Quote as """\nFROM "x"', *slow("Be brief", 'Say "hi"', ' a\n\\n "" \n')])
