@@ -2,6 +2,7 @@
 
 import pytest
 
+from ltune.reports.charts import chart
 from ltune.run.folder import RunFolder
 from ltune.run.metrics import read_latest, read_metrics
 from ltune.web.ui.locks import is_held
@@ -29,3 +30,25 @@ def test_a_folder_is_locked_only_while_it_is_written(tmp_path):
         assert is_held(folder.lock)
         assert is_held(folder.lock)
     assert not is_held(folder.lock)
+
+
+@pytest.mark.parametrize(
+    ("values", "labels"),
+    [
+        ([2, 1], "0 0.5 1 1.5 2"),
+        ([0, 0], "0 0.5 1"),
+        ([5, 0], "0 2 4 6"),
+        ([-3, -1], "-3 -2 -1 0"),
+        ([10, 0.1], "0.1 1 10"),
+        ([0.7, 2e-9], "1e-10 1e-08 1e-06 0.0001 0.01 1"),
+    ],
+)
+def test_a_loss_that_falls_far_gets_a_log_scale_and_points_lie_on_their_ticks(values, labels):
+    drawn = chart("Loss", {"": list(enumerate(values))})
+    heights = {float(label): height for height, label in drawn.y_ticks}
+    assert " ".join(label for _, label in drawn.y_ticks) == labels
+    assert ("log scale" in drawn.title) == (min(heights) > 0)
+    for value, (_, height) in zip(values, drawn.lines[""], strict=True):
+        assert (
+            heights[min(t for t in heights if t >= value)] <= height <= heights[max(t for t in heights if t <= value)]
+        )

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from statistics import fmean
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ Rows = list[dict[str, float]]
 _LEFT, _TOP, _WIDTH, _HEIGHT = 52, 10, 290, 160
 _MAX_POINTS = 400
 _COLOURS = 6
+_LOG_RATIO = 30
 
 
 class Chart(NamedTuple):
@@ -30,6 +32,19 @@ def _thinned(points: Points) -> Points:
     return [(group[-1][0], fmean(value for _, value in group)) for group in groups]
 
 
+def _even_ticks(lowest: float, highest: float) -> list[float]:
+    lowest, highest = min(0, lowest), max(0, highest) if lowest or highest else 1
+    unit = 10.0 ** math.floor(math.log10((highest - lowest) / 4))
+    spacing = next(unit * n for n in (1, 2, 5, 10) if 4 * unit * n >= highest - lowest)
+    return [n * spacing for n in range(math.floor(lowest / spacing), math.ceil(highest / spacing) + 1)]
+
+
+def _powers_of_ten(lowest: float, highest: float) -> list[float]:
+    first, last = math.floor(math.log10(lowest)), math.ceil(math.log10(highest))
+    stride = math.ceil((last - first) / 5)
+    return [10.0**power for power in reversed(range(last, first - stride, -stride))]
+
+
 def chart(title: str, series: dict[str, Points]) -> Chart | None:
     """None if there is nothing to draw. A series whose name is empty gets no legend."""
     finite = {name: [point for point in points if math.isfinite(point[1])] for name, points in series.items()}
@@ -37,21 +52,22 @@ def chart(title: str, series: dict[str, Points]) -> Chart | None:
     if not lines:
         return None
     steps, values = zip(*(point for points in lines.values() for point in points), strict=True)
-    last, lowest, highest = max(steps) or 1, min(0, *values), max(0, *values) if any(values) else 1
-    unit = 10.0 ** math.floor(math.log10((highest - lowest) / 4))
-    spacing = next(unit * n for n in (1, 2, 5, 10) if 4 * unit * n >= highest - lowest)
-    ticks = [n * spacing for n in range(math.floor(lowest / spacing), math.ceil(highest / spacing) + 1)]
+    last, lowest, highest = max(steps) or 1, min(values), max(values)
+    # A loss that falls this far would lie flat on the axis for most of its run.
+    is_log = title.lower().endswith("loss") and 0 < _LOG_RATIO * lowest < highest
+    ticks = (_powers_of_ten if is_log else _even_ticks)(lowest, highest)
+    scaled: Callable[[float], float] = math.log if is_log else float
 
     def place(step: float, value: float) -> tuple[float, float]:
-        height = (ticks[-1] - value) / (ticks[-1] - ticks[0])
+        height = (scaled(ticks[-1]) - scaled(value)) / (scaled(ticks[-1]) - scaled(ticks[0]))
         return round(_LEFT + _WIDTH * step / last, 1), round(_TOP + _HEIGHT * height, 1)
 
     return Chart(
-        title,
+        title + ", log scale" * is_log,
         colours={name: number % _COLOURS + 1 if name else 1 for number, name in enumerate(series)},
         lines={name: [place(*point) for point in points] for name, points in lines.items()},
         y_ticks=[(place(0, value)[1], f"{value:g}") for value in ticks],
-        x_ticks=[(place(step, 0)[0], f"{step:,}") for step in sorted({0, int(last) // 2, int(last)})],
+        x_ticks=[(place(step, lowest)[0], f"{step:,}") for step in sorted({0, int(last) // 2, int(last)})],
     )
 
 
