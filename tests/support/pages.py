@@ -43,6 +43,15 @@ def typed(changes=None):
     return usual | {"trainer.accelerator": "cpu", "trainer.logger": "false"} | (changes or {})
 
 
+def filled_in(page):
+    """What a browser would send of the form as it stands."""
+    inputs = re.findall(r'<input id="[^"]*" name="([^"]+)"[^>]* value="([^"]*)"', page)
+    areas = re.findall(r'<textarea id="[^"]*" name="([^"]+)"[^>]*>\n(.*?)</textarea>', page, re.DOTALL)
+    selects = re.findall(r'<select id="[^"]*" name="([^"]+)"(.*?)</select>', page, re.DOTALL)
+    chosen = [(name, re.search(r'<option (?=[^>]*selected)[^>]*value="([^"]*)"|$', body)[1]) for name, body in selects]
+    return {name: html.unescape(value or "") for name, value in inputs + areas + chosen}
+
+
 class Pages(TestClient):
     """Signed in. The analyst's questions are answered in this process, which has torch already."""
 

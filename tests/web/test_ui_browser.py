@@ -1,5 +1,6 @@
 """The main journeys, in Chromium, against the real `ltune ui`."""
 
+import os
 import re
 import shutil
 import signal
@@ -8,6 +9,7 @@ import sys
 import zipfile
 from contextlib import contextmanager
 
+import psutil
 import pytest
 import yaml
 from playwright.sync_api import expect, sync_playwright
@@ -35,7 +37,7 @@ def browser():
 @pytest.fixture
 def page(browser):
     """A test fails if a script does, or if a page asks for anything that is not the server's."""
-    context, faults = browser.new_context(), []
+    context, faults = browser.new_context(reduced_motion="reduce"), []
     context.set_default_timeout(120_000)
     context.on("weberror", lambda error: faults.append(error.error))
     context.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
@@ -53,9 +55,10 @@ def served(work, page):
             address = server.stdout.readline().strip()
             assert re.fullmatch(r"http://127\.0\.0\.1:\d+/\?token=\w{48}", address)
             page.goto(address)
-            yield server
+            yield
+            assert not any("libtorch" in part.path for part in psutil.Process(server.pid).memory_maps())
         finally:
-            server.send_signal(signal.SIGINT)
+            os.killpg(server.pid, signal.SIGINT)  # as Ctrl-C does
 
 
 def click(page, name, role="button"):
@@ -91,17 +94,24 @@ def test_from_a_file_to_a_tuned_model(work, hub, jobs, page):
         assert (data["train"], data["columns"]) == (f"data/{MARKUP}.csv", {"prompt": "text", "response": "team"})
 
         click(page, "Start training")
+        page.wait_for_url("**/run?path=base")
+
+    with served(work, page):
+        page.get_by_role("link", name="base", exact=True).click()
         expect(page.locator("#state")).to_have_text("Finished")
         expect(page.get_by_role("img", name="Loss by step")).to_be_visible()
         click(page, "Results", "link")
         page.get_by_label("At most").fill("1")
-        expect(page.locator("#evaluate code")).to_have_text("ltune evaluate base --max_examples 1")
+        page.locator("#upload").set_input_files(work.write(".downloads/a b.csv", "text,team\nHello,a\nWhat,b\n"))
+        command = "ltune evaluate base --data 'data/a b.csv' --max_examples 1"
+        expect(page.locator("#evaluate code")).to_have_text(command)
         click(page, "Evaluate")
         expect(page.locator("#rows tbody tr")).to_have_count(1)
         expect(page.locator("#evaluation")).to_contain_text("Exact match")
+        assert command in (work.path / "base/job.log").read_text()
 
         click(page, "Chat", "link")
-        page.get_by_label("Most tokens").fill("4")
+        page.get_by_label("Max tokens").fill("4")
         page.get_by_label("Your message").fill(MARKUP)
         page.keyboard.press("Enter")
         expect(page.locator(".asked")).to_have_text(MARKUP)
@@ -117,6 +127,7 @@ def test_from_a_file_to_a_tuned_model(work, hub, jobs, page):
         assert "merged/model.safetensors" in zipfile.ZipFile(download.value.path()).namelist()
 
 
+@pytest.mark.slow
 def test_a_run_outlives_the_server_and_stops_and_resumes_with_a_click(work, jobs, page):
     work.config({"trainer.max_steps": 100000}, name="run/config")
     work.write("run/job.json", '{"arguments": ["fit"], "queued": 1, "exit_code": 143}')
@@ -138,18 +149,17 @@ def test_a_run_outlives_the_server_and_stops_and_resumes_with_a_click(work, jobs
         expect(page.get_by_role("log")).to_contain_text(f"Resuming after step {saved}")
 
 
+@pytest.mark.slow
 def test_the_keyboard_is_enough_and_a_narrow_window_holds_each_page(work, page):
     for name in ("first", MARKUP + "long" * 20):
         shutil.copytree(RELEASES / "0.1.0" / "run", work.path / name)
     page.set_viewport_size({"width": 360, "height": 700})
-    with served(work, page) as server:
+    with served(work, page):
         home = page.url
         for route in ("", "run", "run/results", "run/chat", "run/export"):
             page.goto(f"{home}{route}?path={name}")
             expect(page.locator("main")).to_contain_text(MARKUP)
             assert page.evaluate("document.documentElement.scrollWidth") == 360, route
-        with open(f"/proc/{server.pid}/maps") as libraries:  # noqa: PTH123
-            assert "libtorch" not in libraries.read()
 
         page.goto(home)
         page.keyboard.press("Tab")

@@ -1,6 +1,5 @@
 """The form for a new run, against the config that it stands for and the commands behind it."""
 
-import html
 import re
 
 import pytest
@@ -12,17 +11,10 @@ from ltune.config.schema import keys
 from ltune.config.trainer import trainer_keys
 from ltune.web.ui import form
 from tests.support.models import tiny
-from tests.support.pages import HUB_TOKEN, text_of, typed
-from tests.support.runs import pairs, sums
+from tests.support.pages import HUB_TOKEN, filled_in, text_of, typed
+from tests.support.runs import pairs, slow, sums
 
-
-def filled_in(page):
-    """What a browser would send of the form as it stands."""
-    inputs = re.findall(r'<input id="[^"]*" name="([^"]+)"[^>]* value="([^"]*)"', page)
-    areas = re.findall(r'<textarea id="[^"]*" name="([^"]+)"[^>]*>\n(.*?)</textarea>', page, re.DOTALL)
-    selects = re.findall(r'<select id="[^"]*" name="([^"]+)"(.*?)</select>', page, re.DOTALL)
-    chosen = [(name, re.search(r'<option (?=[^>]*selected)[^>]*value="([^"]*)"|$', body)[1]) for name, body in selects]
-    return {name: html.unescape(value or "") for name, value in inputs + areas + chosen}
+USUAL = ("quickstart", "zephyr-dpo", "fsdp")
 
 
 def as_yaml(pages, fields):
@@ -41,7 +33,7 @@ def test_every_key_has_one_field_and_its_help(pages):
     )
 
 
-@pytest.mark.parametrize("name", presets())
+@pytest.mark.parametrize("name", [*USUAL, *slow(*sorted(presets().keys() - USUAL))])
 def test_a_preset_comes_back_from_the_form_unchanged(pages, work, name):
     values = as_yaml(pages, filled_in(pages.get("/new", params={"preset": name}).text))
     work.ltune("init", name)

@@ -7,9 +7,9 @@ import zipfile
 
 import pytest
 
-from tests.support.pages import text_of, typed, until
+from tests.support.pages import filled_in, text_of, typed, until
 from tests.support.release import RELEASES
-from tests.support.runs import assert_same_run, column, sums
+from tests.support.runs import FULL, assert_same_run, chat, column, pairs, sums
 
 pytestmark = pytest.mark.xdist_group("ui")
 ENDLESS = {"trainer.max_steps": "100000"}
@@ -22,7 +22,7 @@ def start(pages, name, changes=None):
 
 
 @pytest.fixture
-def released(work, monkeypatch):
+def released(work):
     """A finished and evaluated run, from the first release."""
     shutil.copytree(RELEASES / "0.1.0" / "run", work.path / "run")
     return work.path / "run"
@@ -64,6 +64,7 @@ def test_a_run_from_a_shell_appears_and_can_be_stopped_and_resumed(pages, work, 
         process.kill()
     assert (process.returncode, pages.state("run")) == (143, "Stopped")
     saved = len(column(work.path / "run", "step"))
+    assert "ltune fit --config run/config.yaml --output_dir run --ckpt_path last" in pages.read("/run", path="run")
     pages.submit("/run/resume", path="run")
     until(lambda: len(column(work.path / "run", "step")) > saved)
     pages.submit("/run/stop", path="run")
@@ -139,6 +140,47 @@ def test_a_folder_is_downloaded_as_a_zip_file_of_the_same_bytes(pages, released)
     with zipfile.ZipFile(io.BytesIO(response.content)) as archive:
         ours = {name: archive.read(name) for name in archive.namelist()}
     assert ours == {f"adapter/{path.name}": path.read_bytes() for path in (released / "adapter").iterdir()}
+
+
+@pytest.mark.slow
+def test_exports_can_be_downloaded_and_are_marked_once_the_run_has_gone_on(pages, work, jobs):
+    run = work.fit({"trainer.max_steps": 1})
+    for kind in ("gguf", "gguf_adapter"):
+        pages.submit("/run/export", {"format": kind, "gguf_type": "q8_0"}, path="run")
+        pages.wait_for("run", "Finished")
+        assert "The export is done" in pages.read("/run/export", path="run")
+    files = [path.relative_to(run).as_posix() for path in run.rglob("*.gguf")]
+    assert len(files) == 2
+    for file in files:
+        assert pages.get("/run/download", params={"path": "run", "file": file}).content == (run / file).read_bytes()
+    (run / "metrics.csv").touch()  # as copying the folder might
+    assert "Earlier weights" not in pages.read("/run/export", path="run")
+    work.fit({"trainer.max_steps": 2}, "--ckpt_path", "last")
+    page = pages.read("/run/export", path="run")
+    assert all(f"{file} Earlier weights" in page for file in files)
+    assert "adapter.zip The LoRA adapter" in page
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("rows", "options"),
+    [
+        (pairs(8), {"objective": "dpo"}),
+        ([{"text": f"Hello {n} there"} for n in range(8)], FULL),
+        ([chat("Hello", "there", f"What is {n}?", "It is") for n in range(8)], {"export.weights": "best"}),
+        (sums(8), {"optimizer.lr": "auto", "data.val_score": "auto"}),
+    ],
+)
+def test_each_kind_of_run_has_its_pages_and_can_start_another(pages, work, rows, options):
+    work.write("train.jsonl", rows)
+    work.fit(options | {"data.val_size": 2})
+    work.ltune("evaluate", "run")
+    assert "Finished 2 of 2" in pages.read("/")
+    assert "The weights of step" in pages.read("/run/results", path="run", which="all")
+    assert "Earlier weights" not in pages.read("/run/export", path="run")
+    assert "Validation loss" in pages.read("/run", path="run")
+    fields = filled_in(pages.get("/new", params={"path": "run"}).text)
+    assert "Rows 6 + 2 to validate" in pages.panel("preview", fields)
 
 
 def test_a_comparison_is_that_of_the_command(pages, work):

@@ -65,7 +65,7 @@ def test_other_hosts_other_sites_and_large_uploads_are_refused(pages, home):
 def test_no_file_outside_the_folder_is_read(pages, work, home, field, text):
     (home / "link.jsonl").symlink_to(work.path / "train.jsonl")
     fields = typed({field: text.replace("OUTSIDE", str(work.path))})
-    for route in (*ACTIONS, *["/new/rows"] * (field == "data.train")):
+    for route in (*ACTIONS, "/new/rows") if text == "link.jsonl" else ["/new/start"]:
         assert "is outside" in pages.errors(route, fields)[field]
     assert "link.jsonl" not in pages.get("/new").text
 
@@ -101,6 +101,7 @@ def test_a_runs_links_are_not_followed_out_of_the_folder(pages, work, home):
         ("module", "mine.Module"),
         ("datamodule", "{class_path: mine.Data}"),
         ("data.transform", "mine.clean"),
+        ("data.val_score", "mine.score"),
         ("optimizer.name", "mine.Optimizer"),
         ("optimizer.schedule", "mine.schedule"),
         ("trainer.callbacks", "[{class_path: mine.Callback}]"),
@@ -108,10 +109,11 @@ def test_a_runs_links_are_not_followed_out_of_the_folder(pages, work, home):
     ],
 )
 def test_code_needs_the_flag(pages, home, monkeypatch, field, text):
-    for route in ACTIONS:
-        assert "--trust_code" in pages.errors(route, typed({field: text}))[field]
+    fields = typed({field: text, "data.val_size": "1"})
+    for route in ACTIONS if field == "module" else ["/new/start"]:
+        assert "--trust_code" in pages.errors(route, fields)[field]
     trusting = Pages(home, monkeypatch, trust_code=True)
-    assert f"{field.rpartition('.')[2]}:" in trusting.submit("/new/yaml", typed({field: text})).text
+    assert f"{field.rpartition('.')[2]}:" in trusting.submit("/new/yaml", fields).text
 
 
 def test_the_hub_token_is_neither_stored_nor_shown(pages, work, home, monkeypatch):

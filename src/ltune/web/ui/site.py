@@ -11,6 +11,7 @@ from fastapi import Depends, Request
 from fastapi.responses import HTMLResponse, JSONResponse, Response
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
+from ltune.data.reading.folders import SUFFIXES
 from ltune.errors import require
 from ltune.web.ui.analyst import Analyst
 from ltune.web.ui.chat import Chat
@@ -92,7 +93,7 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
     undefined=StrictUndefined,
 )
-_TEMPLATES.globals |= {"url": url, "argument": argument}
+_TEMPLATES.globals |= {"url": url, "argument": argument, "suffixes": SUFFIXES, "limit": MAX_UPLOAD_BYTES}
 _TEMPLATES.filters |= {"size": _size, "duration": _duration, "ago": _ago, "count": "{:,}".format, "shell": shlex.join}
 _TEMPLATES.filters["argument"] = argument
 

@@ -16,7 +16,6 @@ from ltune.config import Config
 from ltune.config.data import ROLES
 from ltune.config.files import dump_yaml, load_yaml, read_yaml
 from ltune.config.presets import BUNDLED, FOLDER, find_preset, presets
-from ltune.data.reading.folders import SUFFIXES
 from ltune.errors import UserError, require
 from ltune.run.folder import RunFolder
 from ltune.web.ui import form, permissions
@@ -25,7 +24,7 @@ from ltune.web.ui.home import Home
 from ltune.web.ui.jobs import Job
 from ltune.web.ui.locks import is_held
 from ltune.web.ui.notebook import CARRIED_BYTES, notebook
-from ltune.web.ui.site import MAX_UPLOAD_BYTES, Here, Site, Typed, argument, attachment, render, url
+from ltune.web.ui.site import Here, Site, Typed, argument, attachment, render, url
 from ltune.web.ui.status import Status, all_runs
 
 router = APIRouter()
@@ -98,8 +97,6 @@ async def page(site: Here, preset: str = "", path: str = "") -> Response:
             presets=presets().values(),
             runs=[run for run in all_runs(home) if run.settings][:50],
             files=home.data_files(),
-            suffixes=SUFFIXES,
-            limit=MAX_UPLOAD_BYTES,
             carried=CARRIED_BYTES,
         )
 

@@ -14,15 +14,8 @@ router = APIRouter()
 
 
 def _resuming(run: Status) -> list[str]:
-    return [
-        "fit",
-        "--config",
-        argument(f"{run.name}/config.yaml"),
-        "--output_dir",
-        argument(run.name),
-        "--ckpt_path",
-        "last",
-    ]
+    name = argument(run.name)
+    return ["fit", "--config", f"{name}/config.yaml", "--output_dir", name, "--ckpt_path", "last"]
 
 
 @router.get("/")
@@ -38,7 +31,7 @@ def progress(site: Here, run: TheRun) -> Response:
         ahead = [o for o in busy if not (o.state == "queued" and o.last_job and o.last_job.queued > mine.queued)]
     charts = run_charts(run.history, run.record.baseline) if run.record else []
     log = "" if run.damage else run.job.output()
-    return site.page("run", run=run, charts=charts, ahead=ahead, log=log, resuming=_resuming(run))
+    return site.page("run", run=run, charts=charts, ahead=ahead, log=log, resuming=["ltune", *_resuming(run)])
 
 
 @router.post("/run/stop")

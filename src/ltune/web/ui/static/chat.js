@@ -29,7 +29,7 @@ async function answer(form, model, message, place, signal) {
       for (const { delta, finish_reason } of event.choices) {
         thought.append(delta.reasoning_content ?? "");
         said.append(delta.content ?? "", ...(delta.tool_calls ?? []).map((call) => JSON.stringify(call.function)));
-        note.textContent = finish_reason === "length" ? "Cut at the most tokens." : "";
+        note.textContent = finish_reason === "length" ? "Cut at the token limit." : "";
       }
     }
   } catch (error) {

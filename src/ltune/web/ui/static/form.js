@@ -1,8 +1,8 @@
 // The form for a new run. Its previews are HTML that the server has rendered, with the user's text escaped.
 
-import { all, element, focusError, one, post, Refusal, showErrors } from "./page.js";
+import { all, element, focusError, one, post, Refusal, showErrors, upload } from "./page.js";
 
-const form = one("#new"), source = form.elements["data.train"];
+const form = one("#new");
 const DRAFT = `draft${location.search}`, PATTERN = "\u0001", HUB_TOKEN = /\bhf_[A-Za-z0-9]{30,}/;
 const typed = () => Object.fromEntries(new FormData(form));
 const faults = { model: {}, rows: {}, preview: {}, action: {} };
@@ -27,7 +27,7 @@ function panel(name, dependsOn, needs, waiting, show) {
       report(name, {});
       return show(place, null, {});
     }
-    if (!one("table, dl, meter", place)) place.replaceChildren(element("p", "waiting", waiting));
+    if (!one("table, progress", place)) place.replaceChildren(element("p", "waiting", waiting));
     place.ariaBusy = "true";
     let answer = null, errors = {};
     try {
@@ -105,25 +105,6 @@ function restoreDraft() {
   }
 }
 
-function upload(file) {
-  if (!file) return;
-  const limit = Number(form.dataset.limit), bar = one("#uploading"), sending = new XMLHttpRequest();
-  const refuse = (text) => report("action", { "data.train": text });
-  if (file.size > limit) return refuse(`${file.name} is over ${limit / 2 ** 20} MiB. Copy it into the folder, and name it here.`);
-  Object.assign(bar, { hidden: false, value: 0 });
-  sending.upload.onprogress = ({ loaded, total }) => (bar.value = loaded / (total || 1));
-  sending.onloadend = () => {
-    bar.hidden = true;
-    if (sending.status !== 200) return refuse(sending.response?.errors[""] ?? "The upload failed. Try again.");
-    source.value = sending.response.name;
-    one("#files").append(new Option("", source.value));
-    changed(0);
-  };
-  sending.open("PUT", `/new/upload?${new URLSearchParams({ name: file.name })}`);
-  sending.responseType = "json";
-  sending.send(file);
-}
-
 async function act(button, work) {
   if (button.ariaBusy) return;
   button.ariaBusy = "true";
@@ -166,11 +147,6 @@ for (const button of all("[data-download]")) {
     });
 }
 
-one("#choose").onclick = () => one("#upload").click();
-one("#upload").onchange = ({ target }) => {
-  upload(target.files[0]);
-  target.value = "";
-};
 for (const kind of ["dragover", "dragleave", "drop"]) {
   document.addEventListener(kind, (event) => {
     if (!event.dataTransfer.types.includes("Files")) return;

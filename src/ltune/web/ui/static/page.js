@@ -46,6 +46,28 @@ export function focusError(form) {
   place?.scrollIntoView({ block: "center" });
 }
 
+/** Adds a file to the folder, and puts its name in the field that the upload button belongs to. */
+export function upload(file) {
+  if (!file) return;
+  const { limit, into } = one("#upload").dataset, field = document.getElementById(into);
+  const bar = one("#uploading"), sending = new XMLHttpRequest();
+  const refuse = (text) => showErrors(field.form, { [into]: text });
+  if (file.size > limit) return refuse(`${file.name} is over ${limit / 2 ** 20} MiB. Copy it into the folder, and name it here.`);
+  Object.assign(bar, { hidden: false, value: 0 });
+  sending.upload.onprogress = ({ loaded, total }) => (bar.value = loaded / (total || 1));
+  sending.onloadend = () => {
+    bar.hidden = true;
+    if (sending.status !== 200) return refuse(sending.response?.errors[""] ?? "The upload failed. Try again.");
+    showErrors(field.form, {});
+    field.value = sending.response.name;
+    field.list?.append(new Option("", field.value));
+    for (const kind of ["input", "change"]) field.dispatchEvent(new Event(kind, { bubbles: true }));
+  };
+  sending.open("PUT", `/new/upload?${new URLSearchParams({ name: file.name })}`);
+  sending.responseType = "json";
+  sending.send(file);
+}
+
 /** Make `old` like `fresh`, keeping focus, selection, scrolling and what is typed. */
 function morph(old, fresh) {
   if (old.nodeType !== Node.ELEMENT_NODE) {
@@ -106,7 +128,13 @@ function follow() {
 }
 
 document.addEventListener("input", follow);
+document.addEventListener("change", ({ target }) => {
+  if (target.id !== "upload") return;
+  upload(target.files[0]);
+  target.value = "";
+});
 document.addEventListener("click", async ({ target }) => {
+  if (target.id === "choose") one("#upload").click();
   if (!target.matches("[data-copy]")) return;
   getSelection().selectAllChildren(target.previousElementSibling);
   await navigator.clipboard.writeText(target.previousElementSibling.textContent);
