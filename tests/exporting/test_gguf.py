@@ -22,7 +22,7 @@ from tests.support.runs import FULL, chat, slow, sums
 pytestmark = pytest.mark.usefixtures("short_check")
 
 CHAT = chat(TEXT, "It is 19.", "Hello there", system="Be brief")["messages"]
-_OFTEN = ("qwen2", "qwen3", "gemma2", "gemma3", "phi4_mini")
+_OFTEN = ("qwen2", "qwen3", "gemma3", "phi4_mini")
 
 
 def distance(ask, model, ids):
@@ -71,7 +71,7 @@ _TEMPLATES = {
     "spaces": "<s>" + _TURNS.replace("TURN", " [{{ m.role }}] {{ m.content }}<|im_end|>") + " [assistant]",
 }
 _SPACINGS = [(style, name) for style in ("first", "always", "legacy", "phi3", "gemma") for name in _TEMPLATES]
-_OFTEN_SPACED = [("first", "special"), ("first", "words"), ("phi3", "special")]
+_OFTEN_SPACED = [("first", "words"), ("phi3", "special")]
 
 
 @pytest.mark.parametrize(
