@@ -183,7 +183,7 @@ def test_it_resumes_after_kill_9_which_no_trial_outlives(work, ranks):
     work.write("hang", "")
     options = {"trainer.callbacks": [{"class_path": "mine.Hang"}]}
     if ranks > 1:
-        options |= {"trainer.devices": 2, "model.lora": {}, "data.val_score": "rouge_l", "optimizer.name": "sgd"}
+        options |= {"trainer.devices": 2, "model.lora": {}, "optimizer.name": "sgd"}
     process = work.start(*command(work, options))
     try:
         wait_for((work.path / "hanging").exists, process)
@@ -203,7 +203,7 @@ def test_it_resumes_after_kill_9_which_no_trial_outlives(work, ranks):
     best = Path(result["best"])
     settings = {"trainer.devices": 1, "trainer.val_check_interval": 1, "output_dir": "one"}
     one = work.fit(BASE | options | settings | {"optimizer.lr": saved_config(best)["optimizer.lr"]}, name="one")
-    assert column(best, "val/rouge_l")[1:] == pytest.approx(column(one, "val/rouge_l")[1:])
+    assert column(best, "val/loss")[1:] == pytest.approx(column(one, "val/loss")[1:], rel=1e-4)
     assert column(best, "train/loss") == pytest.approx(column(one, "train/loss"), rel=1e-4)
 
 

@@ -8,7 +8,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.models import tiny
-from tests.support.runs import PLAIN, assert_same_run, column, slow
+from tests.support.runs import PLAIN, SGD, assert_same_run, column, slow
 
 ROWS = [{"prompt": f"What is {n}?" + " Hello" * (n % 2), "response": ("It is", "there")[n % 2]} for n in range(8)]
 BASE = {"model.quantization": None, "data.val": "train.jsonl", "trainer.max_epochs": 3}
@@ -84,6 +84,17 @@ def test_a_score_of_labels_is_the_one_that_evaluate_gives(work, score):
     run = work.fit(BASE | {"data.val_score": score, "trainer.max_epochs": 1, "trainer.num_sanity_val_steps": 0})
     evaluated = json.loads(work.ltune("evaluate", run, "--no_base", "--train_rows", 0, "--json"))["tuned"]
     assert 0 < column(run, f"val/{score}")[-1] == pytest.approx(evaluated[score])
+
+
+@pytest.mark.slow
+def test_two_ranks_share_the_rows_and_log_the_score_of_one(work):
+    """The score changes with any answer, and with the row that it is given for."""
+    work.plug("import zlib\ndef digest(answer, reference, row): return zlib.crc32(f'{answer}{row}'.encode()) % 999")
+    options = BASE | SGD | {"data.val_score": "mine.digest", "data.val_score_examples": 5, "trainer.max_epochs": 1}
+    process = work.start(*work.arguments(options | {"trainer.devices": 2}, name="two"))
+    _, printed = process.communicate()
+    assert process.returncode == 0, printed
+    assert 0 < column(work.path / "two", "val/digest")[-1] == column(work.fit(options), "val/digest")[-1]
 
 
 @pytest.mark.parametrize(("response", "name"), [('{"n": 1}', "json_equal"), ("So it is 12.", "final_number")])
