@@ -255,5 +255,8 @@ def _save(run: Run, evaluation: Evaluation) -> None:
     for folder in exports:
         if folder in edited:
             log.warning(f"{folder / 'README.md'} has been edited, so it is left as it is, without these scores.")
-        else:
+            continue
+        try:
             write_card(run, folder, whole_model=folder != run.folder.adapter)
+        except UserError as error:
+            log.warning(f"{folder / 'README.md'} does not have these scores. {error}")

@@ -2,15 +2,28 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
+from ltune.errors import UserError
 from ltune.run.loader import Run
+
+_OPTIONS = "adapter_config.json"
+
+
+def adapter_options(folder: Path) -> dict[str, Any]:
+    try:
+        return {**json.loads((folder / _OPTIONS).read_bytes())}
+    except (ValueError, TypeError):
+        raise UserError(
+            f"{folder / _OPTIONS} is damaged. Write it again with `ltune export RUN --format adapter --overwrite`."
+        ) from None
 
 
 def obstacle_to_serving(run: Run, folder: Path) -> str | None:
     """Why the adapter in `folder` must be merged first, if it must."""
-    if not (path := folder / "adapter_config.json").is_file():
+    if not (folder / _OPTIONS).is_file():
         return None
-    options, parent = json.loads(path.read_bytes()), run.written.model.adapter
+    options, parent = adapter_options(folder), run.written.model.adapter
     faults = {
         "it trains the embeddings of new tokens": options.get("trainable_token_indices"),
         "it trains whole modules (modules_to_save)": options.get("modules_to_save"),

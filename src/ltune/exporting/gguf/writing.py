@@ -1,6 +1,5 @@
 """Writing a model, or an adapter alone, as a GGUF file. One tensor is in memory at a time."""
 
-import json
 import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -16,7 +15,7 @@ from ltune.exporting.gguf.families import Layout, layout_of
 from ltune.exporting.gguf.header import WEIGHTS_KEY
 from ltune.exporting.gguf.vocabulary import Vocabulary
 from ltune.model.weights import read_tensors
-from ltune.reports.serving import obstacle_to_serving
+from ltune.reports.serving import adapter_options, obstacle_to_serving
 from ltune.run.loader import Run
 
 _MERGE = "Use --format gguf, which merges it."
@@ -72,7 +71,7 @@ def write_adapter(folder: Path, output: Path, kind: str, run: Run, layout: Layou
     """The adapter in `folder`, which llama.cpp adds to a GGUF file of the base as it runs."""
     obstacle = obstacle_to_serving(run, folder)
     require(not obstacle, f"llama.cpp cannot load this adapter alone: {obstacle}. {_MERGE}")
-    options = json.loads((folder / "adapter_config.json").read_bytes())
+    options = adapter_options(folder)
     alpha = options["lora_alpha"] * (math.sqrt(options["r"]) if options.get("use_rslora") else 1)
     with _file(output, layout, run.folder.path.name, run) as writer:
         writer.add_type("adapter")
