@@ -13,7 +13,7 @@ from ltune.doctor.checks import all_checks
 from ltune.doctor.findings import examine
 from ltune.doctor.trial import Site
 from ltune.doctor.worker import Worker
-from ltune.inference import generate
+from ltune.inference.engine.engine import Engine
 from ltune.model import module
 from ltune.run import checkpoint_io
 from tests.support.models import tiny
@@ -58,11 +58,7 @@ FAULTS = {
         lambda real: lambda p, most, norm: real(p, most, 1.01 * norm),
     ),
     "checkpoint and resume": (checkpoint_io, "read_checkpoint", without_moments),
-    "generation": (
-        generate,
-        "continue_rows",
-        lambda real: lambda model, ids, *a, **kw: real(model, ids.flip(1), *a, **kw),
-    ),
+    "generation": (Engine, "_logits", lambda real: lambda self, ids, *a, **kw: real(self, ids[::-1], *a, **kw)),
 }
 
 

@@ -45,6 +45,9 @@ def _serving(command, port, health, log, **options):
             yield ask
         finally:
             server.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                server.wait(3)
+            server.kill()  # llama-server now and then does not end at the first signal
 
 
 def llama_cpp(model, *flags):

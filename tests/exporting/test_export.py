@@ -173,11 +173,11 @@ def test_access_is_checked_before_weights_load(work, hub, monkeypatch):
 def test_a_model_that_the_gpu_cannot_hold_is_exported_from_the_cpu(work, monkeypatch):
     run, load = work.fit(), Network.load
 
-    def cramped(config, vocabulary, device, dtype):
+    def cramped(config, vocabulary, device, dtype, **options):
         if device.type == "cuda":
             monkeypatch.setattr("torch.cuda.is_available", lambda: False)
             raise torch.OutOfMemoryError
-        return load(config, vocabulary, device, dtype)
+        return load(config, vocabulary, device, dtype, **options)
 
     monkeypatch.setattr(Network, "load", cramped)
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)

@@ -10,7 +10,7 @@ from ltune.model.device import compute_dtype
 from ltune.model.loading.quantized import QUANTIZED
 from ltune.model.memory import free_memory
 from ltune.model.speed.fused_lora import ADAPTER, dense_weight, is_fusable
-from ltune.model.speed.products import Product
+from ltune.model.speed.products import Product, onednn_packed, onednn_product, packed_product
 from ltune.types import Forward
 
 Kept = dict[int, Tensor]
@@ -22,7 +22,7 @@ _SHARE = 0.5
 def _linear(product: Product, weight: Tensor, bias: Tensor | None, adapter: list[Tensor], x: Tensor) -> Tensor:
     rows, result_dtype = x.flatten(0, -2).to(weight.dtype), compute_dtype(x)
     with torch.autocast(x.device.type, enabled=False):
-        y = product(rows, weight.T, bias)
+        y = packed_product(rows, weight, bias) if weight.is_mkldnn else product(rows, weight.T, bias)
         if adapter:
             y = product(product(rows, adapter[0].T), adapter[1].T, y)
     return y.unflatten(0, x.shape[:-1]).to(result_dtype)
@@ -30,7 +30,7 @@ def _linear(product: Product, weight: Tensor, bias: Tensor | None, adapter: list
 
 @torch.no_grad()
 def dense_forwards(
-    model: nn.Module, dtype: torch.dtype, product: Product, with_adapters: bool, kept: Kept | None
+    model: Any, dtype: torch.dtype, product: Product, with_adapters: bool, kept: Kept | None
 ) -> dict[nn.Module, Forward]:
     """For as many layers as memory allows.
 
@@ -40,21 +40,26 @@ def dense_forwards(
     layers: dict[Any, Any] = {m: m.base_layer for m in model.modules() if with_adapters and is_fusable(m)}
     adapted = set(layers.values())
     layers |= {m: m for m in model.modules() if isinstance(m, QUANTIZED) and m not in adapted}
+    if product is onednn_product and type(head := model.get_output_embeddings()) is nn.Linear:
+        layers[head] = head
     forwards: dict[nn.Module, Forward] = {}
     room = _SHARE * free_memory(next(model.parameters()).device)
     for layer, base in layers.items():
         own_dtype, address = getattr(base, "compute_dtype", dtype), base.weight.data_ptr()
         merges = layer is not base and own_dtype == torch.float32 and kept is None
-        if (weight := (kept or {}).get(address)) is None:
-            weight = dense_weight(base, base.weight, own_dtype)
-            if (room := room - weight.nbytes * (merges or weight.data_ptr() != address)) < 0:
-                break
-        if kept is not None:
-            kept[address] = weight
+        packs = product is onednn_product and own_dtype == torch.float32
         adapter: list[Tensor] = []
         if layer is not base:
             a, b = layer.lora_A[ADAPTER].weight * layer.scaling[ADAPTER], layer.lora_B[ADAPTER].weight
-            weight, adapter = (weight.addmm(b, a), []) if merges else (weight, [a.to(own_dtype), b.to(own_dtype)])
+            adapter = [] if merges else [a.to(own_dtype), b.to(own_dtype)]
+        if (weight := (kept or {}).get(address)) is None:
+            weight = dense_weight(base, base.weight, own_dtype)
+            if (room := room - weight.nbytes * (merges or packs or weight.data_ptr() != address)) < 0:
+                break
+            weight = weight.addmm(b, a) if merges else weight
+            weight = onednn_packed(weight) if packs else weight
+        if kept is not None:
+            kept[address] = weight
         forwards[layer] = partial(
             _linear, product, weight, base.bias if base.bias is None else base.bias.to(own_dtype), adapter
         )

@@ -1,7 +1,7 @@
 """Matrix products for the fused layers and the fused loss: torch's own, or oneDNN's.
 
 torch multiplies float32 on a CPU with MKL, which leaves AVX-512 unused on AMD's processors. It also ships oneDNN, which
-uses it, but offers that only through the private operator below.
+uses it, but offers that only through the private operators below.
 """
 
 from typing import Protocol
@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from ltune.compat import cpu_name
+
+_USUAL_ROWS = 256
 
 
 class Product(Protocol):
@@ -33,6 +35,18 @@ def onednn_product(x: Tensor, y: Tensor, plus: Tensor | None = None) -> Tensor:
     if plus is None or plus.ndim == 1:
         return linear(x, weight, plus, "none", [], "")
     return linear.binary(x, plus, weight, None, "add")
+
+
+def onednn_packed(weight: Tensor) -> Tensor:
+    """[out, in] in the layout that oneDNN would otherwise copy it to for every product."""
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _USUAL_ROWS)
+    return packed
+
+
+def packed_product(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+    if not len(x):
+        return x.new_empty(0, packed.shape[0])
+    return torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
 
 
 def suits_onednn(device: torch.device, dtype: torch.dtype) -> bool:
