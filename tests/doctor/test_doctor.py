@@ -13,6 +13,7 @@ from ltune.doctor.checks import all_checks
 from ltune.doctor.findings import examine
 from ltune.doctor.trial import Site
 from ltune.doctor.worker import Worker
+from ltune.inference import generate
 from ltune.inference.engine.engine import Engine
 from ltune.model import module
 from ltune.run import checkpoint_io
@@ -58,13 +59,18 @@ FAULTS = {
         lambda real: lambda p, most, norm: real(p, most, 1.01 * norm),
     ),
     "checkpoint and resume": (checkpoint_io, "read_checkpoint", without_moments),
-    "generation": (Engine, "_logits", lambda real: lambda self, ids, *a, **kw: real(self, ids[::-1], *a, **kw)),
+    "generation": (
+        generate,
+        "continue_rows",
+        lambda real: lambda model, ids, *a, **kw: real(model, ids.flip(1), *a, **kw),
+    ),
 }
+ENGINE_FAULT = (Engine, "_logits", lambda real: lambda self, ids, *a, **kw: real(self, ids[::-1], *a, **kw))
 
 
-@pytest.mark.parametrize("name", FAULTS)
-def test_a_planted_fault_fails(checks, monkeypatch, name):
-    owner, function, spoil = FAULTS[name]
+@pytest.mark.parametrize(("name", "fault"), [*FAULTS.items(), ("generation", ENGINE_FAULT)])
+def test_a_planted_fault_fails(checks, monkeypatch, name, fault):
+    owner, function, spoil = fault
     monkeypatch.setattr(owner, function, spoil(getattr(owner, function)))
     finding = examine(name, checks[name])
     assert finding.status == "failed"

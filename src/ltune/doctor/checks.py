@@ -1,6 +1,7 @@
 """The checks. Each changes one thing in the plainest run, so that a failure names its cause."""
 
 from functools import partial
+from itertools import chain
 from typing import Any, get_args
 
 import torch
@@ -82,7 +83,9 @@ def _loss_scaling(site: Site) -> str:
 def _shortfall(trial: Trial) -> float:
     """By how much a chosen token was not the likeliest. Rounding may swap two that are nearly equal."""
     prompts, plain, gaps = [row["input_ids"] for row in ROWS[:4]], trial.result(), []
-    for index, answer in generate(Run(trial.run.path).load_fast(), prompts, Sampling(8)):
+    run = Run(trial.run.path)
+    # The engine answers for the first, and transformers for the second.
+    for index, answer in chain(*(generate(load(), prompts, Sampling(8)) for load in (run.load_fast, run.load))):
         logits = plain(torch.tensor([prompts[index] + answer.ids])).logits[0, len(prompts[index]) - 1 : -1]
         gaps.append((logits.amax(1) - logits[range(len(logits)), answer.ids]) / logits.abs().amax(1))
     return float(torch.cat(gaps).max())
