@@ -7,6 +7,7 @@ import pytest
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from ltune.inference.outcomes import solve
 from tests.support.models import tiny
 from tests.support.runs import PLAIN, SGD, assert_same_run, column, slow
 
@@ -50,6 +51,28 @@ def test_it_is_the_score_of_plain_greedy_answers_and_changes_no_update(work):
     assert 0 < column(run, "val/exact_match")[-1] == right / 4 < 1
     assert json.loads((run / "run.json").read_text())["baseline"]["val/exact_match"] == 0
     assert_same_run(run, work.fit(options | {"data.val_score": None}, name="without"))
+
+
+@pytest.mark.parametrize(("mode", "best"), [("max", 2), ("min", 1)])
+def test_checkpoint_mode_says_which_end_is_best(work, mode, best):
+    work.plug(PEAKS)
+    options = BASE | PLAIN | {"data.val_score": "mine.peak", "data.val_score_examples": 1, "data.val_score_tokens": 1}
+    options |= {"trainer.callbacks": [{"class_path": "mine.Clock"}], "trainer.val_check_interval": 1}
+    work.fit(options | {"trainer.max_steps": 2, "export.weights": "best", "checkpoint.mode": mode})
+    assert f"adapter (step {best})" in work.stdout
+
+
+def test_only_so_many_rows_are_answered_with_so_many_tokens(work, monkeypatch):
+    def noting(*arguments):
+        outcomes = list(solve(*arguments))
+        lengths.append([len(outcome.ids) for _, outcome in outcomes])
+        return outcomes
+
+    lengths = []
+    monkeypatch.setattr("ltune.training.task_score.solve", noting)
+    options = {"data.val_score": "auto", "data.val_score_examples": 3, "data.val_score_tokens": 2}
+    work.fit(BASE | options | {"trainer.max_steps": 1})
+    assert lengths[0] == [2, 2, 2]
 
 
 def test_the_best_step_and_early_stopping_follow_it_also_over_a_resume(work):
