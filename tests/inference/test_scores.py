@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import pytest
 
-from ltune.inference.generate import Completion
+from ltune.inference.outcomes import Outcome
 from ltune.inference.tasks import JsonTask, NumberTask, Task, choose_task, final_number
 from ltune.inference.tool_calls import calls_agree, score_calls
 from tests.support.models import tokenizer
@@ -16,7 +16,7 @@ def answer_with(monkeypatch, script):
     """`script` maps the message before an answer to that answer."""
 
     def completions(candidate, max_new_tokens, labels, answered, asked):
-        return [Completion(tokenizer().encode(script(q.text), add_special_tokens=False), True) for q in asked]
+        return [Outcome(ids=tokenizer().encode(script(q.text), add_special_tokens=False), stopped=True) for q in asked]
 
     monkeypatch.setattr("ltune.inference.evaluate._answers", completions)
 

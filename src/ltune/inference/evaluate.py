@@ -175,8 +175,6 @@ def evaluate(
         log.warning(f"Rows that are left out: {listing(dropped)}.")
     terms, reference = Terms.of(data.config), None
     asked = list(questions(corpus, data.encoder)) if max_new_tokens or data.encoder.rows not in PREFERENCES else []
-    if data.encoder.rows in PREFERENCES:  # their loss is the objective's
-        asked = [question._replace(example=()) for question in asked]
     require(
         asked or not (own or by),
         "--metric and --by score answers, and these rows get none. For preferences, add --max_new_tokens.",
@@ -243,9 +241,8 @@ def evaluate(
 
 
 def _save(run: Run, evaluation: Evaluation) -> None:
-    if (
-        run.chosen_step is not None or "export" in evaluation.results
-    ):  # the report and the cards are of the run's own weights
+    # The report and the cards are of the run's own weights.
+    if run.chosen_step is not None or "export" in evaluation.results:
         file_away(run.folder, evaluation)
         return
     exports = [folder for folder in (run.result, run.folder.merged) if folder.is_dir() and is_current(run, folder)]

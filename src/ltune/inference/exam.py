@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from statistics import fmean
 from typing import Any
 
@@ -10,7 +10,6 @@ from ltune.data.labels import are_labels
 from ltune.data.shapes.records import as_json
 from ltune.data.tokens.encode import Encoder
 from ltune.errors import did_you_mean, require
-from ltune.inference.generate import Completion
 from ltune.inference.metric import Metric
 from ltune.inference.outcomes import Labels, Outcome
 from ltune.inference.prompts import Question, earlier_questions, label_spans
@@ -21,7 +20,7 @@ from ltune.reports.results import SCORE_NAMES
 
 log = logging.getLogger(__name__)
 
-Answering = Callable[[list[Question]], Sequence[Completion | Outcome]]
+Answering = Callable[[list[Question]], list[Outcome]]
 
 
 def _means(marks: list[Marks]) -> dict[str, Any]:
@@ -83,9 +82,9 @@ class Exam:
         scores = score_answers(answers, references, stopped, self._labels) | self._task.details(answers, references)
         for row, answer, completion in zip(self.predictions, answers, completions, strict=True):
             row |= {name: answer, f"{name}_stopped": completion.stopped}
-            if isinstance(completion, Outcome) and completion.tokens:
+            if completion.tokens:
                 row |= {f"{name}_loss": completion.loss, "trained_tokens": completion.tokens}
-            if isinstance(completion, Outcome) and completion.label is not None:
+            if completion.label is not None:
                 row |= {f"{name}_label": completion.label, f"{name}_confidence": completion.confidence}
         if self._earlier:
             scores |= self._sit_earlier(name, answering)

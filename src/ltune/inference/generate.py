@@ -11,7 +11,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from ltune.errors import UserError, first_line, is_out_of_memory, require
 from ltune.hub import max_positions
 from ltune.inference.engine.engine import rows_that_fit, running, shared_start
-from ltune.inference.engine.programs import Completion, answering
+from ltune.inference.engine.programs import Completion, Program, Result, answering
 from ltune.inference.engine.sampling import Sampling
 from ltune.model.network import SINGLE_ROWS, Network
 from ltune.types import Vocabulary
@@ -24,6 +24,15 @@ def positions_of(network: Network) -> int:
 def runs_together(network: Network, tokens: int) -> bool:
     """Whether the engine can put a row of this length in one pass with others."""
     return "flatten" in network.speed_ups and tokens <= (network.longest_together or tokens)
+
+
+def run_on_engine(
+    network: Network, programs: dict[int, Program[Result]], prompts: list[list[int]], longest: int, batch_size: int
+) -> Iterator[tuple[int, Result]]:
+    """Each program's key and its result, as they end. They read these prompts, and no more than `longest` tokens."""
+    keys, start = list(programs), shared_start(prompts)
+    with running(network, min(batch_size, rows_that_fit(network, longest - len(start))), start) as engine:
+        yield from ((keys[n], result) for n, result in engine.run(programs.values()))
 
 
 def sampling_for(network: Network, prompt: list[int], sampling: Sampling, number: int = 0) -> Sampling:
@@ -101,11 +110,9 @@ def generate(
     together = [n for n, length in enumerate(lengths) if runs_together(network, length) and not streamer]
     if together:
         together.sort(key=prompts.__getitem__)
-        start = shared_start([prompts[n] for n in together])
-        size = min(batch_size, rows_that_fit(network, max(lengths[n] for n in together) - len(start)))
-        programs = (answering(prompts[n], settings[n], network.vocabulary.stop_ids) for n in together)
-        with running(network, size, start) as engine:
-            yield from ((together[n], completion) for n, completion in engine.run(programs))
+        programs = {n: answering(prompts[n], settings[n], network.vocabulary.stop_ids) for n in together}
+        longest = max(lengths[n] for n in together)
+        yield from run_on_engine(network, programs, [prompts[n] for n in together], longest, batch_size)
     if apart := {n: prompts[n] for n in sorted({*range(len(prompts))} - {*together})}:
         yield from _in_padded_batches(network, apart, sampling, batch_size, streamer)
 

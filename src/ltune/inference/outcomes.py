@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import torch
 
-from ltune.inference.engine.engine import rows_that_fit, running, shared_start
+from ltune.inference.engine.engine import running
 from ltune.inference.engine.programs import Forced, Program, answering, forcing, ranking
 from ltune.inference.engine.sampling import Sampling
-from ltune.inference.generate import generate, runs_together, sampling_for
+from ltune.inference.generate import generate, run_on_engine, runs_together, sampling_for
 from ltune.model import batches
 from ltune.model.network import Network
 from ltune.model.objectives.output import Output
@@ -114,14 +114,12 @@ def solve(
     }
     together = sorted((n for n in prompts if runs_together(network, longest[n])), key=prompts.__getitem__)
     if together:
-        programs = [
-            _solving(problems[n], sampling_for(network, prompts[n], sampling, n), network.vocabulary.stop_ids)
+        programs = {
+            n: _solving(problems[n], sampling_for(network, prompts[n], sampling, n), network.vocabulary.stop_ids)
             for n in together
-        ]
-        start = shared_start([prompts[n] for n in together])
-        size = min(batch_size, rows_that_fit(network, max(longest[n] for n in together) - len(start)))
-        with running(network, size, start) as engine:
-            yield from ((together[n], outcome) for n, outcome in engine.run(programs))
+        }
+        most = max(longest[n] for n in together)
+        yield from run_on_engine(network, programs, [prompts[n] for n in together], most, batch_size)
 
     unasked = [n for n in range(len(problems)) if n not in prompts]
     for n, outcome in _losses(network, [problems[n].example for n in unasked], most_examples):

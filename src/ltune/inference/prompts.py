@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ltune.config import Config, Source
+from ltune.config.parts import PREFERENCES
 from ltune.data.corpus import Corpus
 from ltune.data.reading.rows import BadRow, Tally
 from ltune.data.reading.sources import open_tables
@@ -59,12 +60,13 @@ def _turns(
 
 def questions(corpus: Corpus, encoder: Encoder) -> Iterator[Question]:
     """The last trained answer of each conversation that is to be imitated."""
+    has_own_loss = encoder.rows not in PREFERENCES  # theirs is the objective's
     for source, line, row, record, example in corpus.records(encoder.config.data.system_prompt):
         if isinstance(record, Pair) or (isinstance(record, Labelled) and record.is_good):
             record = record[0]
         if isinstance(record, Conversation):
             for turn in _turns(record, record.answers()[-1:], encoder):
-                yield Question(source, line, *turn, row, record, example)
+                yield Question(source, line, *turn, row, record, example if has_own_loss else ())
 
 
 def room_for(asked: list[Question]) -> int:

@@ -25,7 +25,8 @@ def responses(run: Run, network: Network, asked: list[Question], sampling: Sampl
     task, rows = choose_task(list(references.values())), []
     for number, question in enumerate(asked):
         outcome, tools = outcomes[number], question.conversation and question.conversation.tools
-        text, message = decode(outcome.ids), replies.message(question.prompt, decode(outcome.ids), tools)
+        text = decode(outcome.ids)
+        message = replies.message(question.prompt, text, tools)
         row = dict(zip(KEYS, (question.line, question.text, text, outcome.stopped), strict=True))
         row |= {"row": question.columns} | {key: message[key] for key in FURTHER_KEYS if key in message}
         if (reference := references.get(number)) is not None:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from lightning import Callback, Trainer
 
-from ltune.config.parts import PREFERENCES, is_path
+from ltune.config.parts import is_path
 from ltune.data.datamodule import DataModule
 from ltune.data.reading.rows import counted
 from ltune.data.summary import summarize
@@ -57,7 +57,7 @@ class TaskScore(Callback):
         corpus = data.val_set.cap(self._options.val_score_examples, "val_score_examples", data.config)
         asked = list(questions(corpus, data.encoder))
         require(asked, f"{_KEY} scores answers, and the validation rows have no prompts to answer. Remove it.")
-        return [question._replace(example=()) for question in asked] if data.encoder.rows in PREFERENCES else asked
+        return asked
 
     @cached_property
     def _exam(self) -> Exam:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ltune.config.recipes.given import Given, as_list
+from ltune.config.recipes.given import Given, as_flag, as_list
 
 if TYPE_CHECKING:
     from ltune.config.recipes.draft import Draft
@@ -20,6 +20,10 @@ def same(value: Any) -> Any:
 def as_dtype(value: Any) -> str:
     name = str(value).removeprefix("torch.")
     return {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}.get(name, name)
+
+
+def as_attention(is_flash: Any) -> str:
+    return "flash_attention_2" if as_flag(is_flash) else "auto"
 
 
 def as_modules(value: Any) -> Any:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -160,7 +161,7 @@ class Engine:
 
     def _logits(self, ids: list[int], places: list[int], **inputs: Any) -> tuple[Tensor, Any]:
         """[places, vocabulary], and the model's whole output."""
-        row, kept = (to_device(torch.tensor(values).numpy(), self._device) for values in ([ids], places))
+        row, kept = (to_device(np.array(values, np.int64), self._device) for values in ([ids], places))
         if "logits_to_keep" in self._arguments:
             output = self._model(input_ids=row, logits_to_keep=kept, **inputs)
             return output.logits[0].float(), output

@@ -4,13 +4,12 @@ from typing import Any
 
 from ltune.config.presets import dataset_sources
 from ltune.config.recipes.draft import Draft
-from ltune.config.recipes.given import as_flag
-from ltune.config.recipes.table import Option, derived
+from ltune.config.recipes.table import Option, as_attention, derived
 
 TITLE = "a form that builds runs from presets"
 OPTIONS = {
     **derived("model.name_or_path", "model_selection model_version_selection"),
-    "flash_attention": Option("model.attention", lambda on: "flash_attention_2" if as_flag(on) else "auto"),
+    "flash_attention": Option("model.attention", as_attention),
     "lora_bias": Option("model.lora.bias"),
     "pad_value": Option("tokenizer.pad_token", lambda name: {"eos_token": "eos", "unk_token": "unk"}.get(name, name)),
     "pad_side": Option("tokenizer.padding_side"),

@@ -1,9 +1,8 @@
 """The Alignment Handbook."""
 
 from ltune.config.recipes.draft import Draft
-from ltune.config.recipes.given import as_flag
 from ltune.config.recipes.sources import Source, is_file, kept_columns, source
-from ltune.config.recipes.table import Option, as_dtype, as_modules, derived
+from ltune.config.recipes.table import Option, as_attention, as_dtype, as_modules, derived
 from ltune.errors import did_you_mean, require
 
 TITLE = "the Alignment Handbook"
@@ -12,7 +11,7 @@ OPTIONS = {
     "base_model_revision": Option("model.revision", None),
     "model_code_revision": Option("model.code_revision", str),
     "torch_dtype": Option("model.dtype", as_dtype),
-    "use_flash_attention_2": Option("model.attention", lambda on: "flash_attention_2" if as_flag(on) else "auto"),
+    "use_flash_attention_2": Option("model.attention", as_attention),
     "use_peft": Option("model.lora", None),
     "lora_target_modules": Option("model.lora.target_modules", as_modules),
     "lora_modules_to_save": Option("model.lora.modules_to_save", as_modules),

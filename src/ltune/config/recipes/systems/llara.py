@@ -3,12 +3,12 @@
 from ltune.config.recipes.draft import Draft
 from ltune.config.recipes.given import as_flag
 from ltune.config.recipes.sources import Source, source
-from ltune.config.recipes.table import Option, derived
+from ltune.config.recipes.table import Option, as_attention, derived
 
 TITLE = "FlagEmbedding's LLARA pretraining"
 OPTIONS = {
     "config_name": Option("model.config_name_or_path"),
-    "use_flash_attn": Option("model.attention", lambda on: "flash_attention_2" if as_flag(on) else "auto"),
+    "use_flash_attn": Option("model.attention", as_attention),
     "use_lora": Option("model.lora", None),
     "lora_rank": Option("model.lora.r"),
     "token": Option("HF_TOKEN", None),
