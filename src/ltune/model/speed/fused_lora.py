@@ -41,6 +41,11 @@ def dense_weight(base: Any, weight: Tensor, dtype: torch.dtype) -> Tensor:
     return (weight.T if isinstance(base, Conv1D) else weight).to(dtype)
 
 
+def _dropout_mask(x: Tensor, share: float) -> Tensor:
+    """As bytes, by which a CPU multiplies up to four times as fast as by booleans."""
+    return (torch.rand_like(x, dtype=torch.float32) >= share).view(torch.uint8)
+
+
 class _LoraLinear(torch.autograd.Function):
     """x and gate [tokens, in], a [rank, in], b [out, rank] -> [tokens, out]"""
 
@@ -58,7 +63,7 @@ class _LoraLinear(torch.autograd.Function):
         inputs = settings.gating(x.detach(), gate.detach()) if settings.gating and gate is not None else x
         product, dense = settings.product, dense_weight(settings.base, weight, x.dtype)
         y = product(inputs, dense.T, None if bias is None else bias.to(x.dtype))
-        kept = torch.rand_like(x, dtype=torch.float32) >= settings.dropout if settings.dropout else None
+        kept = _dropout_mask(x, settings.dropout) if settings.dropout else None
         scaled_a = (a.T * (settings.scale / (1 - settings.dropout))).to(x.dtype).contiguous()
         low = product(inputs if kept is None else inputs * kept, scaled_a)
         ctx.settings = settings
