@@ -20,7 +20,8 @@ from ltune.run import checkpoint_io
 from tests.support.models import tiny
 
 CPU = torch.device("cpu")
-NEED_MORE = ("speed-up varlen", "ddp on two devices", "fsdp on two devices")
+NEED_FLASH = ("speed-up varlen", "speed-up varlen_prefixes")
+NEED_MORE = (*NEED_FLASH, "ddp on two devices", "fsdp on two devices")
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +40,7 @@ def test_a_check_is_right_or_says_what_it_needs(checks, name):
 def test_every_check_is_right_in_every_dtype(tmp_path, dtype):
     findings = [examine(*check) for check in all_checks(Site(tmp_path, CPU, 2, dtype)).items()]
     others = {finding.name: finding.status for finding in findings if finding.status != "right"}
-    assert others == dict.fromkeys(["speed-up varlen", *["fsdp on two devices"] * (dtype == "float16")], "left off")
+    assert others == dict.fromkeys([*NEED_FLASH, *["fsdp on two devices"] * (dtype == "float16")], "left off")
 
 
 def without_moments(read):

@@ -20,6 +20,7 @@ from ltune.model.objectives.terms import Terms
 from ltune.model.optim import build_optimizer, restore_paged
 from ltune.model.planning.footprint import footprint
 from ltune.model.planning.selfcheck import has_flash_attention
+from ltune.model.speed.attention import VARLEN
 from tests.model.test_fast_path import CPU, SPEED_UPS, VOCABULARY, expected_speed_ups, sequences
 from tests.support.models import tiny
 from tests.support.reference import DOCS
@@ -28,7 +29,16 @@ from tests.support.trace import META, Trace, allow_meta
 CUDA = torch.device("cuda", 0)
 
 
-def traced(monkeypatch, folder, speed_ups, dtype=torch.bfloat16, vocabulary=VOCABULARY, checkpointing=False, **options):
+def traced(
+    monkeypatch,
+    folder,
+    speed_ups,
+    dtype=torch.bfloat16,
+    vocabulary=VOCABULARY,
+    checkpointing=False,
+    rows=None,
+    **options,
+):
     """One micro-batch, as the training step runs it."""
     network = Network.load(Config(ModelConfig(str(folder), **options), DataConfig("unused")), vocabulary, CPU, dtype)
     for layer in network.modules():
@@ -39,10 +49,11 @@ def traced(monkeypatch, folder, speed_ups, dtype=torch.bfloat16, vocabulary=VOCA
     network.set_checkpointing(Checkpointing(len(network.layers) * checkpointing))
     scores = Scores(terms := Terms(NextToken()), False).to(META)
     allow_meta(monkeypatch)
+    rows = rows or sequences()
     with Trace() as trace:
-        sums = network(sequences())
+        sums = network(rows)
         sums["next_token"].backward()
-        scores.update(sums, terms.counts([tuple(sequences())]))
+        scores.update(sums, terms.counts([tuple(rows)]))
     monkeypatch.undo()
     assert {(p.grad.device, p.grad.dtype) for p in network.trainable().values()} == {(META, torch.float32)}
     return trace
@@ -70,7 +81,7 @@ def test_the_trace_sees_waits():
 
 
 def test_the_docs_give_a_layers_operator_calls(monkeypatch):
-    speed_ups = SPEED_UPS | {"fused_layer", "varlen"}
+    speed_ups = SPEED_UPS | {"fused_layer", *VARLEN}
     two, three = (traced(monkeypatch, tiny(num_hidden_layers=n), speed_ups).calls.total() for n in (2, 3))
     page = (DOCS / "performance.md").read_text()
     if f"torch {torch.__version__.partition('+')[0]}" not in page:

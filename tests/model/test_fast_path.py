@@ -21,6 +21,7 @@ from ltune.model.network import Network
 from ltune.model.planning.probes import probing, rows_are_isolated
 from ltune.model.planning.selfcheck import choose_speed_ups, has_flash_attention
 from ltune.model.speed import cross_entropy
+from ltune.model.speed.attention import VARLEN
 from ltune.model.speed.products import onednn_is_faster, suits_onednn
 from ltune.types import IGNORE, Sequence, Vocabulary
 from tests.support.families import shrunk
@@ -349,8 +350,9 @@ def test_a_real_model_passes_the_check(smollm2):
 @pytest.mark.parametrize("architecture", FAST)
 def test_on_cuda_the_fast_path_passes_and_equals_the_plain_one(architecture, dtype):
     built = build(architecture, torch.device("cuda", 0), dtype)
-    assert built.speed_ups - {"varlen"} == expected_speed_ups(architecture)
-    assert ("varlen" in built.speed_ups) == ("flatten" in built.speed_ups and has_flash_attention(built.device, dtype))
+    assert built.speed_ups - set(VARLEN) == expected_speed_ups(architecture)
+    has_flash = "flatten" in built.speed_ups and has_flash_attention(built.device, dtype)
+    assert built.speed_ups & set(VARLEN) == set(VARLEN if has_flash else ())
     fast = measured(built)
     built.set_checkpointing(Checkpointing(2, tiled=True, offloaded=True))
     lean = measured(built)

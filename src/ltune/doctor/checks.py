@@ -22,6 +22,7 @@ from ltune.model.device import fast_dtype
 from ltune.model.loading.sharding import check_shardable
 from ltune.model.network import Network
 from ltune.model.planning.selfcheck import NEEDS, examine_speed_ups, has_flash_attention
+from ltune.model.speed.attention import VARLEN
 from ltune.run.loader import Run
 
 _DEFAULTS = {"model.quantization": {"type": "nf4"}, **{f"model.speed.{speed_up}": "auto" for speed_up in SPEED_UPS}}
@@ -47,7 +48,7 @@ def _objections(site: Site, config: Config) -> dict[str, str | None]:
 
 
 def _speed_up(site: Site, speed_up: str) -> str:
-    if speed_up == "varlen" and not has_flash_attention(site.device, getattr(torch, site.dtype)):
+    if speed_up in VARLEN and not has_flash_attention(site.device, getattr(torch, site.dtype)):
         raise LeftOff("it needs half precision, and a GPU from Ampere on")
     switches = {f"model.speed.{name}": True for name in (speed_up, *NEEDS.get(speed_up, ())) if name in SPEED_UPS}
     trial = Trial(site, {"model.dtype": site.dtype} | switches)
@@ -131,7 +132,7 @@ def all_checks(site: Site) -> dict[str, Check]:
         **{f"quantization {name}": update(native | {"model.quantization": q}) for name, q in _QUANTIZATIONS.items()},
         # In half precision, rounding sends some tokens to other experts.
         "quantization of experts": update({"model.quantization": {"type": "nf4"}}, shape=MIXTURE),
-        **{f"speed-up {speed_up}": partial(_speed_up, site, speed_up) for speed_up in (*SPEED_UPS, "varlen")},
+        **{f"speed-up {speed_up}": partial(_speed_up, site, speed_up) for speed_up in (*SPEED_UPS, *VARLEN)},
         **{f"defaults in {dtype}": update(_DEFAULTS | {"model.dtype": dtype}) for dtype in ("float32", site.dtype)},
         "gradient checkpointing": update(_DEFAULTS | native | {"model.gradient_checkpointing": True}),
         **{f"optimizer {name}": partial(_optimizer, site, name) for name in get_args(OptimizerName)},

@@ -36,7 +36,7 @@ from ltune.model.speed.products import Product, onednn_product, suits_onednn, to
 from ltune.types import Example, Forward, Sequence, Vocabulary
 
 SpeedUps = frozenset[str]
-"""The speed-ups in use: keys of `model.speed`, and `varlen` for the CUDA attention kernel."""
+"""The speed-ups in use: keys of `model.speed`, and `attention.VARLEN` for the CUDA attention kernels."""
 SINGLE_ROWS = "single_rows"
 """Among the speed-ups, the opposite of one: the model cannot even be trusted with a padded batch."""
 
@@ -282,8 +282,8 @@ class Network(nn.Module):
             return slots, self._states(inputs)
         forest = plant([sequence.ids for sequence in sequences], "share_prefixes" in self.speed_ups)
         ids, positions = (to_device(row[None], self.device, torch.long) for row in (forest.ids, forest.positions))
-        kernel: attention.Kernel = "eager" if self._eager else "varlen" if "varlen" in self.speed_ups else "sdpa"
-        with attention.attending(forest, self.device, kernel):
+        kernels: list[attention.Kernel] = ["sdpa", *filter(self.speed_ups.__contains__, attention.VARLEN)]
+        with attention.attending(forest, self.device, "eager" if self._eager else kernels[-1]):
             # With a mask given, transformers does not search the positions for packed sequences.
             inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids)}
             return forest.slots, self._states(inputs)

@@ -28,6 +28,13 @@ def probe_sequences(vocabulary_size: int, seed: int = 0) -> list[Sequence]:
     return [Sequence(ids, np.arange(len(ids)) > 2) for ids in rows]
 
 
+def crowded_prefix(vocabulary_size: int, seed: int = 0) -> list[Sequence]:
+    """Sequences that are mostly their common start, for the kernel that is used for no others."""
+    random = np.random.default_rng(seed)
+    start, *ends = (random.integers(vocabulary_size, size=n, dtype=np.int32) for n in (2 * _SHARED, 5, 3, 4))
+    return [Sequence(ids, np.arange(len(ids)) > 2) for ids in (np.concatenate([start, end]) for end in ends)]
+
+
 @contextmanager
 def probing(network: Network) -> Iterator[None]:
     """No dropout, and a random LoRA B: at its initial zero, it would hide every error in the adapters."""

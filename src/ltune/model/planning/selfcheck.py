@@ -2,6 +2,7 @@
 
 A few short sequences go through the plain path and the fast one. The loss and the gradients must agree, and no row may
 feel its neighbours. When all speed-ups pass together, that costs six small passes, of which two go backward too.
+With FlashAttention, those two are each made on a second micro-batch as well.
 """
 
 import logging
@@ -18,10 +19,19 @@ from ltune.model.loading.quantized import product_dtype
 from ltune.model.loading.sharding import recover
 from ltune.model.network import SINGLE_ROWS, Network, SpeedUps
 from ltune.model.planning.lengths import longest_together
-from ltune.model.planning.probes import Measurement, foresight, measure, probe_sequences, probing, rows_are_isolated
+from ltune.model.planning.probes import (
+    Measurement,
+    crowded_prefix,
+    foresight,
+    measure,
+    probe_sequences,
+    probing,
+    rows_are_isolated,
+)
 from ltune.model.speed.attention import Declined
 from ltune.model.speed.compiling import repays_compiling
 from ltune.model.speed.products import onednn_is_faster
+from ltune.types import Sequence
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +40,7 @@ TOLERANCE = 1e-4
 _NOISE_MULTIPLE = 4
 _HALF_PRECISION_PROBES = 3
 """Rounding has a long tail, and one probe in a dozen can land in it. A real error shows in every probe."""
-NEEDS = SPEED_NEEDS | {"varlen": ("flatten",)}
+NEEDS = SPEED_NEEDS | {"varlen": ("flatten",), "varlen_prefixes": ("flatten", "share_prefixes", "varlen")}
 _LAYOUT = frozenset({"flatten", "share_prefixes", "varlen"})
 _SPECIAL = ("fused_lora", "fused_layer", "onednn")
 """Where one of these does not apply, that is nothing to warn of."""
@@ -57,6 +67,7 @@ def wanted_speed_ups(network: Network, options: ModelConfig, device: torch.devic
     switches["varlen"] = (
         switches["flatten"] and options.attention != "eager" and has_flash_attention(network.device, network.dtype)
     )
+    switches["varlen_prefixes"] = switches["varlen"] and switches["share_prefixes"]
     return [name for name, switch in switches.items() if switch]
 
 
@@ -85,15 +96,23 @@ class Judge:
                 "Try model.quantization: null or other model.lora.target_modules. `ltune doctor` checks the machine."
             ) from error
 
+    def _probes(self, seed: int) -> list[list[Sequence]]:
+        """Micro-batches that between them reach every attention kernel of this device."""
+        network, size = self._network, self._network.vocabulary.size
+        crowded = [crowded_prefix(size, seed)] if has_flash_attention(network.device, network.dtype) else []
+        return [probe_sequences(size, seed), *crowded]
+
+    def _rows(self, seed: int) -> list[list[Sequence]]:
+        return [[sequence] for batch in self._probes(seed) for sequence in batch]
+
     def _reference(self, seed: int) -> tuple[Measurement, float]:
         """The plain path's result, and how far from it another may be."""
         if seed not in self._references:
             network, tolerance = self._network, TOLERANCE
-            sequences = probe_sequences(network.vocabulary.size, seed)
-            reference = measure(network, frozenset(), [sequences])
+            reference = measure(network, frozenset(), self._probes(seed))
             if self._epsilon > TOLERANCE:
                 # Kernels that give a row the same bits in any batch show no noise, yet another rounds differently.
-                noise = measure(network, frozenset(), [[sequence] for sequence in sequences]).error(reference)
+                noise = measure(network, frozenset(), self._rows(seed)).error(reference)
                 tolerance = _NOISE_MULTIPLE * max(noise, 2 * self._epsilon)
             self._references[seed] = reference, tolerance
         return self._references[seed]
@@ -102,7 +121,7 @@ class Judge:
         network, least = self._network, math.inf
         for seed in range(self._seed, self._seed + (_HALF_PRECISION_PROBES if self._epsilon > TOLERANCE else 1)):
             reference, tolerance = self._reference(seed)
-            error = measure(network, speed_ups, [probe_sequences(network.vocabulary.size, seed)]).error(reference)
+            error = measure(network, speed_ups, self._probes(seed)).error(reference)
             if self._all_agree(error < tolerance):
                 return None
             least = min(error, least)
@@ -119,7 +138,7 @@ class Judge:
     def trusts_padding(self) -> bool:
         """Whether the plain path gives a row in a padded batch what it gives that row alone."""
         network, (reference, tolerance) = self._network, self._reference(self._seed)
-        rows = [[sequence] for sequence in probe_sequences(network.vocabulary.size, self._seed)]
+        rows = self._rows(self._seed)
         # In half precision, this very error is what the tolerance is made from.
         agrees = self._epsilon > TOLERANCE or measure(network, frozenset(), rows).error(reference) < tolerance
         return self._all_agree(agrees) and not self._leak(frozenset())

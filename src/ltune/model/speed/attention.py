@@ -6,7 +6,7 @@ transformers asks a mask function what each kind of layer may see, and hands the
 Ours answers with a `Layout`. That road reaches every layer, also in models that drop keyword arguments and when
 a checkpointed layer runs again. There are three kernels:
 
-- CUDA, half precision: one variable-length FlashAttention call.
+- CUDA, half precision: one variable-length FlashAttention call, and a second for long shared prefixes.
 - CPU: FlashAttention in blocks, one for each segment and one for all the descendants of a shared prefix.
 - Otherwise (dropout, a window that the kernel lacks, soft-capping, float32 on CUDA): a call for each segment.
 """
@@ -27,11 +27,14 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from ltune.compat import causal_flash_attention, flash_has_windows
 from ltune.model.device import compute_dtype, to_device
 from ltune.model.speed.cpu_attention import BlockAttention
+from ltune.model.speed.cuda_attention import Call, JoinedAttention, plan_calls
 from ltune.model.speed.forest import Forest
 
 NAME = "ltune_forest"
 _POSITIONS = ("position_ids", "cache_position")
-Kernel = Literal["eager", "sdpa", "varlen"]
+Kernel = Literal["eager", "sdpa", "varlen", "varlen_prefixes"]
+VARLEN: tuple[Kernel, ...] = ("varlen", "varlen_prefixes")
+"""The CUDA kernels. They are speed-ups too, and the second needs the first."""
 
 
 class Declined(Exception):
@@ -68,6 +71,10 @@ class Layout:
         """Where each segment's queries start, and its keys."""
         lengths = (self.query_lengths, self.key_lengths)
         return [to_device(np.cumsum([0, *part], dtype=np.int32), self.device) for part in lengths]
+
+    @cached_property
+    def joined_calls(self) -> tuple[Call, Call] | None:
+        return plan_calls(self.forest, self.device) if self.kernel == "varlen_prefixes" and not self.window else None
 
     def mask(self, queries: int, keys: int) -> Tensor:
         """[queries, keys], true where attention is allowed. The queries are the last of the keys."""
@@ -106,6 +113,8 @@ def _layout(mask_function: Callable[..., Any], local_size: int | None = None, **
 def _variable_length(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float | None) -> Tensor:
     """FlashAttention aligns a segment's queries with the last of its keys, which is what a forest needs."""
     q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (q, k, v))
+    if layout.joined_calls:
+        return JoinedAttention.apply(q, k, v, *layout.joined_calls, scale).unsqueeze(0)
     if layout.key_slots is not None:
         k, v = k.index_select(0, layout.key_slots), v.index_select(0, layout.key_slots)
     query_offsets, key_offsets = layout.offsets
@@ -160,7 +169,7 @@ def attend(
     dtype = compute_dtype(value)
     q, k, v = query.to(dtype), key.to(dtype), value.to(dtype)
     if layout.kernel != "eager" and not dropout and not softcap and q.shape[-1] == v.shape[-1]:
-        if layout.kernel == "varlen" and (flash_has_windows() or not layout.window):
+        if layout.kernel in VARLEN and (flash_has_windows() or not layout.window):
             return _variable_length(q, k, v, layout, scaling), None
         if query.is_cpu and not layout.window:
             return BlockAttention.apply(q, k, v, layout.forest.segments, scaling), None

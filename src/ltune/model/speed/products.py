@@ -14,8 +14,8 @@ from ltune.compat import cpu_name
 
 _USUAL_ROWS = 256
 
-# oneDNN, and torch's wrapper of it, each keep the kernels of their last 1,024 shapes. Nearly every micro-batch has a new
-# number of tokens, and old kernels pin a gigabyte or more of freed heap. A pass needs about 40.
+# oneDNN, and torch's wrapper of it, each keep the kernels of their last 1,024 shapes. Nearly every micro-batch has a
+# new number of tokens, and old kernels pin a gigabyte or more of freed heap. A pass needs about 40.
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
 
