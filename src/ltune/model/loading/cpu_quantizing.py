@@ -6,14 +6,16 @@ a weight has no branches, and a piece at a time stays in the cache.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import bitsandbytes as bnb
+import numpy as np
 import torch
 from torch import Tensor
 
-_PIECE = 2**17
+_PIECE = 2**15
+"""Under the size from which each block of memory costs fresh pages while a model loads."""
 
 
 def _quantize(
@@ -28,7 +30,7 @@ def _quantize(
         piece = piece.float()
         all_scales.append(piece.abs().amax(1))
         scaled = (piece * (1.0 / all_scales[-1].clamp(min=1e-38))[:, None]).flatten().numpy()
-        counts = (scaled > bounds[:, None]).sum(0, "uint8")
+        counts = reduce(np.add, ((scaled > bound).view(np.uint8) for bound in bounds))
         all_packed.append(torch.from_numpy(counts[::2] << 4 | counts[1::2]))
     return torch.cat(all_packed)[:, None], torch.cat(all_scales)
 
