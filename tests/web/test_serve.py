@@ -1,13 +1,16 @@
 """`ltune serve`, with the real `openai` client against a real server."""
 
 import json
+import os
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import openai
+import psutil
 import pytest
 import torch
 from peft import PeftModel
@@ -296,3 +299,25 @@ def test_the_command_serves_with_a_key_until_it_is_ended(work, runs, monkeypatch
         finally:
             process.send_signal(signal.SIGINT)
         assert "Traceback" not in process.communicate()[1]
+
+
+@pytest.mark.skipif(sys.platform != "linux" or os.cpu_count() < 2, reason="it needs GNU OpenMP, and a team")
+def test_the_loading_thread_gives_up_its_openmp_team():
+    def alive():
+        return {thread.id for thread in psutil.Process().threads()}
+
+    def load():
+        torch.set_num_threads(2)
+        before = alive()
+        torch.ones(2**20).exp()
+        team = alive() - before
+        with Worker({}, 1, 0).working():
+            return team, team & alive()
+
+    threads = torch.get_num_threads()
+    try:
+        team, left = ThreadPoolExecutor(1).submit(load).result()
+    finally:
+        torch.set_num_threads(threads)
+    assert team
+    assert not left

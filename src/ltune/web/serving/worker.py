@@ -1,6 +1,8 @@
 """The one thread that runs the models. Each has an engine, and those with work take turns by the pass."""
 
+import ctypes
 import logging
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,6 +17,15 @@ from ltune.web.serving.orders import Order
 from ltune.web.serving.protocol import Refusal
 
 log = logging.getLogger(__name__)
+
+
+def _dismiss_openmp_team() -> None:
+    """That of the thread that loaded the models.
+
+    With two teams GNU OpenMP has more threads than cores, and then lets them fall asleep after every operator.
+    """
+    if sys.platform == "linux" and (pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)):
+        pause(1)  # softly: the next operator on this thread would get a new team
 
 
 class Worker:
@@ -39,6 +50,7 @@ class Worker:
         """A shared start is computed before this yields, so that the first request does not pay for it."""
         with ExitStack() as stack:
             engines = {m: stack.enter_context(running(m.network, self._batch_size, m.start())) for m in self._models}
+            _dismiss_openmp_team()
             thread = threading.Thread(target=self._work, args=(engines,), name="ltune-worker", daemon=True)
             thread.start()
             try:
