@@ -94,8 +94,34 @@ def test_a_row_joins_as_soon_as_another_leaves():
 
     network, passes = both("llama")[0], []
     with network.decoder.register_forward_hook(lambda *_: passes.append(1)), running(network, 2, []) as engine:
-        assert [number for number, _ in engine.run(map(reads, (9, 3, 3, 3)))] == [1, 2, 0, 3]
+        assert [number for number, _ in engine.run([*map(reads, (9, 3, 3, 3))])] == [2, 3, 0, 1]
     assert len(passes) == 9
+
+
+def test_neighbours_take_over_each_others_slots():
+    """Four slots and four system prompts: each is computed once, not once for each slot."""
+
+    def reads(ids):
+        yield Read(ids)
+
+    network, tokens = both("llama")[0], []
+    programs = [reads([*[system] * 30, question]) for system in range(10, 14) for question in range(50, 58)]
+    count = network.decoder.embed_tokens.register_forward_hook(lambda _, inputs, __: tokens.append(inputs[0].numel()))
+    with count, running(network, 4, []) as engine:
+        assert len(dict(engine.run(programs))) == 32
+    assert sum(tokens) == 4 * 30 + 32
+
+
+@pytest.mark.parametrize(("architecture", "kept"), [("qwen2", None), ("qwen3", {}), ("mistral", None)])
+def test_a_fused_layer_reads_as_its_modules_do(architecture, kept):
+    """With biases, norms of the heads or a window; and with the adapter merged or apart."""
+    network, plain = (load(tiny(architecture), quantization={"type": "nf4"}) for _ in range(2))
+    for name, parameter in (*network.trainable().items(), *plain.trainable().items()):
+        torch.nn.init.normal_(parameter, std=0.05, generator=torch.Generator().manual_seed(len(name)))
+    plain.rest()
+    network.keep_dense(kept)
+    network.layers[0].self_attn.register_forward_hook(lambda *_: pytest.fail("the layer ran its own modules"))
+    assert_reads_as_alone(network, plain.language_model, START, [wandering(seed) for seed in range(6)], 1e-4)
 
 
 def log_prob(plain, prompt, ids):
@@ -108,7 +134,7 @@ def test_ranking_finds_what_scoring_every_choice_would():
     choices = [[*ids, 4] for ids in {tuple(draw.choices(range(50, 54), k=draw.randint(2, 3))) for _ in range(25)}]
     prompts = [[*START, token] for token in range(60, 66)]
     with running(network, 4, START) as engine:
-        found = dict(engine.run(ranking(prompt, choices) for prompt in prompts))
+        found = dict(engine.run([ranking(prompt, choices) for prompt in prompts]))
     for number, prompt in enumerate(prompts):
         scores = [log_prob(plain, prompt, ids) for ids in choices]
         assert found[number] == (np.argmax(scores), pytest.approx(max(scores), abs=1e-4))

@@ -1,6 +1,10 @@
 """What is particular to fused layers. `test_fast_path` compares them with the plain libraries."""
 
+import mmap
+import os
+import sys
 from functools import cache
+from importlib.resources import files
 
 import numpy as np
 import pytest
@@ -80,3 +84,14 @@ def test_onednn_multiplies_any_layout(turn_x, turn_y, plus):
     added = plus and torch.randn(plus)
     expected = x @ y + (added if plus else 0)
     torch.testing.assert_close(onednn_product(x, y, added), expected)
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not suits_onednn(CPU, torch.float32), reason="it reads torch's library")
+def test_torch_reads_the_variables_that_bound_onednns_caches():
+    with (
+        (files("torch") / "lib/libtorch_cpu.so").open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as library,
+    ):
+        for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            assert int(os.environ[name]) < 1024
+            assert library.find(name.removeprefix("ONEDNN_").encode()) > 0

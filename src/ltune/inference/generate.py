@@ -32,7 +32,7 @@ def run_on_engine(
     """Each program's key and its result, as they end. They read these prompts, and no more than `longest` tokens."""
     keys, start = list(programs), shared_start(prompts)
     with running(network, min(batch_size, rows_that_fit(network, longest - len(start))), start) as engine:
-        yield from ((keys[n], result) for n, result in engine.run(programs.values()))
+        yield from ((keys[n], result) for n, result in engine.run(list(programs.values())))
 
 
 def sampling_for(network: Network, prompt: list[int], sampling: Sampling, number: int = 0) -> Sampling:

@@ -30,7 +30,7 @@ from ltune.model.speed.compiling import compiled, compiled_norms
 from ltune.model.speed.cross_entropy import Fused, Head, Plain, Predictions
 from ltune.model.speed.dense import Kept, dense_forwards
 from ltune.model.speed.forest import plant
-from ltune.model.speed.fused_layer import FusedLayer, can_fuse
+from ltune.model.speed.fused_layer import FusedLayer, can_fuse, dense_layer_forwards
 from ltune.model.speed.fused_lora import fused_lora_forwards, gated, has_fusable_layers, is_gated_mlp
 from ltune.model.speed.products import Product, onednn_product, suits_onednn, torch_product
 from ltune.types import Example, Forward, Sequence, Vocabulary
@@ -220,7 +220,9 @@ class Network(nn.Module):
     def keep_dense(self, kept: Kept | None = None) -> "Network":
         """For a model that trains no more: `inference` then dequantizes nothing, as far as memory allows."""
         if not self._dense:
-            self._dense = dense_forwards(self.model, self.dtype, self._product, "fused_lora" in self.speed_ups, kept)
+            linears = dense_forwards(self.model, self.dtype, self._product, "fused_lora" in self.speed_ups, kept)
+            layers = self.layers if "fused_layer" in self.speed_ups else ()
+            self._dense = dense_layer_forwards(layers, linears, self._plain_attention) | linears
         return self
 
     @contextmanager

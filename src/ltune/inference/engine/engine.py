@@ -1,7 +1,8 @@
 """Programs in, results out. A program that ends leaves its slot, and the next one joins the very next pass."""
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from os.path import commonprefix
@@ -61,6 +62,27 @@ class Job:
     """For reads that run alone: the last one's tokens, and the model's own cache of them."""
 
 
+class _Relay:
+    """The order in which programs start: each after the one before it has ended, so that it can take over its slot.
+
+    Room that is left goes to programs far from those that have started.
+    """
+
+    def __init__(self, count: int) -> None:
+        self._waiting = set(range(count))
+        self._next = deque(sorted(range(count), key=lambda number: f"{number:032b}"[::-1]))  # 0, 4, 2, 6, 1, 5, ...
+
+    def hand_over(self, ended: int) -> None:
+        self._next.appendleft(ended + 1)
+
+    def take(self) -> int | None:
+        while self._next:
+            if (number := self._next.popleft()) in self._waiting:
+                self._waiting.remove(number)
+                return number
+        return None
+
+
 class Engine:
     """A model that can take a flat row runs all reads in one pass. Any other runs each alone."""
 
@@ -95,18 +117,19 @@ class Engine:
         """After a pass that failed half-way. Only the shared start stays."""
         self.jobs, self._cache.own, self._free = [], [], [_Slot(number) for number in range(self._size)]
 
-    def run(self, programs: Iterable[Program[Result]]) -> Iterator[tuple[int, Result]]:
-        """Each one's index and its result, as they end."""
-        waiting, numbers = enumerate(programs), dict[Job, int]()
+    def run(self, programs: Sequence[Program[Result]]) -> Iterator[tuple[int, Result]]:
+        """Each one's index and its result, as they end. Neighbours in the list should start alike."""
+        order, numbers = _Relay(len(programs)), dict[Job, int]()
         while True:
             pending = sum(len(self._rest(job)) for job in self.jobs)
-            while self.has_room and pending < self._budget and (entry := next(waiting, None)):
-                numbers[job := self.add(entry[1])] = entry[0]
+            while self.has_room and pending < self._budget and (number := order.take()) is not None:
+                numbers[job := self.add(programs[number])] = number
                 pending += len(self._rest(job))
             if not numbers:
                 return
             self.step()
             for job in [job for job in numbers if not job.read]:
+                order.hand_over(numbers[job])
                 yield numbers.pop(job), job.result
 
     def step(self) -> None:

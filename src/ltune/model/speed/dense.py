@@ -1,7 +1,6 @@
 """Linear layers for many passes over weights that no longer change: each is dequantized once, and kept."""
 
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +10,6 @@ from ltune.model.loading.quantized import QUANTIZED
 from ltune.model.memory import free_memory
 from ltune.model.speed.fused_lora import ADAPTER, dense_weight, is_fusable
 from ltune.model.speed.products import Product, onednn_packed, onednn_product, packed_product
-from ltune.types import Forward
 
 Kept = dict[int, Tensor]
 """Dense weights by the address of the stored ones, for models that have those in common."""
@@ -19,19 +17,31 @@ _SHARE = 0.5
 """Of the free memory. The rest is for the answers."""
 
 
-def _linear(product: Product, weight: Tensor, bias: Tensor | None, adapter: list[Tensor], x: Tensor) -> Tensor:
-    rows, result_dtype = x.flatten(0, -2).to(weight.dtype), compute_dtype(x)
-    with torch.autocast(x.device.type, enabled=False):
+class Dense(NamedTuple):
+    """Stands in for a linear layer's `forward`."""
+
+    product: Product
+    weight: Tensor
+    bias: Tensor | None
+    adapter: list[Tensor]
+
+    def of_rows(self, rows: Tensor) -> Tensor:
+        """[tokens, in] -> [tokens, out], in the weight's dtype and outside autocast."""
+        product, weight, bias, adapter = self
         y = packed_product(rows, weight, bias) if weight.is_mkldnn else product(rows, weight.T, bias)
-        if adapter:
-            y = product(product(rows, adapter[0].T), adapter[1].T, y)
-    return y.unflatten(0, x.shape[:-1]).to(result_dtype)
+        return product(product(rows, adapter[0].T), adapter[1].T, y) if adapter else y
+
+    def __call__(self, x: Tensor) -> Tensor:
+        rows, result_dtype = x.flatten(0, -2).to(self.weight.dtype), compute_dtype(x)
+        with torch.autocast(x.device.type, enabled=False):
+            y = self.of_rows(rows)
+        return y.unflatten(0, x.shape[:-1]).to(result_dtype)
 
 
 @torch.no_grad()
 def dense_forwards(
     model: Any, dtype: torch.dtype, product: Product, with_adapters: bool, kept: Kept | None
-) -> dict[nn.Module, Forward]:
+) -> dict[nn.Module, Dense]:
     """For as many layers as memory allows.
 
     An adapter is added into its weight only in float32, where that loses nothing, and only if no other model has a part
@@ -42,7 +52,7 @@ def dense_forwards(
     layers |= {m: m for m in model.modules() if isinstance(m, QUANTIZED) and m not in adapted}
     if product is onednn_product and type(head := model.get_output_embeddings()) is nn.Linear:
         layers[head] = head
-    forwards: dict[nn.Module, Forward] = {}
+    forwards: dict[nn.Module, Dense] = {}
     room = _SHARE * free_memory(next(model.parameters()).device)
     for layer, base in layers.items():
         own_dtype, address = getattr(base, "compute_dtype", dtype), base.weight.data_ptr()
@@ -60,7 +70,5 @@ def dense_forwards(
             weight = onednn_packed(weight) if packs else weight
         if kept is not None:
             kept[address] = weight
-        forwards[layer] = partial(
-            _linear, product, weight, base.bias if base.bias is None else base.bias.to(own_dtype), adapter
-        )
+        forwards[layer] = Dense(product, weight, base.bias if base.bias is None else base.bias.to(own_dtype), adapter)
     return forwards

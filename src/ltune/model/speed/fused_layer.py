@@ -1,17 +1,23 @@
-"""A whole decoder layer as two autograd functions, one on each side of its attention. `halves` has their arithmetic."""
+"""A whole decoder layer on a flat row, in the place of its modules. `halves` has the arithmetic.
 
-from collections.abc import Callable
+For training it is two autograd functions, one on each side of its attention.
+"""
+
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ltune.model.device import compute_dtype
 from ltune.model.gradient_checkpointing import in_tiles
 from ltune.model.speed import halves
 from ltune.model.speed.attention import attend
 from ltune.model.speed.compiling import compiled
+from ltune.model.speed.dense import Dense
 from ltune.model.speed.fused_lora import ADAPTER, is_fusable
 from ltune.model.speed.products import Product
 from ltune.types import Forward
@@ -65,6 +71,10 @@ def _adapters(layer: Any, dtype: torch.dtype) -> list[Tensor]:
     ]
 
 
+def _have_hooks(parts: list[nn.Module]) -> bool:
+    return any(part._forward_hooks or part._forward_pre_hooks or part._backward_hooks for part in parts)
+
+
 class FusedLayer:
     """Stands in for a layer's `forward`, in a pass over a forest."""
 
@@ -78,7 +88,7 @@ class FusedLayer:
 
     def __call__(self, hidden_states: Tensor, **options: Any) -> Tensor:
         layer, attention, dtype = self._layer, self._layer.self_attn, compute_dtype(hidden_states)
-        if any(part._forward_hooks or part._forward_pre_hooks or part._backward_hooks for part in self._parts):
+        if _have_hooks(self._parts):
             own: Forward = type(layer).forward  # which calls them
             return own(layer, hidden_states, **options)
         with torch.autocast(hidden_states.device.type, enabled=False):
@@ -93,6 +103,37 @@ class FusedLayer:
 
             inputs = x, attended.reshape(len(x), -1)
             return (in_tiles(finish, *inputs) if self._tiled else finish(*inputs))[None]
+
+
+def _dense_layer(
+    layer: Any, linears: list[Dense], plain_attention: str, hidden_states: Tensor, **options: Any
+) -> Tensor:
+    attention, own = layer.self_attn, type(layer).forward
+    if (name := attention.config._attn_implementation) == plain_attention:  # a padded batch, or transformers' cache
+        return own(layer, hidden_states, **options)
+    *projections, output, gate, up, down = (linear.of_rows for linear in linears)
+    x, dtype, attend = hidden_states.squeeze(0), compute_dtype(hidden_states), ALL_ATTENTION_FUNCTIONS[name]
+    with torch.autocast(x.device.type, enabled=False):
+        cos, sin = (part.transpose(0, 1).to(dtype) for part in options["position_embeddings"])
+        normed = halves.rms_normed(layer.input_layernorm, dtype, x)
+        heads, _ = halves.as_heads(attention, [project(normed) for project in projections], cos, sin)
+        q, k, v = (part.transpose(0, 1)[None] for part in heads)
+        attended, _ = attend(attention, q, k, v, options["attention_mask"], scaling=attention.scaling)
+        x = x + output(attended.reshape(len(x), -1))
+        normed = halves.rms_normed(layer.post_attention_layernorm, dtype, x)
+        return (x + down(functional.silu(gate(normed), inplace=True).mul_(up(normed))))[None]
+
+
+def dense_layer_forwards(
+    layers: Iterable[Any], dense: dict[nn.Module, Dense], plain_attention: str
+) -> dict[nn.Module, Forward]:
+    """Without gradients, for those of the layers that `can_fuse` whose weights are all kept."""
+    forwards: dict[nn.Module, Forward] = {}
+    for layer in layers:
+        linears = [linear for group in _groups(layer) for linear in group]
+        if all(linear in dense for linear in linears) and not _have_hooks(list(layer.modules())[1:]):
+            forwards[layer] = partial(_dense_layer, layer, [dense[linear] for linear in linears], plain_attention)
+    return forwards
 
 
 def can_fuse(layer: Any, dtype: torch.dtype) -> bool:

@@ -50,7 +50,7 @@ class Group(NamedTuple):
         return grad_x, [self.product(grad_low.T, x), *grad_bs]
 
 
-def _normed(norm: Any, dtype: torch.dtype, x: Tensor) -> Tensor:
+def rms_normed(norm: Any, dtype: torch.dtype, x: Tensor) -> Tensor:
     return functional.rms_norm(x, norm.weight.shape, norm.weight.to(x.dtype), norm.variance_epsilon).to(dtype)
 
 
@@ -71,13 +71,20 @@ def _projections(layer: Any, product: Product, adapters: Tensors) -> Group:
     return Group((attention.q_proj, attention.k_proj, attention.v_proj), adapters[0], adapters[1:], product)
 
 
+def as_heads(attention: Any, outputs: Tensors, cos: Tensor, sin: Tensor) -> tuple[Tensors, Tensors]:
+    """The three projections -> q, k and v as [tokens, heads, size], and the inputs of the heads' norms, if any."""
+    *raw, v = (output.unflatten(1, (-1, attention.head_dim)) for output in outputs)
+    norms = _head_norms(attention)
+    q, k = [rms_normed(norm, v.dtype, part) for norm, part in zip(norms, raw, strict=True)] if norms else raw
+    return (_rotated(q, cos, sin, 1), _rotated(k, cos, sin, 1), v), raw[: len(norms)]
+
+
 def first_half(layer: Any, product: Product, inputs: Tensors, adapters: Tensors) -> tuple[Tensors, Tensors]:
-    """x, cos and sin -> q, k and v as [tokens, heads, size], and what to keep."""
-    (x, cos, sin), group, norms = inputs, _projections(layer, product, adapters), _head_norms(layer.self_attn)
-    outputs, low = group.forward(_normed(layer.input_layernorm, group.a.dtype, x))
-    *raw, v = (output.unflatten(1, (-1, layer.self_attn.head_dim)) for output in outputs)
-    q, k = [_normed(norm, v.dtype, part) for norm, part in zip(norms, raw, strict=True)] if norms else raw
-    return (_rotated(q, cos, sin, 1), _rotated(k, cos, sin, 1), v), (x, cos, sin, low, *raw[: len(norms)])
+    """x, cos and sin -> q, k and v, and what to keep."""
+    (x, cos, sin), group = inputs, _projections(layer, product, adapters)
+    outputs, low = group.forward(rms_normed(layer.input_layernorm, group.a.dtype, x))
+    heads, raw = as_heads(layer.self_attn, outputs, cos, sin)
+    return heads, (x, cos, sin, low, *raw)
 
 
 def first_half_backward(
@@ -86,8 +93,8 @@ def first_half_backward(
     (x, cos, sin, low, *raw), group = kept, _projections(layer, product, adapters)
     grads = [_rotated(grads[0], cos, sin, -1), _rotated(grads[1], cos, sin, -1), grads[2]]
     for index, norm in enumerate(_head_norms(layer.self_attn)):
-        (grads[index],) = vjp(partial(_normed, norm, low.dtype), raw[index])[1](grads[index])
-    normed, through_norm, *_ = vjp(partial(_normed, layer.input_layernorm, low.dtype), x)
+        (grads[index],) = vjp(partial(rms_normed, norm, low.dtype), raw[index])[1](grads[index])
+    normed, through_norm, *_ = vjp(partial(rms_normed, layer.input_layernorm, low.dtype), x)
     grad, grad_adapters = group.backward([grad.flatten(1) for grad in grads], normed, low, to_input)
     return [through_norm(grad)[0] if to_input else None, None, None, *grad_adapters]
 
@@ -105,7 +112,7 @@ def second_half(layer: Any, product: Product, inputs: Tensors, adapters: Tensors
     (x, attended), (output, widening, narrowing) = inputs, _rest(layer, product, adapters)
     (mixed,), low_output = output.forward(attended)
     x = x + mixed
-    (gate, up), low_wide = widening.forward(_normed(layer.post_attention_layernorm, attended.dtype, x))
+    (gate, up), low_wide = widening.forward(rms_normed(layer.post_attention_layernorm, attended.dtype, x))
     (y,), low_narrow = narrowing.forward(functional.silu(gate).mul_(up))
     return (x + y,), (attended, x, gate, up, low_output, low_wide, low_narrow)
 
@@ -119,7 +126,7 @@ def second_half_backward(
     grad, of_narrowing = narrowing.backward([grad_x.to(gate.dtype)], activated * up, low_narrow)
     grad_up = activated.mul_(grad)
     grad = torch.ops.aten.silu_backward(grad.mul_(up), gate)
-    normed, through_norm, *_ = vjp(partial(_normed, layer.post_attention_layernorm, gate.dtype), x)
+    normed, through_norm, *_ = vjp(partial(rms_normed, layer.post_attention_layernorm, gate.dtype), x)
     grad, of_widening = widening.backward([grad, grad_up], normed, low_wide)
     grad_x = grad_x + through_norm(grad)[0]
     grad, of_output = output.backward([grad_x.to(gate.dtype)], attended, low_output)
