@@ -222,7 +222,8 @@ class Network(nn.Module):
         if not self._dense:
             linears = dense_forwards(self.model, self.dtype, self._product, "fused_lora" in self.speed_ups, kept)
             layers = self.layers if "fused_layer" in self.speed_ups else ()
-            self._dense = dense_layer_forwards(layers, linears, self._plain_attention) | linears
+            self._dense = dense_layer_forwards(layers, linears, self._plain_attention)
+            self._dense |= linears
         return self
 
     @contextmanager

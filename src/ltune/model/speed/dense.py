@@ -1,6 +1,7 @@
 """Linear layers for many passes over weights that no longer change: each is dequantized once, and kept."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,8 @@ _SHARE = 0.5
 """Of the free memory. The rest is for the answers."""
 
 
-class Dense(NamedTuple):
+@dataclass(frozen=True)
+class Dense:
     """Stands in for a linear layer's `forward`."""
 
     product: Product
@@ -27,8 +29,8 @@ class Dense(NamedTuple):
 
     def of_rows(self, rows: Tensor) -> Tensor:
         """[tokens, in] -> [tokens, out], in the weight's dtype and outside autocast."""
-        product, weight, bias, adapter = self
-        y = packed_product(rows, weight, bias) if weight.is_mkldnn else product(rows, weight.T, bias)
+        product, weight, adapter = self.product, self.weight, self.adapter
+        y = packed_product(rows, weight, self.bias) if weight.is_mkldnn else product(rows, weight.T, self.bias)
         return product(product(rows, adapter[0].T), adapter[1].T, y) if adapter else y
 
     def __call__(self, x: Tensor) -> Tensor:
