@@ -14,7 +14,8 @@ from ltune.model.gradient_checkpointing import Checkpointing
 from ltune.model.network import Network
 from ltune.model.planning.footprint import footprint
 from ltune.model.speed.cross_entropy import chunk_logits
-from ltune.types import Sequence, Vocabulary
+from ltune.types import Sequence, Vocabulary, count_tokens
+from tests.model.test_cuda_attention import behind_one_prompt
 from tests.model.test_cuda_path import CUDA
 from tests.model.test_fast_path import SPEED_UPS
 from tests.support.reference import DOCS
@@ -28,20 +29,26 @@ def write_shape(work, layers):
     return work.path / "model"
 
 
-def ours(folder, tokens, checkpointing):
-    """The traced peak, and the estimate of it."""
+def traced(folder, rows, speed_ups, checkpointing):
+    """The trace, and the estimate of its peak."""
     config, size = Config(ModelConfig(str(folder)), DataConfig("unused")), NAMED["135M"]["vocab_size"]
     network = Network.load(config, Vocabulary(size, pad_id=0, stop_ids=(0,)), META, torch.bfloat16)
     for weight in network.parameters():
         weight.data = weight.data if weight.requires_grad else weight.data.bfloat16()
-    network.use(FAST)
+    network.use(speed_ups)
     network.set_checkpointing(checkpointing)
     with pytest.MonkeyPatch.context() as patch:
         allow_meta(patch)
         patch.setattr("ltune.model.speed.cross_entropy.chunk_logits", lambda _: chunk_logits(CUDA))
         with Trace() as trace:
-            network([Sequence(np.ones(tokens, np.int32), np.arange(tokens) > 0)])["next_token"].backward()
-    return trace.peak, footprint(network, config, FAST, CUDA, 1, False, False).activations(tokens, checkpointing)
+            network(rows)["next_token"].backward()
+    needs = footprint(network, config, speed_ups, CUDA, 1, False, False)
+    return trace, needs.activations(count_tokens(rows), checkpointing)
+
+
+def ours(folder, tokens, checkpointing):
+    trace, estimate = traced(folder, [Sequence(np.ones(tokens, np.int32), np.arange(tokens) > 0)], FAST, checkpointing)
+    return trace.peak, estimate
 
 
 def flash(module, query, key, value, mask, scaling, **_):
@@ -87,3 +94,13 @@ def test_the_docs_give_the_peaks_of_long_rows(work):
     assert rows[2][2] < theirs[2] / 2
     for row in rows:
         assert row[3] <= 2 * row[2]
+
+
+@pytest.mark.slow
+def test_the_docs_give_what_joined_prefixes_save_and_cost(work):
+    folder, page = write_shape(work, 30), " ".join((DOCS / "performance.md").read_text().split())
+    copying, joining = (
+        traced(folder, behind_one_prompt(), FAST | more, Checkpointing())[0] for more in (set(), {"varlen_prefixes"})
+    )
+    calls = round((joining.calls.total() - copying.calls.total()) / 30)
+    assert f"from {copying.peak / 2**30:.2f} GiB to {joining.peak / 2**30:.2f}, for {calls} more calls" in page

@@ -1,0 +1,82 @@
+"""Where an update's seconds go on a CPU, by kind of operator.
+
+python benchmarks/operators.py DATA_FOLDER [gsm8k] [banking77] [c4]
+"""
+
+import argparse
+import time
+from collections import Counter
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from workloads import MODEL, NAMES, make_config
+
+from ltune.data.datamodule import DataModule
+from ltune.doctor.rates import necessary_work, product_rate
+from ltune.model.batches import Budget
+from ltune.model.network import Network
+from ltune.model.planning.footprint import preferred_tokens
+from ltune.model.planning.selfcheck import choose_speed_ups
+from ltune.types import Step
+
+CPU = torch.device("cpu")
+THIN = 48
+"""The widest side of an adapter's product: three of rank 16."""
+
+
+def kind(operator: str, arguments: tuple[Any, ...]) -> str:
+    if any(name in operator for name in ("linear", ".mm", "addmm")):
+        sides = [side for argument in arguments if torch.is_tensor(argument) for side in argument.shape]
+        return "adapters' products" if min(sides) <= THIN else "base's and head's products"
+    return "attention" if "attention" in operator else "dequantizing" if "dequantize" in operator else "other operators"
+
+
+class Timer(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.seconds = Counter[str]()
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        started = time.perf_counter()
+        result = operator(*args, **kwargs or {})
+        self.seconds[kind(str(operator), args)] += time.perf_counter() - started
+        return result
+
+
+def passes(network: Network, step: Step) -> None:
+    longest = max(len(sequence.ids) for sequence in step.sequences)
+    with network.working():
+        for batch in network.split(list(step.examples), Budget(8192, max(preferred_tokens(CPU), longest))):
+            network(batch)["next_token"].backward()
+
+
+def profile(name: str, folder: Path) -> None:
+    config = make_config(name, folder, MODEL)
+    data = DataModule(config)
+    (step,) = islice(data.epochs(), 1, 2)
+    network = Network.load(config, data.vocabulary, CPU, torch.float32)
+    choose_speed_ups(network, config.model)
+    passes(network, step)
+    with Timer() as timer:
+        passes(network, step)
+    work = necessary_work(Network.load(config, data.vocabulary, torch.device("meta"), torch.float32), [step])
+    print(f"{name}: {timer.seconds.total():.2f} s in operators")
+    for what, seconds in timer.seconds.most_common():
+        print(f"  {what:<36}{seconds:.2f}")
+    print(f"  {'necessary work at the matrix rate':<36}{work / product_rate(CPU, torch.float32):.2f}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="The folder of public data files; see docs/performance.md.")
+    parser.add_argument("workloads", nargs="*", default=NAMES)
+    options = parser.parse_args()
+    for name in options.workloads:
+        profile(name, options.data)
+
+
+if __name__ == "__main__":
+    main()
