@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers import AutoTokenizer
 
 from ltune.config.schema import flatten, keys
+from ltune.training import metrics, preview
 from tests.support.models import tiny
 from tests.support.runs import assert_same_run, column, saved_config, weights
 
@@ -92,6 +94,19 @@ def test_a_run_on_labels_ends_on_its_held_out_score(work):
     output = work.ltune(*work.arguments({"data.train": rows, "data.val_size": 4, "trainer.max_steps": 12}))
     assert "Of 4 held-out rows, exactly right: 0 before, 4 after." in output
     assert "Expected" not in output
+
+
+def test_the_sample_answers_are_no_part_of_an_updates_seconds(work, monkeypatch):
+    clock, generate = SimpleNamespace(perf_counter=lambda: 0), preview.generate
+
+    def for_an_hour(*arguments):
+        clock.perf_counter = lambda: 3600
+        return generate(*arguments)
+
+    monkeypatch.setattr(metrics, "time", clock)
+    monkeypatch.setattr(preview, "generate", for_an_hour)
+    run = work.fit({"data.val_size": 2, "trainer.max_steps": 1})
+    assert (clock.perf_counter(), column(run, "step_seconds")) == (3600, [0])
 
 
 @pytest.mark.parametrize(("interval", "validated"), [(2, [2, 5, 7]), (4, [4, 7])])

@@ -84,7 +84,7 @@ class Job:
         options = self._options | self._validation_interval()
         if self.checkpoint:
             options["num_sanity_val_steps"] = 0  # the scores before training are on record
-        callbacks = [Preview(self.data, self.folder), EarlyEnd(), self._checkpoints, *callbacks]
+        callbacks = [Preview(self.data, self.folder, metrics.stopwatch), EarlyEnd(), self._checkpoints, *callbacks]
         callbacks += [Pause(self._pause_at, self._checkpoints)] if self._pause_at else []
         return build_trainer(
             self.config, options, callbacks, self.folder.path, [opening, metrics], self._resolved.run_id

@@ -14,7 +14,7 @@ from ltune.errors import UserError, first_line
 from ltune.inference.generate import Sampling, generate
 from ltune.inference.prompts import Question, questions
 from ltune.run.folder import RunFolder
-from ltune.training.metrics import validation_scores
+from ltune.training.metrics import Stopwatch, validation_scores
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +23,8 @@ _SCORED_ROWS = 64
 
 
 class Preview(Callback):
-    def __init__(self, data: DataModule, folder: RunFolder) -> None:
-        self._data, self._folder = data, folder
+    def __init__(self, data: DataModule, folder: RunFolder, stopwatch: Stopwatch) -> None:
+        self._data, self._folder, self._stopwatch = data, folder, stopwatch
 
     @cached_property
     def _questions(self) -> list[Question]:
@@ -42,7 +42,9 @@ class Preview(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.global_step == 0:
+            self._stopwatch.pause()
             self._answer(trainer, pl_module, "before")
+            self._stopwatch.resume()
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         self._answer(trainer, pl_module, "after")
