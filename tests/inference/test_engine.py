@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from ltune.config.files import parse_config
 from ltune.data.tokens.encode import Encoder
+from ltune.inference.engine import cache as slot_cache
 from ltune.inference.engine.engine import running
 from ltune.inference.engine.programs import Read, ranking
 from ltune.inference.generate import Sampling, generate
@@ -51,8 +52,8 @@ def wandering(seed, longest=60):
     return seen
 
 
-def assert_reads_as_alone(network, plain, start, programs, tolerance=2e-5):
-    with running(network, 4, start) as engine:
+def assert_reads_as_alone(network, plain, start, programs, tolerance=2e-5, slots=4):
+    with running(network, slots, start) as engine:
         results = dict(engine.run(programs))
     assert sorted(results) == list(range(len(programs)))
     for read, logits in (pair for seen in results.values() for pair in seen):
@@ -70,6 +71,24 @@ def test_every_read_gets_the_logits_of_its_sequence_alone(architecture):
 
 def test_a_long_read_is_taken_in_parts():
     assert_reads_as_alone(*both("llama"), START, [wandering(seed, 500) for seed in range(8)], 1e-4)
+
+
+def test_short_answers_do_not_attend_as_far_as_a_long_neighbour(monkeypatch):
+    def stepping(length):
+        seen = []
+        for ids in ([50 + length % 7] * length, [50 + length % 7] * length + [60]):
+            seen.append((Read(ids), (yield Read(ids))))
+        return seen
+
+    def part(q, pair, *rest, own=slot_cache._part):
+        if q.shape[1] == 1:
+            keys.add((len(q), pair[0].shape[2]))
+        return own(q, pair, *rest)
+
+    keys, lengths = set(), (200, *range(3, 10))
+    monkeypatch.setattr(slot_cache, "_part", part)
+    assert_reads_as_alone(*both("llama"), [], [*map(stepping, lengths)], slots=8)
+    assert keys == {(1, 201), (8, 10)}
 
 
 @pytest.mark.slow

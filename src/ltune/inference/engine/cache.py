@@ -71,6 +71,15 @@ class _Group(NamedTuple):
     keys: int
 
 
+def _longest_in_place(keys: NDArray[np.int64], slots: int) -> int:
+    """Slots that are read where they lie are all read as far as the longest, so a few long ones are better copied.
+
+    A copy passes over its keys three times.
+    """
+    keys = np.sort(keys)
+    return int(keys[np.argmin(slots * keys + 3 * keys[-1] * np.arange(len(keys))[::-1])]) if len(keys) else 0
+
+
 class _Pass:
     """The indices and masks of one pass, made once for all its layers."""
 
@@ -85,21 +94,22 @@ class _Pass:
         self.positions = self.places + self.shared
         self.least_shared = int(shared.min())
 
+        # Single tokens read the slots where they lie, with idle ones between. A copy would cost more than they do.
+        stays = (lengths == 1) & (held < _longest_in_place(held[lengths == 1] + 1, self.size[0]))
         alike = defaultdict(list)
         for number, length in enumerate(lengths.tolist()):
-            alike[(length - 1).bit_length()].append(number)
+            alike[bool(stays[number]), (length - 1).bit_length()].append(number)
         self.groups: list[_Group] = []
         order, done = np.empty(len(places), np.int64), 0
-        for members in alike.values():
+        for (in_place, _), members in alike.items():
             width = int(lengths[members].max())
-            # Single tokens read the slots where they lie, with idle ones between. A copy would cost more than they do.
-            rows = slots[members] if width == 1 else np.arange(len(members))
+            rows = slots[members] if in_place else np.arange(len(members))
             tokens = np.full((rows.max() + 1, width), starts[members[0]])
             for row, number in zip(rows, members, strict=True):
                 own = np.arange(lengths[number])
                 tokens[row, own] = starts[number] + own
                 order[starts[number] + own] = done + row * width + own
-            where = slice(len(tokens)) if width == 1 else self._put(slots[members])
+            where = slice(len(tokens)) if in_place else self._put(slots[members])
             keys = int(places[tokens].max()) + 1
             self.groups.append(_Group(where, self._put(tokens), self._put(places[tokens]), keys))
             done += tokens.size
