@@ -12,13 +12,12 @@ import tempfile
 import time
 from pathlib import Path
 
-import torch
 from workloads import MODEL, python
 
 from ltune.config import Config, DataConfig, ModelConfig
-from ltune.data.datamodule import DataModule
-from ltune.data.summary import summarize
-from ltune.model.memory import peak_memory
+from ltune.datamodule import DataModule
+from ltune.model import host_memory
+from ltune.reports.summary import summarize
 from ltune.run.parent import NO_PROMPTS
 
 
@@ -64,7 +63,7 @@ def time_trl(path: Path) -> float:
 def main() -> None:
     if len(sys.argv) == 3:
         seconds = {"ltune": time_ltune, "trl": time_trl}[sys.argv[1]](Path(sys.argv[2]))
-        print(json.dumps([seconds, peak_memory(torch.device("cpu"))]))
+        print(json.dumps([seconds, host_memory.peak()]))
         return
     with tempfile.TemporaryDirectory() as folder:
         for count, runs in ((50_000, ("trl", "ltune", "ltune")), (500_000, ("ltune", "ltune"))):

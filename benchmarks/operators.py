@@ -14,23 +14,23 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from workloads import MODEL, NAMES, make_config
 
-from ltune.data.datamodule import DataModule
-from ltune.doctor.rates import necessary_work, product_rate
+from ltune.datamodule import DataModule
+from ltune.doctor.flops import matmul_flops, necessary_work
 from ltune.model.batches import Budget
+from ltune.model.hardware import hardware_of
 from ltune.model.network import Network
-from ltune.model.planning.footprint import preferred_tokens
 from ltune.model.planning.selfcheck import choose_speed_ups
 from ltune.types import Step
 
 CPU = torch.device("cpu")
 THIN = 48
-"""The widest side of an adapter's product: three of rank 16."""
+"""The widest side of an adapter's matmul: three of rank 16."""
 
 
 def kind(operator: str, arguments: tuple[Any, ...]) -> str:
     if any(name in operator for name in ("linear", ".mm", "addmm")):
         sides = [side for argument in arguments if torch.is_tensor(argument) for side in argument.shape]
-        return "adapters' products" if min(sides) <= THIN else "base's and head's products"
+        return "adapters' matmuls" if min(sides) <= THIN else "base's and head's matmuls"
     return "attention" if "attention" in operator else "dequantizing" if "dequantize" in operator else "other operators"
 
 
@@ -48,8 +48,10 @@ class Timer(TorchDispatchMode):
 
 def passes(network: Network, step: Step) -> None:
     longest = max(len(sequence.ids) for sequence in step.sequences)
-    with network.working():
-        for batch in network.split(list(step.examples), Budget(8192, max(preferred_tokens(CPU), longest))):
+    with network.patched():
+        for batch in network.split(
+            list(step.examples), Budget(8192, max(hardware_of(CPU).micro_batch_tokens, longest))
+        ):
             network(batch)["next_token"].backward()
 
 
@@ -66,7 +68,10 @@ def profile(name: str, folder: Path) -> None:
     print(f"{name}: {timer.seconds.total():.2f} s in operators")
     for what, seconds in timer.seconds.most_common():
         print(f"  {what:<36}{seconds:.2f}")
-    print(f"  {'necessary work at the matrix rate':<36}{work / product_rate(CPU, torch.float32):.2f}", flush=True)
+    print(
+        f"  {'necessary work at peak matmul speed':<36}{work / matmul_flops(hardware_of(CPU), torch.float32):.2f}",
+        flush=True,
+    )
 
 
 def main() -> None:

@@ -18,8 +18,8 @@ from workloads import DEVICE, MODEL, python, run_ltune
 
 from ltune.config import CheckpointConfig, Config, DataConfig, ModelConfig, OptimizerConfig
 from ltune.config.files import dump_yaml
-from ltune.data.datamodule import DataModule
-from ltune.model.device import fast_dtype
+from ltune.datamodule import DataModule
+from ltune.model.hardware import hardware_of
 from ltune.model.network import Network
 
 _LR = 1e-5
@@ -58,7 +58,7 @@ def ours(case: Path, epochs: int) -> dict[str, Any]:
 
 def theirs(case: Path, epochs: int, batch: int, size: int, **more: Any) -> dict[str, Any]:
     options = {"per_device_train_batch_size": size, "gradient_accumulation_steps": batch // size, "learning_rate": _LR}
-    options |= {"num_train_epochs": epochs, "bf16": fast_dtype(DEVICE) == torch.bfloat16, **more}
+    options |= {"num_train_epochs": epochs, "bf16": hardware_of(DEVICE).dtype == torch.bfloat16, **more}
     return json.loads(python(Path(__file__).with_name("trl_preference.py"), case, json.dumps(options)).splitlines()[-1])
 
 
@@ -84,7 +84,8 @@ def speed(options: argparse.Namespace, scratch: Path) -> None:
     write_case("dpo", options, batch, 2, scratch / "trial")
     for size, ahead in () if options.trl_rows else product((1, 2, 8), (False, True)):
         settings[size, ahead] = total(theirs(scratch / "trial", 1, batch, size, precompute_ref_log_probs=ahead))
-        print(f"TRL, {size} pairs a pass{', reference ahead' * ahead}: {settings[size, ahead]:.1f} s", flush=True)
+        when = "ahead" if ahead else "in each step"
+        print(f"TRL, {size} pairs a pass, reference {when}: {settings[size, ahead]:.1f} s", flush=True)
     size, ahead = min(settings, key=settings.__getitem__) if settings else (options.trl_rows, False)
     steps, runs = write_case("dpo", options, batch, options.steps, case := scratch / "case"), []
     for _ in range(options.runs):

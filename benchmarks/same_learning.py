@@ -30,7 +30,9 @@ def main() -> None:
     config = replace(
         config,
         data=replace(config.data, global_batch_size=options.batch_size),
-        optimizer=OptimizerConfig(lr=options.lr, schedule="cosine", warmup_steps=options.steps // 10),
+        optimizer=OptimizerConfig(
+            lr=options.lr, schedule="cosine", warmup_steps=options.steps // 10, warmup_from_zero=True
+        ),
     )
     with tempfile.TemporaryDirectory() as scratch:
         case = Path(scratch, "case")

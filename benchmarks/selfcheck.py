@@ -16,7 +16,7 @@ from ltune.doctor.random_inputs import write_model
 from ltune.doctor.shapes import SMALL
 from ltune.model.network import Network
 from ltune.model.planning.probes import probing
-from ltune.model.planning.selfcheck import Judge
+from ltune.model.planning.selfcheck import SpeedUpChecker
 
 SPEED_UPS = frozenset({"flatten", "share_prefixes", "fused_loss", "fused_lora"})
 _HEADS = {
@@ -35,8 +35,8 @@ LEAKING = {
 def passes(model: str, dtype: torch.dtype, seeds: int) -> int:
     config = Config(ModelConfig(model), DataConfig("unused"))
     network = Network.load(config, Encoder(config).vocabulary(True), DEVICE, dtype)
-    with probing(network):  # in half precision, a judge may use the two seeds after its own
-        return sum(not Judge(network, config.model, seed=3 * n).objection(SPEED_UPS) for n in range(seeds))
+    with probing(network):  # in half precision, a checker may use the two seeds after its own
+        return sum(not SpeedUpChecker(network, config.model, seed=3 * n).failure(SPEED_UPS) for n in range(seeds))
 
 
 def main() -> None:

@@ -15,14 +15,17 @@ import openai
 from speed import spread
 
 
-def timed(client: openai.OpenAI, questions: list[str], tokens: int, at_once: int) -> tuple[float, list[str | None]]:
+def timed(
+    client: openai.OpenAI, questions: list[str], tokens: int, at_once: int
+) -> tuple[float, list[tuple[str, int]]]:
+    """The seconds, and each answer with its number of tokens."""
     model = client.models.list().data[0].id
 
-    def answer(question: str) -> str | None:
+    def answer(question: str) -> tuple[str, int]:
         reply = client.chat.completions.create(
             model=model, messages=[{"role": "user", "content": question}], temperature=0, max_tokens=tokens
         )
-        return reply.choices[0].message.content
+        return reply.choices[0].message.content, reply.usage.completion_tokens
 
     with ThreadPoolExecutor(at_once) as pool:
         start = time.perf_counter()
@@ -54,6 +57,7 @@ def main() -> None:
                 in_turn, expected = timed(client, asked, options.max_tokens, 1)
                 same = sum(ours == theirs for ours, theirs in zip(answers, expected, strict=True))
                 print(f"At once {together:.1f} s, in turn {in_turn:.1f} s, {same} of {count} answers the same")
+                print(f"A lone request: {sum(tokens for _, tokens in expected) / in_turn:.1f} tokens a second")
                 ratios.append(together / in_turn)
         finally:
             server.terminate()

@@ -16,11 +16,11 @@ from transformers import AutoTokenizer
 from workloads import DEVICE, MODEL, NAMES, make_config, run_ltune, run_trl, try_trl, write_case
 
 from ltune.config import Config
-from ltune.data.datamodule import DataModule
+from ltune.datamodule import DataModule
 from ltune.doctor import shapes
+from ltune.doctor.flops import matmul_flops, necessary_work
 from ltune.doctor.random_inputs import write_model
-from ltune.doctor.rates import necessary_work, product_rate
-from ltune.model.device import fast_dtype
+from ltune.model.hardware import hardware_of
 from ltune.model.network import Network
 
 
@@ -59,10 +59,10 @@ def compare(name: str, options: argparse.Namespace, scratch: Path) -> None:
         setting = fastest_trl_setting(config, scratch / "trial")
     config = write_case(config, steps, scratch / "case", options.warm_rows)
     work, runs = timed_work(config, steps), []
-    rate = partial(product_rate, DEVICE, fast_dtype(DEVICE))
+    flops = partial(matmul_flops, hardware_of(DEVICE), hardware_of(DEVICE).dtype)
     for _ in range(options.runs):
         theirs = run_trl(scratch / "case", setting, steps, config.data.global_batch_size)
-        before, ours, after = rate(), run_ltune(scratch / "case"), rate()
+        before, ours, after = flops(), run_ltune(scratch / "case"), flops()
         gap = max(abs(a / b - 1) for a, b in zip(ours["losses"], theirs["losses"], strict=True))
         assert gap < (1e-3 if DEVICE.type == "cpu" else 2e-2), (
             f"the losses differ: {ours['losses']}, {theirs['losses']}"
@@ -78,8 +78,8 @@ def compare(name: str, options: argparse.Namespace, scratch: Path) -> None:
                 "peak GiB, TRL": theirs["peak"] / 2**30,
                 "start-up, compiling and export seconds, ltune": ours["startup"],
                 "start-up seconds, TRL": theirs["startup"],
-                "matrix-product rate, GFLOP/s": (before + after) / 2e9,
-                "share of that rate in necessary work": work / seconds / ((before + after) / 2),
+                "matmul speed, GFLOP/s": (before + after) / 2e9,
+                "fraction of that speed in necessary work": work / seconds / ((before + after) / 2),
                 "largest relative loss gap, in millionths": gap * 1e6,
             }
         )

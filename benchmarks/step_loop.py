@@ -1,4 +1,4 @@
-"""The share of an update that is spent outside the model's forward and backward passes.
+"""The fraction of an update that is spent outside the model's forward and backward passes.
 
 python benchmarks/step_loop.py DATA_FOLDER [gsm8k] [banking77] [c4]
 
@@ -26,7 +26,7 @@ def now() -> float:
     return time.perf_counter()
 
 
-class Passes(Callback):
+class PassTimer(Callback):
     """Each update's seconds from the start of a forward pass to the end of its backward pass."""
 
     def __init__(self) -> None:
@@ -52,7 +52,7 @@ def main() -> None:
     options = parser.parse_args()
     for name in options.workloads:
         with tempfile.TemporaryDirectory() as output:
-            config, passes = replace(make_config(name, options.data, options.model), output_dir=output), Passes()
+            config, passes = replace(make_config(name, options.data, options.model), output_dir=output), PassTimer()
             ltune.fit(config, max_steps=options.steps + 1, devices=1, callbacks=[passes])
             total = sum(row["step_seconds"] for row in read_metrics(Path(output, "metrics.csv"))[1:])
         outside = total - sum(seconds for step, seconds in passes.seconds.items() if step)

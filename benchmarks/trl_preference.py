@@ -61,7 +61,7 @@ _TRAINERS: dict[str, tuple[Any, Any, dict[str, Any]]] = {
 
 
 def as_rows(steps: Any) -> list[dict[str, Any]]:
-    """ltune's steps as TRL's rows. A sequence has `ids`, `trained`, and a `role` that is 0 unless it is rejected."""
+    """ltune's steps as TRL's rows. A sequence has `ids`, `trained`, and `imitated` unless it is rejected."""
     rows = []
     for step in steps:
         starts = [int(example[0].trained.argmax()) for example in step.examples]
@@ -70,7 +70,7 @@ def as_rows(steps: Any) -> list[dict[str, Any]]:
             if len(own) == 2:
                 row = {"chosen_ids": own[0], "rejected_ids": own[1], "prompt": "", "chosen": "", "rejected": ""}
             else:
-                row = {"completion_ids": own[0], "KL_completion_ids": following[0], "label": not example[0].role}
+                row = {"completion_ids": own[0], "KL_completion_ids": following[0], "label": example[0].imitated}
             rows.append(row | {"prompt_ids": example[0].ids[:at].tolist()})
     return rows
 

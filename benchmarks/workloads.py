@@ -14,14 +14,14 @@ import torch
 
 from ltune.config import CheckpointConfig, Config, DataConfig, ModelConfig, OptimizerConfig
 from ltune.config.files import dump_yaml
-from ltune.data.datamodule import DataModule
-from ltune.model.device import fast_dtype
+from ltune.datamodule import DataModule
+from ltune.model.hardware import default_device, hardware_of
 from ltune.model.network import Network
 from ltune.run.metrics import read_metrics
 from ltune.types import IGNORE
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DEVICE = default_device()
 NAMES = ("gsm8k", "banking77", "c4")
 
 
@@ -45,7 +45,7 @@ def make_config(name: str, folder: Path, model: str) -> Config:
     return Config(
         ModelConfig(model),
         data_config(name, folder.resolve()),
-        optimizer=OptimizerConfig(schedule="constant", warmup_steps=0),
+        optimizer=OptimizerConfig(lr=2e-4, schedule="constant", warmup_steps=0),  # TRL is given this number too
         checkpoint=CheckpointConfig("never"),
     )
 
@@ -78,7 +78,7 @@ def write_case(config: Config, steps: int, folder: Path, warm_rows: int | None =
 
 def try_trl(case: Path, settings: list[str], steps: int, batch_size: int) -> dict[str, dict[str, Any]]:
     """In one process, so only the first setting's start-up and peak are its own."""
-    dtype = str(fast_dtype(DEVICE)).removeprefix("torch.")
+    dtype = str(hardware_of(DEVICE).dtype).removeprefix("torch.")
     script = Path(__file__).with_name("trl_side.py")
     return json.loads(python(script, case, ",".join(settings), dtype, steps, batch_size).splitlines()[-1])
 

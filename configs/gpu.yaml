@@ -6,8 +6,6 @@ data:
   train: {path: philschmid/dolly-15k-oai-style, split: train}
   val_size: 200
   global_batch_size: 64 # over all devices
-optimizer:
-  lr: auto
 checkpoint:
   every: 50
 trainer:

@@ -21,6 +21,7 @@ optimizer:
   betas: [0.9, 0.95]
   weight_decay: 0.01
   warmup_steps: 512
+  warmup_from_zero: true # as in transformers
 checkpoint:
   every: 1000
 trainer:

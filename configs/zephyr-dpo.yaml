@@ -17,5 +17,6 @@ optimizer:
   lr: 5e-6
   schedule: cosine
   warmup_ratio: 0.1
+  warmup_from_zero: true # as in transformers
 checkpoint:
   every: 100

@@ -22,5 +22,6 @@ optimizer:
   lr: 2e-4
   schedule: cosine
   warmup_ratio: 0.1
+  warmup_from_zero: true # as in transformers
 checkpoint:
   every: 100

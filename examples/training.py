@@ -23,5 +23,5 @@ class Watched(ltune.Module):
 
 
 def staircase(step: int, total_steps: int, stairs: int = 3) -> float:
-    """The share of the peak rate, halved at each stair."""
+    """The fraction of the peak learning rate, halved at each stair."""
     return 0.5 ** (step * stairs // total_steps)

@@ -1,8 +1,11 @@
 """Every test talks to a loopback stand-in for the Hub and uses a cache of its own, so the environment comes first."""
 
 import gc
+import hashlib
 import os
+import subprocess
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 from tests.support.hub import Hub
@@ -20,12 +23,16 @@ os.environ.update(
     OMP_NUM_THREADS="1",
 )
 
+import ltune  # noqa: E402, F401, I001 (first, as in a command: it keeps bitsandbytes from fetching a kernel)
+
 import bitsandbytes  # noqa: E402
 import datasets  # noqa: E402
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 import torch  # noqa: E402
 
+from ltune.model.hardware import HOST, hardware_of  # noqa: E402
+from tests.support.rehearsal import rehearsing  # noqa: E402
 from tests.support.runs import Workspace, build_parsers_once  # noqa: E402
 
 # Plain bitsandbytes is a reference here. On some CPUs it would repack its weights and evaluate in bfloat16.
@@ -34,6 +41,20 @@ build_parsers_once()
 datasets.config.USE_PARQUET_EXPORT = False
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slice", type=int, metavar="N", help="Also run one slow test in N, chosen by the commit's hash.")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    if not (size := config.getoption("--slice")):
+        return
+    commit = subprocess.run(["git", "rev-parse", "HEAD"], cwd=config.rootpath, capture_output=True).stdout
+    for item in items:
+        if int.from_bytes(hashlib.sha256(commit + item.nodeid.encode()).digest()) % size == 0:
+            item.add_marker("in_slice")
 
 
 def pytest_runtest_setup(item):
@@ -56,6 +77,13 @@ def hub():
 def work(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return Workspace(tmp_path, capsys)
+
+
+@pytest.fixture(params=["A100", "T4", pytest.param("real", marks=pytest.mark.gpu)])
+def gpu(request):
+    """The `Hardware` of each rehearsed GPU, and of the real one."""
+    with nullcontext() if request.param == "real" else rehearsing(request.param):
+        yield hardware_of(torch.device("cuda", 0) if request.param == "real" else HOST)
 
 
 @pytest.fixture(scope="session")

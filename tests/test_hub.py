@@ -5,6 +5,8 @@ import uuid
 import pytest
 from huggingface_hub.utils import httpx
 
+from ltune.errors import UserError
+from ltune.hub import fetching
 from tests.support.models import tiny
 from tests.support.runs import assert_same_run, column
 
@@ -38,6 +40,13 @@ def test_a_dropped_download_says_so(work, monkeypatch):
 
     monkeypatch.setattr("transformers.AutoModelForCausalLM.from_pretrained", drop)
     assert "cannot be reached" in work.fit_error()
+
+
+def test_only_a_model_with_code_of_its_own_is_said_to_need_it(work):
+    work.write("custom/config.json", [{"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config"}}])
+    assert "needs its own Python code" in work.fit_error({"model.name_or_path": "custom"})
+    with pytest.raises(UserError, match="cannot be reached"), fetching("model.name_or_path", "local"):
+        raise ValueError("Could not verify the publisher. Set trust_remote_code=True") from httpx.ConnectError("down")
 
 
 @pytest.mark.parametrize("offline", [False, True])

@@ -6,5 +6,3 @@ data:
   train: {path: HuggingFaceH4/deita-10k-v0-sft, split: train_sft}
   val: {path: HuggingFaceH4/deita-10k-v0-sft, split: test_sft}
   max_val_examples: 500
-optimizer:
-  lr: auto

@@ -4,5 +4,3 @@ model:
 data:
   train: {path: philschmid/dolly-15k-oai-style, split: train}
   val_size: 200
-optimizer:
-  lr: auto

@@ -6,5 +6,3 @@ data:
   train: {path: HuggingFaceH4/ultrachat_200k, split: train_sft}
   val: {path: HuggingFaceH4/ultrachat_200k, split: test_sft}
   max_val_examples: 500
-optimizer:
-  lr: auto

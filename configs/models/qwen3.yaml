@@ -13,5 +13,3 @@ data:
   val_size: 200
   cutoff_len: 2048
   global_batch_size: 16
-optimizer:
-  lr: auto

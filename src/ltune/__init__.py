@@ -5,9 +5,9 @@ so that `ltune --help` does not wait for torch.
 """
 
 import importlib
-import logging
 from typing import TYPE_CHECKING, Any
 
+from ltune import hub_kernels
 from ltune.config import (
     AdapterConfig,
     CheckpointConfig,
@@ -22,19 +22,19 @@ from ltune.config import (
     TokenizerConfig,
 )
 from ltune.errors import UserError
+from ltune.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from ltune.config.files import read_config
-    from ltune.data.datamodule import DataModule
-    from ltune.inference.embed import embed
-    from ltune.model.module import Module
-    from ltune.model.objectives.objective import Objective
-    from ltune.model.objectives.output import Output
-    from ltune.model.objectives.preference import DPO, IPO, KTO, ORPO, Pairwise, SimPO
-    from ltune.run.loader import Run
+    from ltune.datamodule import DataModule
+    from ltune.evaluation.embed import embed
+    from ltune.model.output import Output
+    from ltune.objectives.objective import Objective
+    from ltune.objectives.preference import DPO, IPO, KTO, ORPO, Pairwise, SimPO
+    from ltune.run.config_file import read_config
+    from ltune.run.run import Run
     from ltune.training.job import fit
+    from ltune.training.module import Module
 
-__version__ = "0.1.0"
 __all__ = [
     "DPO",
     "IPO",
@@ -64,20 +64,18 @@ __all__ = [
     "read_config",
 ]
 
-# On some CPUs, importing bitsandbytes warns of an inference kernel that ltune never uses.
-logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gemm_4bit_forward" not in str(record.msg))
-logging.getLogger("kernels._internals.hf_hub").addFilter(lambda record: "-bitsandbytes" not in str(record.msg))
+hub_kernels.switch_off()
 
 _HOMES = {
-    "read_config": "config.files",
-    "DataModule": "data.datamodule",
+    "read_config": "run.config_file",
+    "DataModule": "datamodule",
     "fit": "training.job",
-    "Module": "model.module",
-    "embed": "inference.embed",
-    "Run": "run.loader",
-    "Objective": "model.objectives.objective",
-    "Output": "model.objectives.output",
-    **dict.fromkeys(("Pairwise", "DPO", "IPO", "ORPO", "SimPO", "KTO"), "model.objectives.preference"),
+    "Module": "training.module",
+    "embed": "evaluation.embed",
+    "Run": "run.run",
+    "Objective": "objectives.objective",
+    "Output": "model.output",
+    **dict.fromkeys(("Pairwise", "DPO", "IPO", "ORPO", "SimPO", "KTO"), "objectives.preference"),
 }
 
 

@@ -1,16 +1,13 @@
-"""Every difference between the supported versions of torch, transformers, PEFT and bitsandbytes."""
+"""Every difference between the supported versions of torch, transformers and bitsandbytes."""
 
 import inspect
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import c_longlong
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import bitsandbytes
-import peft
 import torch
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
@@ -73,25 +70,6 @@ def reset_sharded(root: Any) -> None:
 def sanitizes_control_tokens(tokenizer: Any) -> bool:
     """Whether markers that a message quotes stay plain text. transformers 5.17 has no such setting."""
     return getattr(tokenizer, "sanitize_control_tokens", False)
-
-
-def keep_head_bias(head: Any) -> None:
-    """Before 0.22, PEFT leaves out the bias of a head that has trained token rows."""
-    tokens = getattr(head, "token_adapter", None)
-    if peft.__version__.startswith(("0.20.", "0.21.")) and tokens and tokens.base_layer.bias is not None:
-        head.register_forward_hook(lambda _, __, logits: logits + tokens.base_layer.bias.to(logits.dtype))
-
-
-def save_adapter(model: peft.PeftModel, folder: str, trained: dict[str, Tensor]) -> None:
-    """With `bias: lora_only`, PEFT 0.20 looks for the biases under other names, and saves none."""
-    config = model.active_peft_config
-    bias, config.bias = config.bias, config.bias.replace("lora_only", "all")
-    try:
-        model.save_pretrained(folder, state_dict=trained, save_embedding_layers=False)
-    finally:
-        config.bias = bias
-    path = Path(folder, "adapter_config.json")
-    path.write_text(json.dumps(json.loads(path.read_bytes()) | {"bias": bias}), encoding="utf-8")
 
 
 def _as_one_row(kernel: Any, packed: Any, scales: Any, out: Any, block: Any, rows: Any, columns: Any) -> None:

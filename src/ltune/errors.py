@@ -1,9 +1,11 @@
-"""The two ways in which ltune ends early on purpose, and how it reads other libraries' errors."""
+"""The ways in which ltune's work ends early, and how it reads other libraries' errors."""
 
 import difflib
+import errno
 import re
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 _OUT_OF_MEMORY = re.compile(r"out.?of.?memory|can't allocate memory|not enough memory|_ALLOC(ATION)?_FAILED", re.I)
 """Only torch's own GPU allocator has a class for it. The driver, cuBLAS, cuDNN, ROCm, MPS and the CPU's have words."""
@@ -11,6 +13,11 @@ _OUT_OF_MEMORY = re.compile(r"out.?of.?memory|can't allocate memory|not enough m
 
 class UserError(Exception):
     """A fault that the user can fix. The message names the cause, the place and the fix."""
+
+    def __init__(self, message: str, key: str | None = None) -> None:
+        super().__init__(message)
+        self.key = key
+        """The dotted config key to change, such as `data.cutoff_len`, if the fault is one key's."""
 
 
 class Stopped(SystemExit):
@@ -20,9 +27,27 @@ class Stopped(SystemExit):
         super().__init__(128 + (signal.SIGINT if signal_number == signal.SIGINT else signal.SIGTERM))
 
 
-def require(condition: object, message: str) -> None:
+class Crashed(Exception):
+    """A child process has ended with `code`, or has raised what is no `UserError`."""
+
+    def __init__(self, message: str, code: int | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def require(condition: object, message: str, key: str | None = None) -> None:
     if not condition:
-        raise UserError(message)
+        raise UserError(message, key)
+
+
+@contextmanager
+def about(key: str) -> Iterator[None]:
+    """A fault in here that has no key of its own is this one's."""
+    try:
+        yield
+    except UserError as error:
+        error.key = error.key or key
+        raise
 
 
 def did_you_mean(word: str, candidates: Iterable[str]) -> str:
@@ -34,6 +59,11 @@ def did_you_mean(word: str, candidates: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """The gist of a library's exception."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def described(error: BaseException) -> str:
+    """Any exception, for a person. ltune's own say all that there is to say."""
+    return str(error) if isinstance(error, UserError | Crashed) else f"{type(error).__name__}: {first_line(error)}"
 
 
 def causes(error: BaseException) -> list[BaseException]:
@@ -48,3 +78,9 @@ def is_out_of_memory(error: BaseException) -> bool:
     """On the host or on a GPU. torch's exception goes by its name, so that asking needs no torch."""
     named = type(error).__name__ == "OutOfMemoryError"
     return named or isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def lack_of_space(error: BaseException) -> OSError | None:
+    """The full disk, or the quota, that is behind a library's exception."""
+    codes = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+    return next((cause for cause in causes(error) if isinstance(cause, OSError) and cause.errno in codes), None)

@@ -60,15 +60,16 @@ def fetching(key: str, name: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:  # such as timm, for a vision tower
-        raise UserError(f"{key}: cannot load {name}: {' '.join(str(error).split())}") from error
+        raise UserError(f"{key}: cannot load {name}: {' '.join(str(error).split())}", key) from error
     except SafetensorError as error:
-        raise UserError(f"{key}: a .safetensors file in {name} is cut short or damaged. Copy it again.") from error
+        raise UserError(f"{key}: a .safetensors file in {name} is cut short or damaged. Copy it again.", key) from error
     except (OSError, ValueError, HTTPError) as error:
-        if "trust_remote_code" in str(error):
+        # Other errors advise trust_remote_code too, such as a failed request for a kernel's publisher.
+        if "to allow custom code to be run" in str(error):
             raise UserError(
-                f"{key}: {name} needs its own Python code. Read it, then set model.trust_remote_code to true."
+                f"{key}: {name} needs its own Python code. Read it, then set model.trust_remote_code to true.", key
             ) from error
-        raise UserError(f"{key}: cannot load {name}: {explain(error)}") from error
+        raise UserError(f"{key}: cannot load {name}: {explain(error)}", key) from error
 
 
 def hub_options(model: ModelConfig, name: str | None = None) -> dict[str, Any]:
@@ -122,10 +123,12 @@ def load_architecture(model: ModelConfig) -> PreTrainedConfig:
             not adapter,
             f"{key}: {name} is an adapter, not a model. Put its base model in model.name_or_path, and add\n"
             f"  model.adapter: {{name_or_path: {name}}}",
+            key,
         )
         require(
             not Path(name).is_dir() or (Path(name) / "config.json").exists(),
             f"{key}: {name} has no config.json. Give a folder that save_pretrained wrote.",
+            key,
         )
         raise
 

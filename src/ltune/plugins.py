@@ -12,7 +12,8 @@ from typing import Any, TypeVar, get_type_hints
 from jsonargparse import ArgumentError, ArgumentParser
 
 from ltune.config import Config
-from ltune.config.parts import OBJECTIVE_ROWS, Named, Part, Rows
+from ltune.config.parts import Named, Part
+from ltune.config.yaml_text import in_jsonargparse
 from ltune.errors import UserError, did_you_mean, first_line, require
 
 T = TypeVar("T")
@@ -40,7 +41,7 @@ def blaming(key: str, name: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
-        raise UserError(f"{key}: {name} fails with {fault_in(error)}") from error
+        raise UserError(f"{key}: {name} fails with {fault_in(error)}", key) from error
 
 
 def find(path: str, key: str) -> Any:
@@ -53,10 +54,11 @@ def find(path: str, key: str) -> Any:
             require(
                 error.name != home.partition(".")[0],
                 f"{key}: there is no module {error.name}. Put {error.name}.py in {Path.cwd()}, or install its package.",
+                key,
             )
             raise
     origin = getattr(owner, "__file__", home)
-    require(hasattr(owner, name), f"{key}: {origin} has no {name}.{did_you_mean(name, dir(owner))}")
+    require(hasattr(owner, name), f"{key}: {origin} has no {name}.{did_you_mean(name, dir(owner))}", key)
     return getattr(owner, name)
 
 
@@ -66,13 +68,14 @@ def find_subclass(path: str, key: str, base: type[T]) -> type[T]:
     require(
         isinstance(found, type) and issubclass(found, base),
         f"{key}: {path} must be a subclass of {package}.{base.__name__}.",
+        key,
     )
     return found
 
 
 def check_call(target: Callable[..., Any], key: str, name: str, given: list[str], arguments: dict[str, Any]) -> None:
     """`given` names what ltune passes first, by position."""
-    require(callable(target), f"{key}: {name} is not a function.")
+    require(callable(target), f"{key}: {name} is not a function.", key)
     signature = inspect.signature(target)
     own = [p.name for p in signature.parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     own = own[len(given) :]
@@ -82,7 +85,7 @@ def check_call(target: Callable[..., Any], key: str, name: str, given: list[str]
         hint = "".join(did_you_mean(argument, own) for argument in arguments if argument not in own)
         call = ", ".join([*given, *(f"{argument}=..." for argument in arguments)])
         takes = f"It takes: {', '.join(own)}." if own else "It takes no further arguments."
-        raise UserError(f"{key}: {name}({call}) cannot be called: {error}. {takes}{hint}") from None
+        raise UserError(f"{key}: {name}({call}) cannot be called: {error}. {takes}{hint}", key) from None
 
 
 def _typed(target: type, key: str, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -97,10 +100,11 @@ def _typed(target: type, key: str, arguments: dict[str, Any]) -> dict[str, Any]:
         except ValueError:  # no config can spell this type, so the value is passed on as it is
             continue
         try:
-            converted[name] = parser.instantiate(parser.parse_object({"value": arguments[name]})).value
+            with in_jsonargparse():
+                converted[name] = parser.instantiate(parser.parse_object({"value": arguments[name]})).value
         except ArgumentError:
             expected = inspect.formatannotation(hints[name])
-            raise UserError(f"{key}: {name} must be of type {expected}, not {arguments[name]!r}.") from None
+            raise UserError(f"{key}: {name} must be of type {expected}, not {arguments[name]!r}.", key) from None
     return converted
 
 
@@ -122,15 +126,5 @@ def build(key: str, named: Named | None, base: type[T], config: Config) -> T:
         return base(config)  # type: ignore[call-arg]
     part = Part.parse(named, key)
     built = construct(find_subclass(part.name, key, base), key, part, config=config)
-    require(hasattr(built, "config"), f"{key}: {part.name}.__init__ must call super().__init__(config).")
+    require(hasattr(built, "config"), f"{key}: {part.name}.__init__ must call super().__init__(config).", key)
     return built
-
-
-def objective_rows(config: Config) -> Rows:
-    name = config.objective_part.name
-    rows = OBJECTIVE_ROWS.get(name) or getattr(find(name, "objective"), "rows", None)
-    require(rows, f"objective: {name} must be a subclass of ltune.Objective.")
-    kinds = dict.fromkeys(OBJECTIVE_ROWS.values())
-    require(rows in kinds, f"objective: the rows of {name} must be one of {', '.join(kinds)}, not {rows}.")
-    assert rows
-    return rows

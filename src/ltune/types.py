@@ -1,6 +1,6 @@
 """The values that pass between the data side and the model side."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -13,9 +13,10 @@ Forward = Callable[..., Any]
 """What runs in the place of a module's own `forward`."""
 
 Ids = NDArray[np.int32]
-NO_IDS: Ids = np.empty(0, np.int32)
-REJECTED = 2
-"""The role of an answer that is not to be imitated."""
+Extras = Mapping[str, NDArray[Any]]
+_NO_EXTRAS: Extras = {}
+RowIndices = list[list[int]]
+"""For each source, the indices of some of its rows."""
 
 
 class Sequence(NamedTuple):
@@ -26,14 +27,12 @@ class Sequence(NamedTuple):
     """Which tokens the model learns to predict. Never the first: nothing comes before it."""
     source: str = ""
     line: int = 0
-    role: int = 0
-    """Its part in the example: 0, 1 for Llama2Vec's second branch, or `REJECTED`."""
-    bag: Ids = NO_IDS
-    """Llama2Vec only: the distinct tokens that the sequence's embedding should predict."""
+    imitated: bool = True
+    """False for an answer that is shown as a bad one. It counts in no next-token score."""
     follows: bool = False
     """Whether it is of the same example as the sequence before it. Packed rows and micro-batches hold several."""
-    reference: float | None = None
-    """The reference model's log-probability of its trained tokens, for objectives that use one."""
+    extras: Extras = _NO_EXTRAS
+    """What else a loss needs of it, by name. `reference` is the reference model's log-probability of it."""
 
     @property
     def labels(self) -> Ids:
@@ -43,6 +42,15 @@ class Sequence(NamedTuple):
 
 Example = tuple[Sequence, ...]
 """What a batch counts: the sequences of one row of data, or of one packed row."""
+
+
+class Examples(Protocol):
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> Example: ...
+
+
+def as_example(sequences: Iterable[Sequence]) -> Example:
+    return tuple(sequence._replace(follows=number > 0) for number, sequence in enumerate(sequences))
 
 
 def examples_in(sequences: Iterable[Sequence]) -> list[Example]:
@@ -57,7 +65,7 @@ def count_tokens(example: Example) -> int:
     return sum(len(sequence.ids) for sequence in example)
 
 
-def shared_length(first: Ids, second: Ids) -> int:
+def shared_length(first: NDArray[np.integer], second: NDArray[np.integer]) -> int:
     """The length of the longest common prefix."""
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
@@ -109,15 +117,10 @@ class Vocabulary(NamedTuple):
         return cls(**stored)
 
 
-class Data(Protocol):
-    """What the Module needs of a DataModule, beside loaders that yield a `Step` for each update."""
+class Score(NamedTuple):
+    """How a logged number is shown, and ranked."""
 
-    @property
-    def vocabulary(self) -> Vocabulary: ...
-
-    @property
-    def longest(self) -> int:
-        """The most tokens that cannot be spread over micro-batches."""
-
-    def run_tokens(self, max_steps: int, max_epochs: int | None, step_size: int) -> float:
-        """About how many tokens a run reads."""
+    title: str
+    best: Literal["min", "max"] | None = None
+    is_fraction: bool = False
+    """Of rows or tokens. It is shown in percent, and means the same under any objective."""

@@ -5,9 +5,9 @@ import json
 import pytest
 import yaml
 
-from ltune.config.recipes.foreign import OPTIONS
 from ltune.config.schema import flatten
-from tests.support.models import tiny
+from ltune.convert.foreign import OPTIONS
+from tests.support.models import TEMPLATE, tiny
 from tests.support.runs import chat, column, jsonl, pairs
 
 BASES = {
@@ -21,6 +21,7 @@ BASES = {
     "flame": {"model_name_or_path": "team/m", "dataset": "team/a,team/b"},
     "form": {"model_selection": "google/gemma", "model_version_selection": "2b", "dataset_selection": "team/d"},
 }
+NAMED = {"dataset_mixer": None, "dataset_name": "team/d", "chat_template": TEMPLATE}
 # name: (its value, what its ltune key becomes, other options that it needs)
 WALK = {
     "model_name_or_path": ("team/x", "team/x"),
@@ -59,9 +60,17 @@ WALK = {
     "dataset_mixture": (
         {"datasets": [{"id": "team/e", "weight": 0.5}]},
         [{"path": "team/e", "fraction": 0.5}],
-        {"dataset_mixer": None},
+        {"dataset_mixer": None, "chat_template": TEMPLATE},
     ),
     "dataset_splits": (["train_sft", "test_sft"], [{"path": "team/d", "split": "train_sft", "fraction": 1.0}]),
+    "dataset_configs": (["tiny"], [{"path": "team/d", "subset": "tiny", "split": "train", "fraction": 1.0}]),
+    "dataset_config": ("all", [{"path": "team/d", "subset": "all"}], NAMED),
+    "dataset_train_split": ("long", [{"path": "team/d", "split": "long"}], NAMED),
+    "dataset_test_split": ("dev", [{"path": "team/d", "split": "dev"}], NAMED | {"eval_strategy": "epoch"}),
+    "dataset_text_field": ("body", "body", NAMED),
+    "text_column": ("body", "body"),
+    **dict.fromkeys(("assistant_only_loss", "completion_only_loss"), (True, "responses", NAMED)),
+    "dtype": ("bf16", "bfloat16"),
     "truncation_side": ("left", "left"),
     "packing": (False, False),
     "mask": (False, "all"),
@@ -145,7 +154,7 @@ def test_the_whole_table(work, name):
         return
     work.write("adapter/adapter_config.json", '{"base_model_name_or_path": "team/base"}')
     value, expected, needs = (*WALK[name], {})[:3]
-    assert convert(work, base | needs | {name: value})[key] == expected
+    assert convert(work, base | needs | {name: value})[key.replace("columns", "columns.text")] == expected
 
 
 @pytest.mark.parametrize(

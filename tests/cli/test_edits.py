@@ -1,23 +1,25 @@
 """Whatever a user does to a config or to a run folder, the command works, or names the key or the file."""
 
-import csv
+import contextlib
 import errno
 import inspect
-import io
-import random
+import json
+import math
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import lightning
 import pytest
 import yaml
 
+import ltune
 from ltune.cli.keys import KEYS, trainer_keys
 from ltune.cli.main import COMMANDS
 from ltune.errors import UserError
 from tests.support.models import tiny
-from tests.support.runs import Workspace, column, saved_config
+from tests.support.runs import Workspace, column, relative_error, saved_config, weights
 
 VALUES = [None, 0, -1, 0.5, "", "nonsense", True, [], ["x"], {"x": 1}, float("nan")]
 KEY_EDITS = [(key, value) for key in [*KEYS, *trainer_keys(), "trainer"] for value in VALUES]
@@ -38,12 +40,6 @@ DAMAGES = {
 FILE_EDITS = [(name, damage) for name in FILES for damage in DAMAGES]
 
 
-def mostly_slow(cases, count):
-    """A seeded few run every time."""
-    quick = set(random.Random(0).sample(range(len(cases)), count))
-    return [pytest.param(*case, marks=() if n in quick else pytest.mark.slow) for n, case in enumerate(cases)]
-
-
 def complaint(work, *arguments):
     try:
         work.ltune(*arguments)
@@ -52,7 +48,18 @@ def complaint(work, *arguments):
     return None
 
 
-@pytest.mark.parametrize(("key", "value"), mostly_slow(KEY_EDITS, 25), ids=str)
+def is_written_as(key, value, saved):
+    """Whether the run's config has the value that was given: itself, or what is documented to stand for it."""
+    if key not in saved:  # a section
+        return value is None or all(f"{key}.{name}" in saved for name in value)
+    if value in (None, "") and key in ("output_dir", "optimizer.lr"):  # the run writes down what they came to
+        return bool(saved[key])
+    spelled = yaml.safe_dump(value).splitlines()[0]  # a key that takes text takes any word as it was typed
+    return saved[key] in (value, spelled, str(Path(spelled).absolute()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("key", "value"), KEY_EDITS, ids=str)
 def test_any_value_of_any_key(work, key, value):
     values = work.values({"data.val_size": 1, "trainer.max_steps": 1, "data.global_batch_size": 1, "output_dir": "run"})
     *sections, leaf = key.split(".")
@@ -61,9 +68,17 @@ def test_any_value_of_any_key(work, key, value):
         section = section.setdefault(name, {})
     section[leaf] = value
     message = complaint(work, "fit", "--config", work.write("edited.yaml", yaml.safe_dump(values)))
-    is_a_conflict = "nothing can be learnt" in str(message) or "cannot split a stream" in str(message)
-    assert message is None or leaf in message or "adapter" in sections or is_a_conflict, message
-    assert "functools" not in str(message)
+    if message:
+        is_a_conflict = "nothing can be learnt" in message or "cannot split a stream" in message
+        assert leaf in message or "adapter" in sections or is_a_conflict, message
+        assert "functools" not in message
+    elif key == "trainer.fast_dev_run" and value:
+        assert "nothing is kept" in work.stderr
+    else:
+        (run,) = (path.parent for path in work.path.rglob("run.json"))
+        assert is_written_as(key, value, saved_config(run)), saved_config(run).get(key)
+        assert ltune.Run(run).step == len(column(run, "train/loss")) > 0
+        assert all(map(math.isfinite, column(run, "train/loss")))
 
 
 @pytest.fixture(scope="module")
@@ -75,15 +90,40 @@ def finished(tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize(("name", "damage"), mostly_slow(FILE_EDITS, 6))
-def test_any_damage_to_any_file_of_a_run(work, finished, name, damage):
+EVALUATE = ["evaluate", "run", "--max_new_tokens", 1, "--json"]
+RESUME = ["fit", "--config", "run/config.yaml", "--ckpt_path", "last", "--trainer.max_steps", 2]
+
+
+@pytest.fixture(scope="module")
+def undamaged(finished, tmp_path_factory):
+    """The weights that a resume comes to."""
+    with contextlib.chdir(folder := tmp_path_factory.mktemp("undamaged")):
+        shutil.copytree(finished, "run")
+        Workspace(folder).ltune(*RESUME)
+    return weights(folder / "run")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "damage"), FILE_EDITS)
+def test_any_damage_to_any_file_of_a_run(work, finished, undamaged, name, damage):
+    """A command names the file, or else comes to what it would have without the damage."""
     path = shutil.copytree(finished, work.path / "run") / name
     path.write_bytes(DAMAGES[damage](path.read_bytes())) if DAMAGES[damage] else path.unlink()
-    resume = ["fit", "--config", "run/config.yaml", "--ckpt_path", "last", "--trainer.max_steps", 2]
-    for command in (["evaluate", "run", "--max_new_tokens", 1], resume):
-        message = complaint(work, *command)
-        clues = (name.partition("/")[0], path.name, *["model.name_or_path"] * (name == "config.yaml"))
-        assert message is None or any(clue in message for clue in clues), message
+    clues = (name.partition("/")[0], path.name, *(["model.name_or_path"] if name == "config.yaml" else []))
+    if message := complaint(work, *EVALUATE):
+        assert any(clue in message for clue in clues), message
+    else:
+        expected = json.loads((finished / "evaluation.json").read_text())["tuned"]["loss"]
+        assert json.loads(work.stdout)["tuned"]["loss"] == pytest.approx(expected, rel=1e-5)
+    if message := complaint(work, *RESUME):
+        assert any(clue in message for clue in clues), message
+    else:
+        assert relative_error(weights(work.path / "run"), undamaged) == 0
+
+
+@pytest.mark.parametrize("key", ["model.lora.alpha", "model.quantization.type"])
+def test_a_bad_value_in_a_section_that_can_be_null_is_named_by_its_own_key(work, key):
+    assert work.fit_error({key: "nonsense"}).startswith(f"{key} must be")
 
 
 def test_an_empty_section_means_the_defaults(work):
@@ -91,18 +131,7 @@ def test_an_empty_section_means_the_defaults(work):
     text = f"{sections}data: {{train: train.jsonl}}\nmodel:\n  name_or_path: {tiny()}\n  lora:\n  quantization:\n"
     work.ltune("fit", "--config", work.write("a.yaml", text), "--output_dir", "run", "--trainer.accelerator", "cpu")
     saved = saved_config(work.path / "run")
-    assert (saved["model.lora.r"], saved["model.quantization.type"], saved["optimizer.lr"]) == (16, "nf4", 2e-4)
-
-
-@pytest.mark.parametrize(("separator", "point"), [(",", "."), (";", ",")])
-def test_metrics_that_a_spreadsheet_saved_again_are_read(work, finished, separator, point):
-    run, text = shutil.copytree(finished, work.path / "run"), io.StringIO()
-    rows = csv.reader((run / "metrics.csv").read_text().replace("e-", "E-").splitlines())
-    csv.writer(text, delimiter=separator).writerows([cell.replace(".", point) for cell in row] for row in rows)
-    work.write("run/metrics.csv", text.getvalue().encode("utf-8-sig"))
-    work.ltune("fit", "--config", "run/config.yaml", "--ckpt_path", "last", "--trainer.max_steps", 2)
-    assert column(run, "train/loss")[:1] == column(finished, "train/loss")
-    assert column(run, "step") == [1, 2]
+    assert (saved["model.lora.r"], saved["model.quantization.type"], saved["optimizer.lr"]) == (16, "nf4", 0.00733)
 
 
 def test_the_scores_of_a_read_only_run_are_printed(work, finished, monkeypatch):
@@ -125,6 +154,7 @@ def test_escape_codes_in_data_never_reach_the_terminal(work):
 def test_a_mistyped_flag_is_refused_without_importing_torch():
     program = """
 import sys
+from pathlib import Path
 from ltune.cli.main import COMMANDS, UserError, run
 for name in COMMANDS:
     try:

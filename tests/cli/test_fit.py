@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers import AutoTokenizer
 
 from ltune.config.schema import flatten, keys
-from ltune.training import metrics, preview
+from ltune.training.callbacks import metrics, preview
 from tests.support.models import tiny
 from tests.support.runs import assert_same_run, column, saved_config, weights
 
@@ -30,10 +30,12 @@ def resolved(work, *arguments):
 
 def test_help_and_version_do_not_import_torch():
     code = (
-        "import sys; from ltune.cli.main import run; run(['--help']); run(['--version']); "
-        "assert 'torch' not in sys.modules"
+        "import atexit, sys; from ltune.cli.main import run; atexit.register(lambda: print('torch' in sys.modules)); "
+        "run(['--help']); run(['--version']); run(['fit', '--help', 'trainer']); run(['fit', '--help'])"
     )
-    assert "ltune 0." in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert "ltune 0." in output
+    assert output.endswith("\nFalse\n")
 
 
 def test_every_key_has_help(work):
@@ -188,7 +190,9 @@ def test_tokenizer_options_are_saved_with_the_adapter(work):
         ('--data.train {"path":"train.jsonl","fraction":-1}', "must be a number from 0 up"),
         ("--data.val train.jsonl --data.val_size 2", "both set"),
         ("--data.columns.prompt a", "needs prompt and response"),
-        ("--data.remove_stop_words true", "objective: llama2vec"),
+        ("--data.remove_stop_words true", "has no effect under objective: next_token"),
+        ("--model.adapter.merge true", "model.adapter.name_or_path is required"),
+        ("--trainer.max_steps many", "trainer.max_steps: Expected int. Got value: many"),
         ("--tokenizer.chat_template chatlm", "Did you mean chatml?"),
         ("--optimizer.schedule cosin", "Did you mean cosine?"),
         ("--optimizer.schedule cosine_with_min_lr", "optimizer.schedule_kwargs"),

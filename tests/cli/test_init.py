@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from ltune.config.files import read_config
 from ltune.config.presets import presets
+from ltune.run.config_file import read_config
 from tests.support.models import tiny
-from tests.support.runs import column, pairs, saved_config
+from tests.support.runs import column, labelled, pairs, saved_config, sums
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 ARCHITECTURES = {"llama2": "llama", "tinyllama": "llama", "llama3.2": "llama", "smollm2": "llama", "zephyr": "mistral"}
@@ -59,7 +59,24 @@ def test_a_family_takes_an_objective(work):
     rows = work.write("pairs.jsonl", pairs(4))
     assert "--objective" in work.refused("init", "smollm2", "--data", rows)
     work.ltune("init", "smollm2", "--data", rows, "--objective", "dpo")
-    assert read_config("smollm2.yaml").optimizer.lr == 5e-6
+    assert read_config("smollm2.yaml").optimizer.lr == "auto"
+    work.ltune("fit", "--config", "smollm2.yaml", "--model.name_or_path", tiny(), *SMALL)
+    assert saved_config(work.path / "run")["optimizer.lr"] == 5e-6
+    assert column(work.path / "run", "train/loss")[0] == pytest.approx(0.693147)
+
+
+@pytest.mark.parametrize(("preset", "objective"), [("zephyr", "orpo"), ("llama2vec", "kto"), ("phi", "llama2vec")])
+def test_another_objective_leaves_behind_what_the_preset_chose_for_its_own(work, preset, objective):
+    rows = {"orpo": pairs(8), "kto": labelled(8), "llama2vec": (CONFIGS / "data/llama2vec_sample.jsonl").read_text()}
+    work.ltune("init", preset, "--data", work.write("rows.jsonl", rows[objective]), "--objective", objective)
+    config = read_config(f"{preset}.yaml")
+    assert (config.objective, config.optimizer.lr, config.data.val_size) == (objective, "auto", 0.05)
+    work.ltune("inspect", "--config", f"{preset}.yaml", "--model.name_or_path", tiny(), *SMALL)
+
+
+def test_a_presets_own_objective_changes_nothing(work):
+    work.ltune("init", "zephyr-dpo", "--objective", "dpo")
+    assert yaml.safe_load(Path("zephyr-dpo.yaml").read_text()) == presets()["zephyr-dpo"].values
 
 
 @pytest.mark.parametrize("name", ["quickstart", "llama2vec", "pretrain"])
@@ -115,3 +132,11 @@ def test_bad_rows_are_reported_and_what_is_written_runs(work):
     assert "a.csv:3: empty response" in work.stderr
     work.ltune("fit", "--config", "smollm2.yaml", "--model.name_or_path", tiny(), "--data.on_error", "skip", *SMALL)
     assert "2 kept + 1 held out + 1 dropped (empty response: 1)" in work.stderr
+
+
+@pytest.mark.parametrize("path", ["Q3: tickets.jsonl", "~draft.jsonl", "configs/data/mine.jsonl", "deita/a.jsonl"])
+def test_a_path_that_exists_is_a_path(work, path):
+    work.write(path, sums(3))
+    data = path.removesuffix("/a.jsonl")  # a folder with the name of a preset
+    work.ltune("init", "smollm2", "--data", data)
+    assert yaml.safe_load(Path("smollm2.yaml").read_text())["data"]["train"] == data

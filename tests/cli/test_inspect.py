@@ -24,10 +24,13 @@ def test_the_figures_add_up_and_match_the_run(work):
         11,
         {"the prompt fills cutoff_len": 1, "invalid JSON": 1},
     )
-    assert (report["duplicates"], report["val_in_train"], report["truncated"]) == (2, 2, 0)
+    assert (report["duplicates"], report["val_in_train"], report["truncated"]) == (2, 0, 0)
+    assert (report["val_examples"], report["val_dropped"]) == (3, {"also in data.train": 2})
     assert (report["steps"], 2 * report["tokens"]) == (len(column(run, "step")), sum(column(run, "tokens")))
     assert "a.jsonl:13: invalid JSON" in work.stderr
-    assert "2 of 5 validation examples" in work.stderr
+    assert "3 examples; dropped: also in data.train: 2" in work.stderr
+    (warning,) = (text for text in work.inspect({"data.val": "train.jsonl"})["warnings"] if "flatters" in text)
+    assert warning.startswith("10 of 10 validation examples are also in the training set")
 
 
 def test_the_dump_is_training_data_that_gives_the_same_run(work):

@@ -1,9 +1,14 @@
 """Flags that reach inside values, environment variables, help for one key, and `validate RUN`."""
 
+import inspect
+
 import pytest
 import yaml
+from lightning import Trainer
 
 from ltune.config.schema import flatten
+from ltune.config.trainer import trainer_defaults
+from ltune.errors import UserError
 from tests.support.runs import FULL, column, sums
 
 
@@ -14,16 +19,53 @@ def printed(work, options, *flags):
 
 
 def test_a_flag_edits_one_source_or_one_argument(work):
-    options = {"data.train": ["a.csv", {"path": "b.csv", "sheet": "2024"}], "objective": "dpo", "optimizer.lr": None}
+    options = {"data.train": ["a.csv", {"path": "b.csv", "sheet": "2024"}], "objective": "dpo", "optimizer.lr": "auto"}
     flags = ["--data.train.0.fraction", 2, "--data.train.1.columns.text={Title}", "--objective.beta", "5e-2"]
     config = printed(work, options, *flags, "--module", "mine.Mine", "--module.init_args.size", 3)
     assert config["data.train"] == [
         {"path": "a.csv", "fraction": 2},
         {"path": "b.csv", "sheet": "2024", "columns": {"text": "{Title}"}},
     ]
-    assert (config["objective.name"], config["objective.beta"], config["optimizer.lr"]) == ("dpo", 0.05, 5e-6)
+    assert (config["objective.name"], config["objective.beta"], config["optimizer.lr"]) == ("dpo", 0.05, "auto")
     assert (config["module.class_path"], config["module.init_args.size"]) == ("mine.Mine", 3)
     assert "there is no entry 2. The list has 2" in work.fit_error(options, "--data.train.2.fraction", 2)
+
+
+def test_sections_merge_and_other_values_are_replaced(work):
+    options = {"model.lora": None, "optimizer.kwargs": {"a": 1}, "optimizer.schedule_kwargs": {"a": 1}}
+    later = work.write(
+        "later.yaml", "optimizer.kwargs: {b: 2}\ntokenizer: {add_tokens+: ['<a>']}\ntrainer.max_steps: 3"
+    )
+    flags = [
+        "--trainer.max_steps=2",
+        "-c",
+        later,
+        "--optimizer.schedule_kwargs.b",
+        "016",
+        "--tokenizer.add_tokens+=<b>",
+    ]
+    flags += ["--model.lora", work.write("lora.yaml", "r: 4"), "--model.lora.alpha=8", "--model.adapter", "016"]
+    config = printed(work, options, *flags, "--optimizer.betas.1", 0.5, "--model", "{quantization: fp4}")
+    expected = {"optimizer.kwargs.b": 2, "optimizer.schedule_kwargs.a": 1, "optimizer.schedule_kwargs.b": 16}
+    expected |= {"tokenizer.add_tokens": ["<a>", "<b>"], "trainer.max_steps": 3, "optimizer.betas": [0.9, 0.5]}
+    expected |= {"model.lora.r": 4, "model.lora.alpha": 8, "model.adapter.name_or_path": "016"}
+    assert config.items() >= (expected | {"model.quantization.type": "fp4"}).items()
+    assert "optimizer.kwargs.a" not in config
+
+
+@pytest.mark.parametrize(
+    "flag",
+    ["model.lora.r=0", "model.lora.r=many", "data.cutoff_len=null", "data.train={}", "model.lora=4", "objective=x"],
+)
+def test_an_error_holds_its_key(work, flag):
+    with pytest.raises(UserError) as caught:
+        work.fit(None, f"--{flag}")
+    assert caught.value.key == flag.partition("=")[0]
+
+
+def test_the_listed_keys_of_the_trainer_are_lightnings():
+    theirs = {f"trainer.{name}": p.default for name, p in inspect.signature(Trainer).parameters.items()}
+    assert trainer_defaults() == theirs | {"trainer.gradient_clip_val": 1.0}
 
 
 def test_text_that_looks_like_a_comment_is_kept(work):

@@ -135,6 +135,21 @@ def test_a_prompt_that_fills_the_cutoff_is_dropped_and_counted(work):
     assert "data.cutoff_len cuts" in report["warnings"][1]
 
 
+def test_a_model_that_could_never_learn_to_stop_is_not_trained(work):
+    def check(*rows, **options):
+        base = {"model.name_or_path": str(tiny(chat=False)), "data.cutoff_len": 64}
+        work.data(base | {"data.train": work.write("a.jsonl", rows)} | options).check()
+
+    long = chat("Q", "A" * 99)
+    with pytest.raises(UserError, match="never learn to stop") as caught:
+        check(long, long)
+    assert caught.value.key == "data.cutoff_len"
+    check(long, chat("Q", "A"))
+    check(chat("Q", "A", "Q", "A" * 99))
+    check(long, **{"data.truncation": "left"})
+    check(long, **{"model.name_or_path": str(tiny())})
+
+
 @pytest.fixture(scope="module")
 def encoder():
     return Encoder(Config(ModelConfig(str(tiny())), DataConfig("unused")))
@@ -211,7 +226,9 @@ def test_a_long_text_in_parts_has_the_tokens_of_the_whole(work, monkeypatch, sen
 @pytest.mark.parametrize("make", [lambda text: {"text": text}, lambda text: chat("Q", text)])
 def test_of_a_huge_row_only_what_can_be_kept_is_tokenized(work, monkeypatch, side, make):
     options = {"data.train": work.write("a.jsonl", [make(" ".join(map(str, range(50_000))))]), "data.truncation": side}
-    whole = work.data(options | {"data.rules": 1}).train_set
+    with monkeypatch.context() as patch:
+        patch.setattr("ltune.data.tokens.encode._CHARACTERS_FOR_A_TOKEN", 10**6)
+        whole = work.data(options | {"data.cache_dir": "whole"}).train_set
     encode, sizes = Tokenizer.encode, []
     monkeypatch.setattr(Tokenizer, "encode", lambda self, text: sizes.append(len(text)) or encode(self, text))
     kept = work.data(options).train_set

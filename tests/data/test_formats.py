@@ -26,6 +26,7 @@ def shown(work, *rows, **options):
         {"instruction": "Q", "input": "C", "output": "A"},
         {"instruction": "Q", "context": "C", "response": "A", "category": "closed_qa"},
         {"conversations": [{"from": "human", "value": "Q\n\nC"}, {"from": "gpt", "value": "A"}]},
+        {"conversation": [{"human": "Q\n\nC", "assistant": "A"}]},
         {"prompt": "ignored", **chat("Q\n\nC", "A")},
         {"messages": json.dumps(chat("Q\n\nC", "A")["messages"])},
         chat([{"type": "text", "text": "Q\n\n"}, {"type": "text", "text": "C"}], "A"),
@@ -83,6 +84,7 @@ def test_tokenized_rows_keep_their_labels_and_lose_their_padding(work):
         ([{"prompt": "a", "chosen": "b", "rejected": "c"}], "preference pairs"),
         ([{"input": "a", "output_summarize": "b", "output_predict": "c"}], "objective: llama2vec"),
         ([chat("Q")], "no answer"),
+        ([{"messages": [{"role": "assistant", "content": "a"}]}], "{text: messages.0.content}"),
         ([chat(None, "A")], "message without content"),
         ([{"instruction": "a", "question": "b", "response": "c"}], "the column question would be ignored"),
         ([{"instruction": "a", "input": "b", "output": "c", "label": 1}], 'prompt: "{instruction}\\n\\n{input}"'),
@@ -178,8 +180,40 @@ def test_chats_that_are_labelled_as_bad_are_not_trained_on_unasked(work):
     rows = [chat("Q", "Good") | {"label": True}, chat("Q", "Bad") | {"label": False}]
     with pytest.raises(UserError, match=r"label marks some chats as bad"):
         shown(work, *rows)
-    assert len(shown(work, rows[0], rows[0] | {"label": 0})) == 2
-    assert len(shown(work, *rows, **{"data.columns": {"messages": "messages"}})) == 2
+    for label in (0, "0", 0.0, "No", "bad"):
+        with pytest.raises(UserError, match=r"a.jsonl:2: the key label would be ignored.*objective: kto"):
+            shown(work, rows[0] | {"label": 1}, rows[1] | {"label": label})
+    assert len(shown(work, rows[0], rows[0] | {"label": 1}, rows[0] | {"label": "sports"})) == 3
+    assert len(shown(work, rows[1] | {"label": 0}, **{"data.ignore_keys": ["label"]})) == 1
+    named = {"data.columns": {"messages": "messages"}}
+    with pytest.raises(UserError, match=r"a.jsonl:2: the key label would be ignored"):
+        shown(work, *rows, **named)
+    assert len(shown(work, *rows, **named, **{"data.ignore_keys": ["label"]})) == 2
+
+
+@pytest.mark.parametrize("bad", [False, 0, "0", "no"])
+def test_beside_named_columns_a_label_marks_a_bad_answer_unless_it_is_a_class(work, bad):
+    def count(labels, **columns):
+        rows = [{"q": "Q", "a": "A", "label_text": "A", "label": label} for label in labels]
+        return len(shown(work, *rows, **{"data.columns": columns}))
+
+    with pytest.raises(UserError, match=r"a.jsonl:2: the key label would be ignored.*kto.*ignore_keys: \[label\]"):
+        count([1, bad], prompt="q", response="a")
+    assert count([1, 1], prompt="q", response="a") == 2
+    assert count([1, bad, 2], prompt="q", response="a") == 3
+    assert count([1, bad], prompt="q", response="label_text") == count([1, bad], text="q") == 2
+
+
+def test_an_answer_that_was_cut_is_dropped_and_counted(work):
+    generated = {"line": 1, "prompt": "Q", "response": "A", "reference": "R"}
+    rows = [generated | {"stopped": True}, generated | {"stopped": False}, generated | {"finish_reason": "length"}]
+    chats = [chat("Q", "A") | {"finishReason": "STOP"}, chat("Q", "A"), chat("Q", "A") | {"finishReason": "MAX_TOKENS"}]
+    chats[1]["messages"][1]["stop_reason"] = "max_tokens"
+    for cut in (rows, chats):
+        report = work.inspect({"data.train": work.write("a.jsonl", cut)})
+        assert (report["kept"], report["dropped"]) == (1, {"the answer was cut": 2})
+    assert len(shown(work, *rows[:2], **{"data.columns": {"prompt": "prompt", "response": "reference"}})) == 2
+    assert prompt_shape("a", rows[1], None, DataConfig("a")).read_prompt(rows[1]).messages == chat("Q")["messages"]
 
 
 def test_a_context_that_few_rows_have_is_not_lost(work):

@@ -1,11 +1,14 @@
 """Hub datasets, through the real client."""
 
+import io
 import uuid
 
+import datasets
 import pytest
 
 from ltune.errors import UserError
 from ltune.types import Position
+from tests.support.rows import values
 from tests.support.runs import column, jsonl, sums
 
 CARD = b"""---
@@ -33,7 +36,7 @@ def test_subset_split_and_revision(work, name):
     data = work.data(
         {
             "data.train": {"path": name, "subset": "large", "split": "train_sft"},
-            "data.val": {"path": name, "subset": "large"},
+            "data.val": {"path": name, "subset": "large", "split": "test"},
         }
     )
     assert len(data.val_set) == 3
@@ -47,9 +50,9 @@ def test_a_streamed_dataset_trains_beside_a_file(work, name):
     }
     assert sum(len(step.examples) for step in work.data(options).stream.steps(Position(), 4)) == 30
     assert column(
-        work.fit(options | {"data.val": {"path": name, "subset": "large"}, "trainer.max_steps": 2}), "step"
+        work.fit(options | {"data.val": {"path": name, "subset": "large", "split": "test"}, "trainer.max_steps": 2}),
+        "step",
     ) == [1, 2]
-    assert "Set checkpoint.every to a number" in work.stderr
     assert "needs trainer.max_steps" in work.fit_error(options, name="endless")
 
 
@@ -83,19 +86,53 @@ def test_an_unreachable_hub_says_so(work, monkeypatch):
         work.data({"data.train": "team/far"}).prepare_data()
 
 
-def test_a_cached_copy_of_another_revision_is_pointed_out(work, hub, name, monkeypatch, caplog):
-    def rows(revision):
-        caplog.clear()
-        return len(work.data({"data.train": {"path": name, "subset": "small", "revision": revision}}).train_set)
-
-    assert (rows("old"), rows("main")) == (2, 3)
-    assert "may not be" not in caplog.text
+def go_offline(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
-    assert rows("main") == 3
-    assert "may not be" not in caplog.text
-    assert rows("old") == 3
-    assert "may not be the revision old" in caplog.text
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize("newest", ["old", None])
+def test_offline_each_revision_is_its_own_copy_or_is_refused(name, monkeypatch, newest, streaming):
+    def rows(revision, streaming=streaming):
+        return len(values({"path": name, "subset": "small", "revision": revision}, streaming=streaming))
+
+    for revision in ("old", None)[:: 1 if newest is None else -1]:
+        rows(revision, streaming=False)
+    go_offline(monkeypatch)
+    assert (rows("old"), rows(None), rows("main")) == (2, 3, 3)
+    with pytest.raises(UserError, match="known to be of the revision v2") as caught:
+        rows("v2")
+    assert rows(str(caught.value).split('"')[1]) == (2 if newest else 3)
+
+
+def test_offline_the_only_copy_does_not_stand_for_the_default(hub, name, monkeypatch):
+    hub.add(
+        f"{name}-one", {"README.md": CARD.replace(CARD.splitlines(True)[-3], b"#"), "small.jsonl": b'{"text": "a"}'}
+    )
+    assert len(values({"path": name, "subset": "small", "revision": "old"})) == 2
+    hub.add(f"{name}-bare", {"train.jsonl": b'{"text": "a"}'})
+    assert values(f"{name}-one") == values(f"{name}-bare") == [{"text": "a"}]
+    go_offline(monkeypatch)
+    with pytest.raises(UserError, match="known to be of the revision main"):
+        values({"path": name, "subset": "small"})
+    with pytest.raises(UserError, match="its default subset"):
+        values({"path": name, "revision": "old"})
+    assert values(f"{name}-one") == values(f"{name}-bare") == [{"text": "a"}]
+
+
+def test_validation_never_falls_back_to_the_test_split(name):
+    with pytest.raises(UserError, match="subset: large, split: test}"):
+        values({"path": name, "subset": "large"}, "val")
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_datasets_mixed_values_and_narrow_numbers_are_as_written(hub, name, streaming):
+    rows = [{"answer": "brown", "score": 0.1}, {"answer": {"city": None, "n": 0.3}, "score": 2.7}]
+    features = datasets.Features(answer=datasets.Json(), score=datasets.Value("float32"))
+    datasets.Dataset.from_list(rows, features).to_parquet(file := io.BytesIO())
+    hub.add(f"{name}-typed", {"train.parquet": file.getvalue()})
+    assert values(f"{name}-typed", streaming=streaming) == rows
 
 
 def test_a_stream_that_breaks_says_so(work, hub, name, monkeypatch):

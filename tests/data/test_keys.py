@@ -78,6 +78,23 @@ def test_a_vendors_format_is_the_same_conversation(work, vendor):
     ]
 
 
+def test_ms_swifts_calls_join_the_answer_before_them(work):
+    calls = [{"name": "add", "arguments": {"a": n}} for n in (1, 2)]
+    question, answer = chat("Q", "A")["messages"]
+    for text in ("", "Checking."):
+        swift = [
+            *[{"role": "assistant", "content": text}] * bool(text),
+            *({"role": "tool_call", "content": json.dumps(call)} for call in calls),
+            *({"role": "tool_response", "content": result} for result in "XY"),
+        ]
+        openai = [{"role": "assistant", "content": text, "tool_calls": calls}]
+        openai += [{"role": "tool", "content": result} for result in "XY"]
+        tools, long = OPENAI["tools"], {"data.cutoff_len": 999}
+        assert shown(work, {"messages": [question, *swift, answer], "tools": json.dumps(tools)}, **long) == shown(
+            work, {"messages": [question, *openai, answer], "tools": tools}, **long
+        )
+
+
 def flagged(**flags):
     row = chat("Q1", "A1", "Q2", "A2")
     row["messages"][1] |= flags
@@ -125,6 +142,8 @@ def test_a_row_trains_as_it_was_meant(work, row, meant):
         (flagged(do_not_train=True), "do_not_train"),
         (chat([{"text": "Q", "inlineData": {"data": "x"}, "id": "x"}], "A"), "inlineData"),
         (chat("Q", "A") | {"masked": True}, "masked"),
+        (chat("Q", "A", system="Own") | {"system": "Other"}, "system"),
+        (chat("Q", "A") | {"system": "One", "system_prompt": "Other"}, "system_prompt"),
         ({"input_ids": [5, 6, 7, 8], "seq_lengths": [2, 2]}, "seq_lengths"),
     ],
 )
@@ -195,15 +214,3 @@ def test_the_first_suggested_line_is_safe_to_paste(work, row):
     if "chosen" in row:  # then the first is the objective
         assert shown(work, row, **lines.pop(0)) == shown(work, chat("Q", "A")) + shown(work, chat("Q", "Bad"))
     assert shown(work, row, **lines[0]) == shown(work, chat("Q", "A"))
-
-
-def test_the_first_rules_give_the_first_releases_tokens(work):
-    """Each of these is a wrong result, which a run that began with it needs in order to resume."""
-    first = {"data.rules": 1}
-    assert "[A1<|im_end|>]" in shown(work, flagged(loss=False) | {"images": ["a.png"]}, **first)[0]
-    assert "Q1" not in shown(work, {"query": "Q2", "response": "A2", "history": [["Q1", "A1"]]}, **first)[0]
-    assert shown(work, chat("Q", "A<|im_end|>"), **first)[0].endswith("[A<|im_end|><|im_end|>]")
-    assert shown(work, chat([{"type": "text", "value": "Q"}], "A"), **first)[0].startswith(
-        "<|im_start|>user\n<|im_end|>"
-    )
-    assert json.dumps(shown(work, OPENAI, **first)) == json.dumps([shown(work, OPENAI)[0].removeprefix("<s>")])

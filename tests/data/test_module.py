@@ -183,3 +183,11 @@ def test_a_stream_reports_what_it_drops_and_cuts(work):
     path = work.write("a.jsonl", jsonl([*sums(40), {"prompt": "Q", "response": "A" * 999}]) + "oops\n")
     work.fit({"data.train": path, "data.on_error": "skip", "trainer.max_steps": 25, **STREAM})
     assert "42 rows read, 1 truncated, 1 dropped (invalid JSON: 1).\n  " + path + ":42" in work.stderr
+
+
+def test_tokenized_rows_must_hold_the_system_prompt(work):
+    ids = work.data({"data.system_prompt": "Add."}).train_set[0][0].ids.tolist()
+    options = {"data.train": work.write("ids.jsonl", [{"input_ids": ids}])}
+    work.data(options | {"data.system_prompt": "Add."}).check()
+    with pytest.raises(UserError, match="a prompt that it never saw"):
+        work.data(options | {"data.system_prompt": "Subtract."}).check()

@@ -9,7 +9,6 @@ import pytest
 from pyarrow import parquet
 
 from ltune.errors import UserError
-from ltune.types import REJECTED
 from tests.data.test_templates import FOLDER, TOOL
 from tests.support.runs import jsonl, labelled, pairs, trained_text
 
@@ -29,6 +28,10 @@ PAIRS = {
         **{side: {"from": "gpt", "value": text} for side, text in TEXTS.items()},
     },
     "alpaca": {"system": "Be brief", "instruction": "Sum?", "input": "", **TEXTS},
+    "ms-swift": {"messages": CHATS["chosen"], "rejected_response": "No idea"},
+    "ms-swift, turns": {"messages": CHATS["chosen"], "rejected_response": [BAD]},
+    "ms-swift, whole chats": {"messages": CHATS["chosen"], "rejected_messages": CHATS["rejected"]},
+    "ms-swift, query": {"system": "Be brief", "query": "Sum?", "response": "19", "rejected_response": "No idea"},
     "orca": {"System": "Be brief", "Question": "Sum?", "Chosen": "19", "Rejected": "No idea"},
 }
 LABELLED = {
@@ -53,7 +56,7 @@ def saved(work, rows, kind="jsonl"):
 
 def read(work, rows, options=None, kind="jsonl"):
     data = work.data({"objective": "dpo", "data.train": saved(work, rows, kind)} | (options or {}))
-    return [(trained_text(data, s), s.role == REJECTED) for example in data.train_set for s in example]
+    return [(trained_text(data, s), not s.imitated) for example in data.train_set for s in example]
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])
@@ -85,6 +88,38 @@ def test_columns_name_the_sides_and_the_label(work):
         read(work, [row], {"objective": "kto", "data.columns": columns | {"response": "a", "label": "ok"}})
         == expected[:1]
     )
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Capital?", "chosen": "Lima.", "rejected": ["Cusco.", "Quito."]},
+        {"prompt": "Capital?", "chosen": "Lima.", "rejected": []},
+        {"prompt": "Capital?", "chosen": ["Lima."], "rejected": ["Cusco.", "Quito."]},
+        {"prompt": [ASK], "chosen": [GOOD], "rejected": [BAD, BAD]},
+        {"prompt": [ASK], "chosen": [GOOD], "rejected": [[BAD], [BAD]]},
+        {"messages": [ASK, GOOD], "rejected_response": ["Cusco.", "Quito."]},
+    ],
+)
+def test_a_list_that_may_be_several_answers_is_refused(work, row):
+    with pytest.raises(UserError, match=r"a.jsonl:1: a list of answers"):
+        read(work, [row])
+
+
+def test_two_lists_of_objects_are_two_answers_in_json(work):
+    row = {"prompt": "Sum?", "chosen": [{"n": 19}], "rejected": [{"n": 1}, {"n": 2}]}
+    assert read(work, [row]) == read(work, [row | {side: json.dumps(row[side]) for side in TEXTS}])
+
+
+def test_a_rejected_response_replaces_the_last_answer_and_rejected_turns_all_since_the_question(work):
+    call, other = ({"role": "tool_call", "content": json.dumps({"name": name})} for name in ("add", "guess"))
+    result, options = {"role": "tool_response", "content": "19"}, {"tokenizer.chat_template": "chatml"}
+    before = [ASK, GOOD, ASK]
+    chosen = [*before, call, result, GOOD]
+    for rejected, whole in (("No idea", [*before, call, result, BAD]), ([other], [*before, other])):
+        assert read(work, [{"messages": chosen, "rejected_response": rejected}], options) == read(
+            work, [{"chosen": chosen, "rejected": whole}], options
+        )
 
 
 def test_two_texts_share_their_start_as_the_prompt(work):
@@ -175,7 +210,7 @@ def test_inspect_shows_both_answers_and_warns_of_length_and_of_imbalance(work):
         ("kto", LABELLED["text"] | {"label": 0.7}, "a.jsonl:1: invalid label"),
         ("dpo", {"chosen": [ASK, GOOD], "rejected": [ASK | {"content": "Other"}, BAD]}, "different prompts"),
         ("dpo", {"task": "Sum?", **TEXTS}, "data.columns: {prompt: task, chosen: chosen, rejected: rejected}"),
-        ("dpo", TEXTS, "no common start"),
+        ("dpo", TEXTS, "no common prefix"),
         ("dpo", {"chosen": [GOOD], "rejected": [BAD]}, "Name its prompt in data.columns"),
         ("dpo", {"question": "Sum?", "context": "12 and 7", **TEXTS}, "could each be the prompt"),
         ("dpo", PAIRS["orca"] | {"Rejected": " "}, "empty response"),

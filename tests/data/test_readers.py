@@ -13,14 +13,16 @@ import datasets
 import openpyxl
 import pyarrow
 import pytest
+import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from ltune.data.reading import json_files, rows
 from ltune.data.reading.csv_files import read_csv
 from ltune.data.reading.json_files import read_json
-from ltune.data.reading.text_files import TextFile
+from ltune.data.reading.text_files import TextFile, WrongEncoding
 from ltune.errors import UserError
+from tests.support.rows import values
 from tests.support.runs import jsonl, sums, trained_text
 
 ROWS = [
@@ -62,6 +64,7 @@ VARIANTS = {
     "crlf.jsonl": jsonl(ROWS).replace("\n", "\r\n"),
     "bom.jsonl": jsonl(ROWS).encode("utf-8-sig"),
     "zipped.jsonl.gz": gzip.compress(jsonl(ROWS).encode()),
+    "JOINED.JSONL.GZ": b"".join(gzip.compress(jsonl([row]).encode()) for row in ROWS),
     "zipped.csv.bz2": bz2.compress(table().encode()),
     "zipped.json.xz": lzma.compress(json.dumps(ROWS).encode()),
     "zipped.jsonl.zst": pyarrow.compress(jsonl(ROWS).encode(), "zstd", asbytes=True),
@@ -75,7 +78,6 @@ VARIANTS = {
     "excel.csv": table(end="\r\n").encode("utf-8-sig"),
     "crlf.csv": table().replace("\n", "\r\n"),
     "utf16.csv": table("\t").encode("utf-16"),
-    "windows.csv": table().encode("cp1252"),
     "header.csv": table(header=(" Prompt ", "RESPONSE")),
     "empty_rows.csv": table() + ",\n\n , \n",
     "title.csv": "Export of 5 May, by sales\n,\n" + table(),
@@ -107,9 +109,25 @@ def test_a_json_number_is_its_source_text(work):
     ]
 
 
-def test_windows_1252_is_announced_with_its_line(work, caplog):
-    tokens(work, work.write("a.csv", table().encode("cp1252")))
-    assert "a.csv:2 is not UTF-8" in caplog.text
+@pytest.mark.parametrize("name", ["Q3: tickets.csv", "a.jsonl.gz", "a.json", "a.txt"])
+@pytest.mark.parametrize(("word", "saved"), [("Größe „groß“", "cp1252"), ("Привет", "cp1251"), ("你好", "gbk")])
+def test_another_encoding_is_refused_with_the_line_to_paste(work, name, word, saved):
+    texts = ["Plain"] * 2000 + [word]
+    lines = [json.dumps({"text": text}, ensure_ascii=False) for text in texts]
+    forms = {".csv": ["text", *texts[1:]], ".gz": lines, ".json": ["[", *lines[1:], "]"], ".txt": texts}
+    content = "\n".join(forms[Path(name).suffix]).encode(saved)
+    path = work.write(name, gzip.compress(content) if name.endswith(".gz") else content)
+    with pytest.raises(WrongEncoding, match=f"{name}:2001 is not UTF-8") as caught:
+        values(path, on_error="skip")
+    pasted = yaml.safe_load(str(caught.value).splitlines()[1])
+    assert pasted == {"path": path, "encoding": "cp1252"}
+    assert saved in str(caught.value)
+    assert values(pasted | {"encoding": saved})[-1] == {"text": word}
+
+
+def test_an_encoding_that_the_byte_order_mark_contradicts_is_refused(work):
+    with pytest.raises(WrongEncoding, match="Remove `encoding: cp1252`"):
+        values({"path": work.write("a.csv", table().encode("utf-8-sig")), "encoding": "cp1252"})
 
 
 def test_parquet_saved_datasets_folders_and_globs(work):
@@ -151,8 +169,10 @@ FAULTS = {
     "quote.csv": ('prompt,response\na,b\n"c,d\ne,f\n', ":3: a quote opens here"),
     "names.csv": ("prompt,Prompt,response\na,b,c\n", "two columns are named prompt"),
     "again.csv": ("prompt,response\na,b\nprompt,response\n", ":3: repeated header"),
-    "no_bom.csv": (table().encode("utf-16-le"), "UTF-16 without a byte order mark"),
+    "no_bom.csv": (table().encode("utf-16-le"), "utf-16-le}"),
     "cut.jsonl.gz": (gzip.compress(GOOD.encode() * 99)[:-20], "Cannot read"),
+    "unpacked.jsonl.gz": (GOOD, "Cannot read"),
+    "cut.jsonl.bz2": (bz2.compress(GOOD.encode())[:-9], "Cannot read"),
     "fake.parquet": ("prompt,response", "as Parquet"),
     "empty.jsonl": ("", "has no rows"),
     "book.xlsx": ("PK", "as an Excel workbook"),
@@ -231,18 +251,23 @@ def test_a_space_after_the_separator_is_text_unless_the_header_has_it_too(work, 
     assert row.value == {"prompt": "a", "response": expected}
 
 
+def test_a_quoted_cell_without_the_space_does_not_make_the_others_text(work):
+    path = work.write("a.csv", 'id, prompt, response\n1,"a,\nb", c\n2, d, e\n')
+    assert [list(row.values()) for row in values(path)] == [["1", "a,\nb", "c"], ["2", "d", "e"]]
+
+
 def answers(work, source, **options):
     data = work.data({"data.train": source, **options})
     return [trained_text(data, s).rpartition("[")[2].removesuffix("<|im_end|>]") for (s,) in data.train_set]
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])
-def test_one_bad_byte_is_one_bad_row(work, name):
+def test_in_a_named_encoding_one_bad_byte_is_one_bad_row(work, name):
     words = ["café", "naïve", "baXd", "über"]
     lines = [json.dumps({"prompt": "Q", "response": word}, ensure_ascii=False) for word in words]
     text = {"a.jsonl": "\n" + "\n".join(lines), "a.json": "[\n" + ",\n".join(lines) + "]"}
     text["a.csv"] = "prompt,response\n" + "".join(f"Q,{word}\n" for word in words)
-    path = work.write(name, text[name].encode().replace(b"X", b"\xe9"))
+    path = {"path": work.write(name, text[name].encode().replace(b"X", b"\xe9")), "encoding": "utf-8"}
     with pytest.raises(UserError, match=rf"{name}:4: invalid text: the byte 0xe9.*encoding"):
         answers(work, path)
     assert answers(work, path, **{"data.on_error": "skip"}) == ["café", "naïve", "über"]
@@ -256,7 +281,7 @@ def test_one_bad_byte_is_one_bad_row(work, name):
         ("Привет", "cp1251", "windows-1251"),
         ("café", "utf-16-le", "utf-16-le"),
         ("café", "utf-8-sig", "utf-8"),
-        ("Größe für „groß“", "cp1252", None),  # its last two bytes happen to be UTF-8
+        ("Größe für „groß“", "cp1252", "cp1252"),
     ],
 )
 def test_an_encoding_is_read_as_it_was_saved(work, word, saved, named):
@@ -306,6 +331,34 @@ def test_a_split_that_is_not_there_is_refused_and_any_name_can_be_one(work):
         answers(work, {"path": "data", "split": "train_nope"})
     with pytest.raises(UserError, match="no files of the split validation"):
         work.data({"data.val": "data"}).readers("val")
+
+
+def test_test_data_is_read_only_by_name(work):
+    def texts(source, part="train"):
+        return "".join(row["text"] for row in values(source, part))
+
+    for name in ("d/train", "d/test", "e/a", "e/b"):
+        work.write(f"{name}.jsonl", [{"text": f"{Path(name).name} "}])
+    datasets.DatasetDict({n: datasets.Dataset.from_list([{"text": n}]) for n in ("train", "test")}).save_to_disk("s")
+    for source, part in (("d", "val"), ("s", "val"), ("d/*.jsonl", "val"), ("d/t*", "train")):
+        with pytest.raises(UserError, match=r"split: (test|all)}"):
+            texts(source, part)
+        assert texts({"path": source, "split": "test"}, part).strip() == "test"
+    assert texts({"path": "d/*.jsonl", "split": "train"}) == "train "
+    assert texts({"path": "d/*.jsonl", "split": "all"}) == texts({"path": "d", "split": "all"}) == "test train "
+    assert texts("d/test*") == "test "
+    assert texts("e/*.jsonl") == texts("e") == texts("e", "val") == "a b "
+
+
+@pytest.mark.parametrize("other", ["more.jsonl", "train2.xls"])
+def test_a_file_that_may_hold_training_data_is_not_left_out_unasked(work, other):
+    work.write("d/train.jsonl", sums(2))
+    work.write(f"d/{other}", sums(3))
+    with pytest.raises(UserError, match=other):
+        values("d")
+    assert values({"path": "d", "split": "train"}) == sums(2)
+    with pytest.raises(UserError):
+        values("d", "val")
 
 
 def test_brackets_in_the_working_directory_are_no_pattern(work, monkeypatch):

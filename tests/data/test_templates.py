@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cache
 from itertools import chain, product
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import transformers
@@ -15,9 +16,10 @@ import transformers
 from ltune.config import Config, DataConfig, ModelConfig, TokenizerConfig
 from ltune.data.reading.rows import BadRow
 from ltune.data.shapes.messages import read_conversation
-from ltune.data.summary import spans
 from ltune.data.tokens.encode import Encoder
 from ltune.data.tokens.template import ChatTemplate
+from ltune.data.tokens.truncation import truncate
+from ltune.reports.summary import spans
 from tests.support.models import tiny
 from tests.support.reference import DOCS
 from tests.support.runs import chat
@@ -178,12 +180,17 @@ def assert_long_chats_follow_the_rule(name):
         name, "tools"
     )
     for conversation, side, train_on in product(chats, ("right", "left"), ("responses", "all")):
-        cutoff, results = len(built.prompt(conversation._replace(messages=conversation.messages[:1]))[1]) + 90, []
-        for rules in (1, 2):  # the first rules render the whole history for each answer
-            data = DataConfig("unused", cutoff_len=cutoff, truncation=side, train_on=train_on, rules=rules)
-            built.config = replace(built.config, data=data)
-            results.append([(s.ids.tolist(), s.labels.tolist()) for s in built.encode(conversation).example])
-        assert results[1] == results[0], (side, train_on)
+        cutoff = len(built.prompt(conversation._replace(messages=conversation.messages[:1]))[1]) + 90
+        data = DataConfig("unused", cutoff_len=cutoff, truncation=side, train_on=train_on)
+        built.config = replace(built.config, data=replace(data, cutoff_len=10**6))
+        with patch("ltune.data.tokens.dialogue._FEW_ANSWERS", 10**6):  # the whole history is rendered for each answer
+            whole = list(built.encode(conversation).example)
+        expected = truncate(whole, data, built.tokenizer.library.bos_token_id, False, 0)
+        built.config = replace(built.config, data=data)
+        found = built.encode(conversation).example
+        assert [(s.ids.tolist(), s.labels.tolist()) for s in found] == [
+            (s.ids.tolist(), s.labels.tolist()) for s in expected
+        ], (side, train_on)
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "phi3"])

@@ -10,13 +10,11 @@ import torch
 from bitsandbytes import functional
 
 from ltune.doctor.checks import all_checks
+from ltune.doctor.doctor import Worker
 from ltune.doctor.findings import examine
 from ltune.doctor.trial import Site
-from ltune.doctor.worker import Worker
-from ltune.inference import generate
-from ltune.inference.engine.engine import Engine
-from ltune.model import module
-from ltune.run import checkpoint_io
+from ltune.engine import coroutines, reads
+from ltune.training import checkpoint_io, learner
 from tests.support.models import tiny
 
 CPU = torch.device("cpu")
@@ -40,7 +38,12 @@ def test_a_check_is_right_or_says_what_it_needs(checks, name):
 def test_every_check_is_right_in_every_dtype(tmp_path, dtype):
     findings = [examine(*check) for check in all_checks(Site(tmp_path, CPU, 2, dtype)).items()]
     others = {finding.name: finding.status for finding in findings if finding.status != "right"}
-    assert others == dict.fromkeys([*NEED_FLASH, *["fsdp on two devices"] * (dtype == "float16")], "left off")
+    of_dtype = {
+        "float32": ["defaults, with outliers"],
+        "bfloat16": ["speed-up onednn"],
+        "float16": ["speed-up onednn", "fsdp on two devices"],
+    }
+    assert others == dict.fromkeys([*NEED_FLASH, "engine, with outliers", *of_dtype[dtype]], "left off")
 
 
 def without_moments(read):
@@ -55,18 +58,14 @@ def without_moments(read):
 FAULTS = {
     "quantization nf4": (functional, "dequantize_4bit", lambda real: lambda *args, **kw: real(*args, **kw) * 0.9),
     "clipping by norm": (
-        module,
+        learner,
         "clip_grads_with_norm_",
         lambda real: lambda p, most, norm: real(p, most, 1.01 * norm),
     ),
     "checkpoint and resume": (checkpoint_io, "read_checkpoint", without_moments),
-    "generation": (
-        generate,
-        "continue_rows",
-        lambda real: lambda model, ids, *a, **kw: real(model, ids.flip(1), *a, **kw),
-    ),
+    "generation": (coroutines, "Read", lambda real: lambda ids, *a, **kw: real(ids[::-1], *a, **kw)),
 }
-ENGINE_FAULT = (Engine, "_logits", lambda real: lambda self, ids, *a, **kw: real(self, ids[::-1], *a, **kw))
+ENGINE_FAULT = (reads, "likeliest", lambda real: lambda logits: real(-logits))
 
 
 @pytest.mark.parametrize(("name", "fault"), [*FAULTS.items(), ("generation", ENGINE_FAULT)])
@@ -79,7 +78,7 @@ def test_a_planted_fault_fails(checks, monkeypatch, name, fault):
 
 
 def test_a_speed_up_that_the_start_up_check_refuses_is_left_off(checks, monkeypatch):
-    monkeypatch.setattr("ltune.model.speed.fused_lora._Settings.scale", property(lambda _: 3.0))
+    monkeypatch.setattr("ltune.model.kernels.fused_lora._Settings.scale", property(lambda _: 3.0))
     finding = examine("", checks["speed-up fused_lora"])
     assert (finding.status, finding.detail[:23]) == ("left off", "its results differ from")
 
@@ -88,15 +87,15 @@ def test_a_crash_or_a_hang_hides_no_later_check(tmp_path):
     worker = Worker(tmp_path / "log")
     checks = [partial(os._exit, 9), partial(time.sleep, 600), partial(int, "x"), partial(str, "fine")]
     findings = [worker.examine(0.1 if check.func is time.sleep else None, "", check) for check in checks]
-    worker.stop()
+    worker.kill()
     assert [finding.status for finding in findings] == ["failed", "failed", "failed", "right"]
-    assert [finding.detail[:10] for finding in findings] == ["its proces", "it hung fo", "ValueError", "fine"]
+    assert [finding.detail[:10] for finding in findings] == ["Its proces", "It hung fo", "ValueError", "fine"]
 
 
 @pytest.fixture
 def in_process(monkeypatch):
-    monkeypatch.setattr(Worker, "call", lambda _, seconds, function, *arguments: function(*arguments))
-    monkeypatch.setattr("ltune.doctor.benchmark.product_rate", lambda *_: 1e9)
+    monkeypatch.setattr(Worker, "call", lambda _, function, *arguments, timeout=None: function(*arguments))
+    monkeypatch.setattr("ltune.doctor.benchmark.matmul_flops", lambda *_: 1e9)
 
 
 def test_a_config_adds_its_model_and_the_benchmark_runs_on_it(work, in_process):
@@ -115,7 +114,7 @@ def test_a_config_adds_its_model_and_the_benchmark_runs_on_it(work, in_process):
 
 
 def test_a_failure_exits_1_after_the_other_checks(work, in_process, monkeypatch):
-    monkeypatch.setattr(module, "clip_grads_with_norm_", lambda *_: None)
+    monkeypatch.setattr(learner, "clip_grads_with_norm_", lambda *_: None)
     with pytest.raises(SystemExit, match="1"):
         work.ltune("doctor", "--json", "--only", "clipping")
     report = json.loads(work.stdout)

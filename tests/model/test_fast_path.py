@@ -17,12 +17,10 @@ from ltune.config import Config, DataConfig, LoraConfig, ModelConfig, Quantizati
 from ltune.errors import UserError
 from ltune.model import network
 from ltune.model.gradient_checkpointing import Checkpointing
+from ltune.model.hardware import Cpu, hardware_of
 from ltune.model.network import Network
 from ltune.model.planning.probes import probing, rows_are_isolated
-from ltune.model.planning.selfcheck import choose_speed_ups, has_flash_attention
-from ltune.model.speed import cross_entropy
-from ltune.model.speed.attention import VARLEN
-from ltune.model.speed.products import onednn_is_faster, suits_onednn
+from ltune.model.planning.selfcheck import choose_speed_ups
 from ltune.types import IGNORE, Sequence, Vocabulary
 from tests.support.families import shrunk
 from tests.support.models import tiny, tokenizer
@@ -30,7 +28,7 @@ from tests.support.runs import SGD, relative_error, weights
 
 CPU = torch.device("cpu")
 VOCABULARY = Vocabulary(len(tokenizer()), pad_id=4, stop_ids=(4,))
-ONEDNN = {"onednn"} if onednn_is_faster(CPU, torch.float32) else set()
+ONEDNN = {"onednn"} if hardware_of(CPU).gains_from_onednn(torch.float32) else set()
 SPEED_UPS = {"flatten", "share_prefixes", "fused_loss", "fused_lora"}
 """Those that any device and most models have."""
 LLAMA_SHAPED = ["llama", "mistral", "qwen2", "qwen3"]
@@ -142,7 +140,7 @@ def test_dora_equals_the_plain_libraries():
 def test_a_model_that_would_leak_falls_back_and_is_still_right(architecture, caplog):
     built = build(architecture)
     assert built.speed_ups == {"fused_loss", "fused_lora"} | ONEDNN
-    assert caplog.text.count("Training without") == 1
+    assert caplog.text.count("Running without") == 1
     assert_agree(measured(built), reference(built, architecture, nf4=True))
     with pytest.raises(UserError, match=r"model.speed.flatten is true, but"):
         build(architecture, speed=SpeedConfig(flatten=True))
@@ -155,7 +153,7 @@ def test_a_model_that_would_leak_falls_back_and_is_still_right(architecture, cap
         {"speed": SpeedConfig(flatten=False), "vocabulary": VOCABULARY._replace(padding_side="left")},
         {"speed": SpeedConfig(share_prefixes=False, fused_loss=False)},
         {"speed": SpeedConfig(fused_layer=False)},
-        {"speed": SpeedConfig(onednn=not ONEDNN and suits_onednn(CPU, torch.float32))},
+        {"speed": SpeedConfig(onednn=not ONEDNN and hardware_of(CPU).has_onednn(torch.float32))},
         {"attention": "eager"},
         {"attention": "sdpa"},
     ],
@@ -196,7 +194,7 @@ def test_other_quantizations_equal_their_dequantized_model(options):
     "options", [{"lora": None, "quantization": None}, {"vocabulary": VOCABULARY._replace(size=1300)}]
 )
 def test_the_loss_is_the_same_over_several_chunks_of_the_vocabulary(monkeypatch, architecture, options):
-    monkeypatch.setattr(cross_entropy, "chunk_logits", lambda device: 1)
+    monkeypatch.setattr(Cpu, "chunk_logits", 1)
     built = build(architecture, **{"vocabulary": VOCABULARY._replace(size=1300)} | options)
     assert "fused_loss" in built.speed_ups
     fast = measured(built)
@@ -209,13 +207,13 @@ def test_the_loss_is_the_same_over_several_chunks_of_the_vocabulary(monkeypatch,
 
 def test_the_check_catches_a_planted_leak(monkeypatch, caplog):
     def leaky(rows, share):
-        forest = plant(rows, share)
+        forest = build_forest(rows, share)
         return forest._replace(
             segments=[forest.segments[0]._replace(stop=len(forest.ids), subtree_stop=len(forest.ids))]
         )
 
-    plant = network.plant
-    monkeypatch.setattr(network, "plant", leaky)
+    build_forest = network.build_forest
+    monkeypatch.setattr(network, "build_forest", leaky)
     assert "flatten" not in build().speed_ups
     assert "differ from the plain path's" in caplog.text
     assert "flatten" not in build(dtype=torch.bfloat16).speed_ups
@@ -247,7 +245,7 @@ def test_the_check_sees_errors_in_adapters_that_start_at_zero_and_leaves_no_trac
     config = Config(ModelConfig(str(tiny("gemma"))), DataConfig("unused"))
     built = Network.load(config, VOCABULARY, CPU, torch.float32)
     before, state = {name: p.clone() for name, p in built.trainable().items()}, torch.get_rng_state()
-    monkeypatch.setattr("ltune.model.speed.fused_lora._Settings.scale", property(lambda _: 1.0))
+    monkeypatch.setattr("ltune.model.kernels.fused_lora._Settings.scale", property(lambda _: 1.0))
     assert choose_speed_ups(built, config.model) == SPEED_UPS - {"fused_lora"}
     torch.testing.assert_close(built.trainable(), before, rtol=0, atol=0)
     assert torch.equal(state, torch.get_rng_state())
@@ -343,32 +341,3 @@ def test_a_real_model_passes_the_check(smollm2):
         choose_speed_ups(Network.load(config, VOCABULARY._replace(size=49152), CPU, torch.float32), config.model)
         == expected_speed_ups("llama") | ONEDNN
     )
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("architecture", FAST)
-def test_on_cuda_the_fast_path_passes_and_equals_the_plain_one(architecture, dtype):
-    built = build(architecture, torch.device("cuda", 0), dtype)
-    assert built.speed_ups - set(VARLEN) == expected_speed_ups(architecture)
-    has_flash = "flatten" in built.speed_ups and has_flash_attention(built.device, dtype)
-    assert built.speed_ups & set(VARLEN) == set(VARLEN if has_flash else ())
-    fast = measured(built)
-    built.set_checkpointing(Checkpointing(2, tiled=True, offloaded=True))
-    lean = measured(built)
-    built.set_checkpointing(Checkpointing())
-    built.use(frozenset())
-    for result in (fast, lean):
-        assert_agree(result, measured(built), 1e-4 if dtype == torch.float32 else 0.1)
-
-
-@pytest.mark.gpu
-def test_on_cuda_a_pass_never_waits_for_the_device():
-    built = build("llama", torch.device("cuda", 0), torch.bfloat16)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        total = built(sequences())["next_token"]
-        total.backward()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert total.isfinite()

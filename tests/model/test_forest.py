@@ -5,9 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ltune.model.batches import Budget, deal, split
-from ltune.model.speed.attention import Layout, attend
-from ltune.model.speed.forest import plant
+from ltune.model.batches import Budget, assign_to_ranks, split
+from ltune.model.kernels.attention import Layout, attend
+from ltune.model.kernels.forest import build_forest
 from ltune.types import Sequence, count_tokens
 
 
@@ -24,7 +24,7 @@ rows = rows_of([[1], [2], [1, 2, 1], [300, 1, 1, 1]])
 
 @given(rows, st.integers(1, 4))
 def test_each_sequence_sees_exactly_itself(sequences, min_shared):
-    forest = plant(sequences, True, min_shared)
+    forest = build_forest(sequences, True, min_shared)
     for ids, slots in zip(sequences, forest.slots, strict=True):
         assert forest.ids[slots].tolist() == ids.tolist()
         assert forest.positions[slots].tolist() == list(range(len(ids)))
@@ -34,9 +34,9 @@ def test_each_sequence_sees_exactly_itself(sequences, min_shared):
         assert len(forest.ids) == len({tuple(ids[: n + 1]) for ids in sequences for n in range(len(ids))})
 
 
-@given(rows, st.sampled_from([None, 3]), st.sampled_from([None, 2.0]), st.sampled_from(["sdpa", "eager"]))
+@given(rows, st.sampled_from([None, 3]), st.sampled_from([None, 2.0]), st.sampled_from(["blocks", "sdpa", "eager"]))
 def test_attention_equals_that_of_each_sequence_alone(sequences, window, softcap, kernel):
-    forest = plant(sequences, True, min_shared=1)
+    forest = build_forest(sequences, True, min_shared=1)
     torch.manual_seed(0)
     q, k, v = (torch.randn(1, heads, len(forest.ids), 8, requires_grad=True) for heads in (4, 2, 2))
     output, _ = attend(None, q, k, v, Layout(forest, q.device, kernel, window), scaling=0.5, softcap=softcap)
@@ -73,7 +73,7 @@ def test_micro_batches_hold_everything_once_within_the_budget(sequences, tokens,
     assert sorted(sequence.line for batch in batches for sequence in batch) == list(range(len(sequences)))
     for batch in batches:
         ids = [sequence.ids for sequence in batch]
-        computed = len(plant(ids, share).ids) if flatten else len(ids) * max(map(len, ids))
+        computed = len(build_forest(ids, share).ids) if flatten else len(ids) * max(map(len, ids))
         assert len(batch) <= (size or 99)
         assert len(batch) == 1 or computed <= tokens
 
@@ -85,15 +85,15 @@ def test_a_long_shared_prefix_is_not_computed_again_for_the_sake_of_small_micro_
 
 @given(rows, st.integers(1, 4))
 def test_ranks_get_near_equal_tokens(sequences, ranks):
-    loads = [sum(map(count_tokens, share)) for share in deal(tuple(examples_of(sequences)), ranks)]
+    loads = [sum(map(count_tokens, share)) for share in assign_to_ranks(tuple(examples_of(sequences)), ranks)]
     assert sum(loads) == sum(map(len, sequences))
     assert max(loads) - min(loads) <= max(map(len, sequences))
 
 
 def test_large_blocks_are_right_when_key_heads_do_not_divide_among_threads(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    forest = plant([np.array([7] * 400 + [n] * 200, np.int32) for n in (1, 2)], True)
+    forest = build_forest([np.array([7] * 400 + [n] * 200, np.int32) for n in (1, 2)], True)
     inputs = [torch.randn(1, heads, len(forest.ids), 8, requires_grad=True) for heads in (6, 3, 3)]
-    outputs = [attend(None, *inputs, Layout(forest, inputs[0].device, kernel))[0] for kernel in ("sdpa", "eager")]
+    outputs = [attend(None, *inputs, Layout(forest, inputs[0].device, kernel))[0] for kernel in ("blocks", "eager")]
     gradients = (torch.autograd.grad(output.square().sum(), inputs) for output in outputs)
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)

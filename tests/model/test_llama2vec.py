@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ltune
-from ltune.data.tokens.llama2vec import without_stop_words
+from ltune.objectives.llama2vec import without_stop_words
 from tests.support.runs import FULL, SGD, column, relative_error, trained_text, weights
 
 ROWS = [
@@ -80,5 +80,5 @@ def test_stop_words_leave_the_targets_only(work, options):
     assert without_stop_words("THE cat's hat -- is_not here, Élan 42!") == "cat hat Élan 42"
     data = work.data(options | {"data.remove_stop_words": True})
     first, second = data.train_set[0]
-    assert second.bag.tolist() == sorted(set(data.encoder.tokenizer.encode("19")))
+    assert second.extras["predict"].tolist() == sorted(set(data.encoder.tokenizer.encode("19")))
     assert "The user" in trained_text(data, first)

@@ -3,17 +3,16 @@
 import json
 
 import pytest
-import torch
 
 from ltune.config import Config, DataConfig, ModelConfig
+from ltune.model import host_memory
 from ltune.model.batches import Budget
 from ltune.model.gradient_checkpointing import Checkpointing, choices
-from ltune.model.memory import free_memory
+from ltune.model.hardware import HOST, SOME_GPU, hardware_of
 from ltune.model.planning.footprint import Footprint, fit_memory
 from ltune.model.planning.plan import Plan
+from ltune.run import migrations
 from tests.support.models import tiny
-
-CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 
 
 @pytest.mark.parametrize(
@@ -30,11 +29,11 @@ CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 def test_a_containers_limit_counts(work, files):
     for name, text in files.items():
         work.write(name, text)
-    assert free_memory(CPU, work.path) == 3000
+    assert host_memory.free(work.path) == 3000
 
 
 NEEDS = Footprint(
-    0, 0, 0, layers=10, layer=100, mlp=60, layer_input=10, logits=0, choices=choices("auto", 10, True, CUDA)
+    0, 0, 0, layers=10, layer=100, mlp=60, layer_input=10, logits=0, choices=choices("auto", 10, True, can_offload=True)
 )
 
 
@@ -52,17 +51,20 @@ NEEDS = Footprint(
 )
 def test_auto_recomputes_no_more_than_the_longest_row_needs(room, expected):
     config, longest = Config(ModelConfig("m"), DataConfig("d")), 100_000
-    assert fit_memory(config, NEEDS, int(room * longest / 0.85), longest, CUDA)[1] == expected
+    assert fit_memory(config, NEEDS, int(room * longest / 0.85), longest, SOME_GPU)[1] == expected
 
 
 @pytest.mark.parametrize(("longest", "preferred"), [(100, 768), (1500, 1500)])
 def test_a_micro_batch_may_be_as_large_as_the_longest_row(longest, preferred):
-    assert fit_memory(Config(ModelConfig("m"), DataConfig("d")), NEEDS, 10**9, longest, CPU)[0].preferred == preferred
+    assert (
+        fit_memory(Config(ModelConfig("m"), DataConfig("d")), NEEDS, 10**9, longest, hardware_of(HOST))[0].preferred
+        == preferred
+    )
 
 
 def test_a_switch_that_is_set_leaves_no_choice_of_layers():
-    assert choices(False, 3, True, CUDA) == [Checkpointing()]
-    assert choices(True, 3, True, CPU) == [Checkpointing(3), Checkpointing(3, tiled=True)]
+    assert choices(False, 3, True, can_offload=True) == [Checkpointing()]
+    assert choices(True, 3, True, can_offload=False) == [Checkpointing(3), Checkpointing(3, tiled=True)]
 
 
 def test_a_row_that_runs_out_of_memory_gets_each_leaner_plan_in_turn():
@@ -74,9 +76,11 @@ def test_a_row_that_runs_out_of_memory_gets_each_leaner_plan_in_turn():
 
 
 @pytest.mark.parametrize(("stored", "layers"), [(False, 0), (True, 10)])
-def test_a_released_plan_recomputes_all_layers_or_none(stored, layers):
-    values = {"levers": [], "budget": [8, 8, None, 0.0], "checkpointing": stored}
-    assert Plan.from_dict(values, 10).checkpointing == Checkpointing(layers)
+def test_a_released_plan_recomputes_all_layers_or_none(work, stored, layers):
+    plan = {"levers": [], "budget": [8, 8, None, 0.0], "checkpointing": stored}
+    saved = {"ltune": {"format_version": 1, "plan": plan, "circumstances": [*[None] * 5, {}]}}
+    migrations.checkpoint(saved, work.path / "run.json")
+    assert Plan.from_dict(saved["ltune"]["plan"], 10).checkpointing == Checkpointing(layers)
 
 
 def test_the_estimate_needs_only_a_config(work):

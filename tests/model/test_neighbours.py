@@ -8,7 +8,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import ltune
-from ltune.inference.generate import Sampling, complete, generate
+from ltune.engine.coroutines import Request
+from ltune.engine.generate import complete, generate
+from ltune.engine.sampling import Sampling
+from ltune.loading.networks import load_fast
 from tests.support.models import tiny
 from tests.support.runs import SGD, chat, column, relative_error, weights
 
@@ -42,7 +45,8 @@ def test_each_row_trains_as_it_runs_alone_in_plain_transformers(work, options, f
 
 
 def test_each_prompt_is_answered_as_it_is_alone(work, options):
-    network = ltune.Run(work.fit(options)).load_fast()
+    network = load_fast(ltune.Run(work.fit(options)))
     prompts = [list(range(5, 5 + length)) for length in (18, 60, 20, 30, 45)]
-    together = dict(generate(network, prompts, Sampling(6)))
-    assert [together[n] for n in range(5)] == [complete(network, prompt, Sampling(6)) for prompt in prompts]
+    requests = [Request(prompt, Sampling(6)) for prompt in prompts]
+    together = dict(generate(network, requests))
+    assert [together[n].ids for n in range(5)] == [complete(network, request).ids for request in requests]

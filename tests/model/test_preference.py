@@ -10,10 +10,11 @@ import transformers
 
 import ltune
 from benchmarks import trl_preference
-from ltune.config.parts import OBJECTIVE_ROWS
-from ltune.model.objectives.reference import Reference
-from ltune.model.objectives.terms import OBJECTIVES
-from ltune.model.speed.forest import plant
+from ltune.config.parts import OBJECTIVES
+from ltune.model.kernels.forest import build_forest
+from ltune.objectives.objective import Models
+from ltune.objectives.reference import Reference
+from ltune.objectives.registry import build_objective
 from tests.support.callbacks import named
 from tests.support.models import tiny
 from tests.support.runs import (
@@ -103,10 +104,11 @@ def test_the_update_is_the_same_however_it_is_computed(work, name):
 
 
 def test_ktos_drift_is_the_mean_log_ratio_of_each_prompt_with_the_next_answer(work):
-    data, objective, asked = work.data(job(work, "kto", 3)), ltune.KTO(), []
-    objective.prepare(list(data.train_set), lambda rows: asked.extend(rows) or torch.tensor([1.0, 2.0, 6.0]))
+    data, objective, scored = work.data(job(work, "kto", 3)), ltune.KTO(), []
+    policy, reference = torch.tensor([2.0, 4.0, 9.0]), torch.tensor([1.0, 2.0, 3.0])
+    objective.prepare(list(data.train_set), Models(lambda rows: scored.extend(rows) or policy, lambda _: reference))
     assert objective._drift == 3
-    texts = [data.encoder.tokenizer.decode(row.ids.tolist()) for row in asked]
+    texts = [data.encoder.tokenizer.decode(row.ids.tolist()) for row in scored]
     assert [("is 0 plus" in text, "is 8." in text) for text in texts] == [(True, True), (False, False), (False, False)]
 
 
@@ -118,7 +120,7 @@ def test_packed_rows_keep_their_pairs(work):
 def test_answers_that_must_run_alone_give_the_same_update(work, monkeypatch):
     options = job(work, "simpo") | {"model.gradient_checkpointing": True}
     expected = work.fit(options, name="together")
-    monkeypatch.setattr("ltune.model.planning.selfcheck.longest_together", lambda *_: 5)
+    monkeypatch.setattr("ltune.model.planning.selfcheck.max_batchable_length", lambda *_: 5)
     assert_same_updates(work.fit(options), expected)
 
 
@@ -150,7 +152,7 @@ def test_the_reference_runs_once_for_each_answer_and_again_only_for_other_weight
 def test_a_pairs_prompt_is_computed_once(work):
     chosen, rejected = work.data(job(work, "dpo")).train_set[0]
     prompt = int(chosen.trained.argmax())
-    assert len(plant([chosen.ids, rejected.ids], True).ids) == len(chosen.ids) + len(rejected.ids) - prompt
+    assert len(build_forest([chosen.ids, rejected.ids], True).ids) == len(chosen.ids) + len(rejected.ids) - prompt
 
 
 def test_from_training_to_scores_card_report_and_export(work):
@@ -169,22 +171,18 @@ def test_from_training_to_scores_card_report_and_export(work):
     assert "<figcaption>rejected_log_prob" in (run / "report.html").read_text()
 
 
-def test_the_default_rate_follows_the_objective(work):
+def test_the_default_learning_rate_follows_the_objective(work):
     model, data = ltune.ModelConfig("m"), ltune.DataConfig("d")
-    assert {name: ltune.Config(model, data, objective=name).optimizer.lr for name in OBJECTIVES} == {
-        "next_token": 2e-4,
-        "llama2vec": 2e-4,
-        **dict.fromkeys(NAMES, 5e-6),
-    }
+    rates = {name: build_objective(ltune.Config(model, data, objective=name)).learning_rate for name in OBJECTIVES}
+    assert rates == {"next_token": None, "llama2vec": None, **dict.fromkeys(NAMES, 5e-6)}
     assert ltune.Config(model, data, objective="dpo", optimizer=ltune.OptimizerConfig(lr=2e-4)).optimizer.lr == 2e-4
     values = work.values(job(work, "simpo") | {"trainer.max_steps": 1, "output_dir": "run"})
     del values["optimizer"]
     path, run = work.write("config.json", json.dumps(values)), work.path / "run"
-    assert ltune.read_config(path).optimizer.lr == 5e-6
+    assert ltune.read_config(path).optimizer.lr == "auto"
     work.ltune("fit", "--config", path, "--objective.beta", 2.5)
     assert saved_config(run)["optimizer.lr"] == 5e-6
     assert saved_config(run)["objective.beta"] == 2.5
-    assert {name: kind.rows for name, kind in OBJECTIVES.items()} == OBJECTIVE_ROWS
 
 
 def test_the_memory_estimate_counts_the_references_weights(work):
@@ -203,3 +201,10 @@ def test_the_memory_estimate_counts_the_references_weights(work):
 )
 def test_wrong_arguments_are_refused(work, objective, message):
     assert message in work.fit_error(job(work, objective))
+
+
+def test_a_tie_counts_half_in_the_interval_too(work):
+    run = work.fit(job(work, "dpo") | {"data.val_size": 1, "trainer.max_steps": 1})
+    base = json.loads(work.ltune("evaluate", run, "--json", "--max_new_tokens", 1))["base"]
+    low, high = base["preference_accuracy_interval"]
+    assert (low + high) / 2 == pytest.approx(0.5)

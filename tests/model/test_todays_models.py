@@ -13,7 +13,7 @@ from bitsandbytes.nn.parametrize import replace_parameter_4bit
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
 
-from ltune.run.loader import Run
+from ltune.run.run import Run
 from tests.model.test_fast_path import build, measured, sequences
 from tests.model.test_update import batch
 from tests.support.families import shrunk
@@ -51,8 +51,8 @@ def whole_life(work, options, auto=AutoModelForCausalLM):
 
 @pytest.fixture(autouse=True)
 def short_answers(monkeypatch):
-    monkeypatch.setattr("ltune.exporting.merge._STOP_TOKENS", 2)
-    monkeypatch.setattr("ltune.training.preview._MAX_TOKENS", 2)
+    monkeypatch.setattr("ltune.export.merge._STOP_TOKENS", 2)
+    monkeypatch.setattr("ltune.training.callbacks.preview._MAX_TOKENS", 2)
 
 
 @pytest.mark.parametrize("model_type", ["gemma3", "qwen3_5", *slow("gemma4", "mistral3", "llama4")])
@@ -117,6 +117,9 @@ def test_a_run_from_before_these_keys_goes_on_as_it_began(work, model_type):
     checkpoint = torch.load(run / "checkpoints/step-000001.ckpt")
     for keys in (checkpoint["ltune"]["run"]["settings"], checkpoint["ltune"]["run"]["identity"]["model"]):
         del keys["model.load_as"], keys["model.quantization.experts"]
+    plan = checkpoint["ltune"]["plan"]
+    first_plan = {"levers": plan["speed_ups"], "budget": plan["budget"], "checkpointing": False}
+    checkpoint["ltune"] |= {"format_version": 1, "plan": first_plan}
     torch.save(checkpoint, "first.ckpt")
     scores = json.loads(work.ltune("evaluate", run, "--json", "--max_new_tokens", 2))
     assert scores["tuned"]["loss"] == pytest.approx(column(old, "val/loss")[-1], rel=1e-4)

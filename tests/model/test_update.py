@@ -202,6 +202,7 @@ def test_schedules_are_those_of_transformers(work, name, arguments):
         "optimizer.schedule": name,
         "optimizer.schedule_kwargs": arguments,
         "optimizer.warmup_ratio": 0.3,
+        "optimizer.warmup_from_zero": True,
         "trainer.max_epochs": 2,
     }
     optimizer, expected = torch.optim.SGD([torch.zeros(1)], lr=0.01), []
@@ -327,17 +328,6 @@ def test_the_modules_work_with_lightnings_own_trainer(work, precision):
     )
     assert trainer.global_step == 2
     torch.testing.assert_close(module.state_dict(), weights(run), rtol=0, atol=0)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "options", [{}, {"model.dtype": "float16"}, {"model.quantization": "int8"}, {"optimizer.name": "paged_adamw_8bit"}]
-)
-def test_on_cuda_a_run_learns(work, options):
-    losses = column(
-        work.fit(options | {"trainer.accelerator": "gpu", "trainer.devices": 1, "trainer.max_epochs": 8}), "train/loss"
-    )
-    assert sum(losses[-3:]) < 0.8 * sum(losses[:3])
 
 
 def test_weights_load_outside_lightnings_default_device(work, monkeypatch):

@@ -3,14 +3,18 @@
 import json
 import os
 import signal
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from lightning import Callback
 
+from ltune.errors import require
 from ltune.model import network
 from ltune.model.loading import sharding
-from ltune.model.loading.sharding import local
+from ltune.model.loading.sharding import local_tensor
+from ltune.training.callbacks import checkpoints
 
 
 def named(name, /, **arguments):
@@ -27,6 +31,24 @@ class Signal(Callback):
         if trainer.global_step + 1 == self.step and trainer.global_rank == self.rank:
             for _ in range(self.times):
                 os.kill(os.getpid(), self.number)
+
+
+class FastClock(Callback):
+    """Each update takes `minutes`, as far as checkpoints can tell. That of step `crash` fails."""
+
+    def __init__(self, minutes: float = 60, crash: int = 0):
+        self.minutes, self.crash = minutes, crash
+
+    def on_before_optimizer_step(self, trainer, *_):
+        require(trainer.global_step + 1 != self.crash, f"It crashed in step {self.crash}.")
+
+    def on_fit_start(self, trainer, module):
+        checkpoints.monotonic = lambda: 60 * self.minutes * trainer.global_step
+
+    def on_fit_end(self, *_):
+        checkpoints.monotonic = time.monotonic
+
+    on_exception = on_fit_end
 
 
 class Poison(Callback):
@@ -50,7 +72,7 @@ class LittleHostMemory(Callback):
 
             return noted
 
-        sharding.free_memory = lambda _: 0
+        sharding.host_memory = SimpleNamespace(**vars(sharding.host_memory) | {"free": lambda: 0})
         network.load_base, sharding._shard = noting("load", network.load_base), noting("shard", sharding._shard)
 
 
@@ -65,7 +87,7 @@ class Spy(Callback):
 
     def on_train_end(self, trainer, module):
         network = module.network
-        self.facts["elements"] = sum(local(p).numel() for p in network.parameters())
+        self.facts["elements"] = sum(local_tensor(p).numel() for p in network.parameters())
         self.facts["dtypes"] = sorted(
             {f"{'trained' if p.requires_grad else 'frozen'} {p.dtype}" for p in network.parameters()}
         )

@@ -1,6 +1,5 @@
 """`kill -9` at random moments of a run that saves after every step."""
 
-import multiprocessing
 import random
 import time
 
@@ -8,6 +7,7 @@ import psutil
 import torch
 
 from ltune.cli.main import run
+from tests.support.processes import FORKS
 from tests.support.runs import assert_same_run
 
 
@@ -34,15 +34,13 @@ def kill_at_random(work, kills):
     }
     folder, chance, during_saves = work.path / "run", random.Random(0), 0
     arguments = work.arguments(options | {"trainer.max_steps": 10**6}, "--ckpt_path", "last")
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["ltune.cli.fit", "transformers.models.llama.modeling_llama"])
     step = 0
 
     def is_saving():
         return any(folder.glob("checkpoints/.step-*.partial"))
 
     for number in range(kills):
-        process = context.Process(target=run, args=(arguments,))
+        process = FORKS.Process(target=run, args=(arguments,))
         process.start()
 
         def wait_for(condition, process=process):

@@ -9,6 +9,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from ltune.doctor.random_inputs import add_outliers
+
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -85,7 +87,7 @@ def tokenizer(chat=True, sentencepiece=False):
 
 
 @cache
-def tiny(architecture="llama", chat=True, sentencepiece=False, **changes):
+def tiny(architecture="llama", chat=True, sentencepiece=False, outliers=False, **changes):
     """The folder of a model with its tokenizer."""
     folder, words = (
         Path(tempfile.mkdtemp(prefix=f"{architecture}-", dir=os.environ["HF_HOME"])),
@@ -101,6 +103,13 @@ def tiny(architecture="llama", chat=True, sentencepiece=False, **changes):
         for name, parameter in model.named_parameters():
             if name.endswith("bias"):
                 torch.nn.init.normal_(parameter, std=0.1)
+            if outliers:
+                add_outliers(name, parameter.data, config.head_dim)
     model.save_pretrained(folder)
     words.save_pretrained(folder)
     return folder
+
+
+def with_outliers():
+    """Like a real model, and unlike other tiny ones, it shows a step that is rounded to half precision too soon."""
+    return tiny("qwen2", outliers=True, rope_theta=1e8)

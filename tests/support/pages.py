@@ -6,12 +6,12 @@ import time
 
 from fastapi.testclient import TestClient
 
-from ltune.cli.main import run
-from ltune.web.ui.analyst import Analyst
+from ltune.cli.ui import parse_config_file
+from ltune.run.status import request_stop
 from ltune.web.ui.app import build_app
-from ltune.web.ui.home import Home
-from ltune.web.ui.questions import Questions
-from ltune.web.ui.status import all_runs
+from ltune.web.ui.run_view import all_runs
+from ltune.web.ui.worker import Worker, answer
+from ltune.web.ui.workspace import Workspace
 from tests.support.models import tiny
 
 TOKEN = "token-of-the-test"
@@ -32,9 +32,9 @@ def until(condition, seconds=120):
 
 def end_jobs(folder):
     """They are detached, and would outlive a test that fails."""
-    for status in all_runs(Home(folder)):
-        status.stop(at_once=True)
-    until(lambda: not any(status.is_busy for status in all_runs(Home(folder))))
+    for run in all_runs(Workspace(folder)):
+        request_stop(run.folder, at_once=True)
+    until(lambda: not any(run.is_busy for run in all_runs(Workspace(folder))))
 
 
 def typed(changes=None):
@@ -53,15 +53,15 @@ def filled_in(page):
 
 
 class Pages(TestClient):
-    """Signed in. The analyst's questions are answered in this process, which has torch already."""
+    """Signed in. The worker's questions are answered in this process, which has torch already."""
 
     def __init__(self, folder, monkeypatch, **options):
-        async def ask(_analyst, _is_unwanted, question, *arguments):
-            return getattr(Questions(run), question)(*arguments)
+        async def ask(_worker, _request, question, *arguments):
+            return answer(question, *arguments)
 
-        monkeypatch.setattr(Analyst, "ask", ask)
-        monkeypatch.setattr(Analyst, "start", lambda _: None)
-        super().__init__(build_app(folder, TOKEN, run, **options), "http://localhost:8642")
+        monkeypatch.setattr(Worker, "ask", ask)
+        monkeypatch.setattr(Worker, "warm_up", lambda _: None)
+        super().__init__(build_app(folder, TOKEN, parse_config_file, **options), "http://localhost:8642")
         self.get("/", params={"token": TOKEN}).raise_for_status()
 
     def read(self, route, **query):

@@ -5,8 +5,8 @@ from dataclasses import MISSING, is_dataclass
 from pathlib import Path
 
 from ltune.config.files import dump_yaml
-from ltune.config.recipes.foreign import OPTIONS, SYSTEMS, TABLES
 from ltune.config.schema import describe, keys
+from ltune.convert.foreign import OPTIONS, SYSTEMS, TABLES
 from ltune.reports.results import as_markdown
 
 DOCS = Path(__file__).parents[2] / "docs"

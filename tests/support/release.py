@@ -8,7 +8,7 @@ from pathlib import Path
 
 import ltune
 from tests.support.models import tiny
-from tests.support.runs import Workspace, sums
+from tests.support.runs import Workspace, pairs, sums
 
 RELEASES = Path(__file__).parents[1] / "releases"
 WRITTEN_IN = Path("/tmp/ltune-release")
@@ -20,26 +20,45 @@ model:
   lora: {r: 2, alpha: 8}
 data:
   train: train.jsonl
-  val_size: 2
+  val_size: 4
   system_prompt: Add.
   global_batch_size: 4
 optimizer: {lr: 1e-2}
 checkpoint: {every: 4}
 trainer: {max_epochs: 2, accelerator: cpu, logger: false}
 """
+DPO = """\
+model:
+  name_or_path: base
+  lora: {r: 2, alpha: 8}
+  adapter: run/adapter
+objective: dpo
+data:
+  train: pairs.jsonl
+  val_size: 2
+  system_prompt: Add.
+  global_batch_size: 4
+optimizer: {lr: 1e-4}
+checkpoint: {every: 4}
+trainer: {max_epochs: 2, accelerator: cpu, logger: false}
+"""
 
 
-def main():
+def write(work):
+    """Every row of train.jsonl is there twice, so that it shows how `val_size` parts them."""
+    shutil.copytree(tiny(num_hidden_layers=1, tie_word_embeddings=True), "base")
+    work.write("train.jsonl", sums(8) * 2)
+    work.write("pairs.jsonl", pairs(14))
+    for run, name, config in (("run", "config.yaml", CONFIG), ("dpo", "dpo.yaml", DPO)):
+        work.ltune("fit", "--config", work.write(name, config), "--output_dir", run)
+        work.ltune("evaluate", run)
+
+
+def main(write=write, name=ltune.__version__):
     WRITTEN_IN.mkdir()
-    work = Workspace(WRITTEN_IN)
     with tempfile.TemporaryDirectory() as os.environ["HF_HOME"], contextlib.chdir(WRITTEN_IN):
-        shutil.copytree(tiny(num_hidden_layers=1, tie_word_embeddings=True), "base")
-        work.write("train.jsonl", sums(14))
-        work.write("config.yaml", CONFIG)
-        work.ltune("fit", "--config", "config.yaml", "--output_dir", "run")
-        work.ltune("evaluate", "run")
-    (WRITTEN_IN / "run/.lock").unlink(missing_ok=True)
-    shutil.copytree(WRITTEN_IN, RELEASES / ltune.__version__)
+        write(Workspace(WRITTEN_IN))
+    shutil.copytree(WRITTEN_IN, RELEASES / name, ignore=shutil.ignore_patterns(".*"))
     shutil.rmtree(WRITTEN_IN)
 
 

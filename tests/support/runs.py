@@ -17,9 +17,9 @@ from ltune.cli.main import run
 from ltune.cli.parser import ConfigCLI
 from ltune.config.files import parse_config
 from ltune.config.schema import flatten, nest
-from ltune.data.datamodule import DataModule
-from ltune.data.summary import spans
+from ltune.datamodule import DataModule
 from ltune.errors import UserError
+from ltune.reports.summary import spans
 from ltune.run.metrics import read_metrics
 from tests.support.models import tiny
 

@@ -1,13 +1,16 @@
 """Whatever goes wrong, the last checkpoint stays, and the error says what to do."""
 
 import errno
+import io
 import os
 import re
 import resource
 import signal
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -15,23 +18,74 @@ from ltune.run.folder import RunFolder
 from tests.support.callbacks import named
 from tests.support.kills import kill_at_random
 from tests.support.models import tiny
-from tests.support.runs import column, weights
+from tests.support.runs import assert_same_run, column, slow, weights
 
 IMPORTS_TESTS = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
 
 
 def test_a_full_disk_fails_the_run_and_keeps_the_checkpoint(work):
     run = work.fit()
-    before, limits = (run / "checkpoints/last.ckpt").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))
-    try:
+    before = (run / "checkpoints/last.ckpt").read_bytes()
+    with files_up_to(len(before) // 2):
         message = work.fit_error({"trainer.max_epochs": 2}, "--ckpt_path", "last")
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "Cannot write" in message
     assert "step-000006.ckpt" in message
     assert (run / "checkpoints/last.ckpt").read_bytes() == before
     assert len(list((run / "checkpoints").iterdir())) == 2
+
+
+@contextmanager
+def files_up_to(size):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_full_disk_while_the_tokenizer_is_saved_leaves_a_finished_run_as_it_was(work):
+    def files():
+        return {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+
+    run = work.fit()
+    before = files()
+    with files_up_to((run / "tokenizer/tokenizer.json").stat().st_size - 1):
+        resumed, fresh = work.fit_error({"trainer.max_epochs": 2}, "--ckpt_path", "last"), work.fit_error(name="fresh")
+    assert resumed.startswith(f"Cannot write {run}/tokenizer: File too large")
+    assert fresh.startswith(f"Cannot write {work.path}/fresh/tokenizer: File too large")
+    assert files() == before
+    assert_same_run(work.fit(name="fresh"), run)
+
+
+@pytest.mark.parametrize("stride", [14, *slow(1)])
+def test_the_disk_may_fill_up_at_any_write(work, monkeypatch, stride):
+    """From the n-th file on, none can be written, the logger's included. Then there is room again."""
+    options = {"trainer.logger": "csv", "data.val_size": 2, "export.merge": True, "checkpoint.every": 1}
+    unbroken, opened, room = work.fit(options, name="unbroken"), io.open, [0]
+
+    def open_while_there_is_room(file, mode="r", *arguments, **others):
+        if set(mode) & set("wa+") and f"{work.path}/full-" in str(file) and "full-" not in Path(file).name:
+            room[0] -= 1
+            if room[0] < 0:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return opened(file, mode, *arguments, **others)
+
+    monkeypatch.setattr(io, "open", open_while_there_is_room)
+    monkeypatch.setattr("builtins.open", open_while_there_is_room)
+    room[0] = 1000
+    work.fit(options, name="full-never")
+    writes = 1000 - room[0]
+    assert writes > 20
+    for number in range(0, writes - 1, stride):  # the last is status.json, which a run can do without
+        room[0] = number
+        assert re.fullmatch(
+            r"Cannot write [^[]*: (\[Errno 28] )?No space left.*", work.fit_error(options, name=f"full-{number}")
+        )
+        room[0] = 1000
+        run = work.fit(options, "--ckpt_path", "last", name=f"full-{number}")
+        assert_same_run(run, unbroken)
+        assert (run / "merged/model.safetensors").read_bytes() == (unbroken / "merged/model.safetensors").read_bytes()
 
 
 def test_a_folder_that_cannot_be_written_fails_the_run(work, monkeypatch):
@@ -59,13 +113,6 @@ def test_a_non_finite_loss_names_its_step(work):
     assert "loss of step 1 is nan" in work.fit_error(
         {"model.name_or_path": "base", "tokenizer.name_or_path": str(tiny())}
     )
-
-
-def test_float16_skips_such_a_step(work):
-    run = work.fit(named("Poison", step=2) | {"model.dtype": "float16", "checkpoint.every": 1, "checkpoint.keep": 3})
-    torch.testing.assert_close(weights(run, "step-000001.ckpt"), weights(run, "step-000002.ckpt"), rtol=0, atol=0)
-    assert column(run, "step") == [1, 2, 3]
-    assert "Step 2 overflows float16" in work.stderr
 
 
 def test_damaged_and_foreign_checkpoints(work):

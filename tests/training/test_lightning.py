@@ -14,6 +14,7 @@ import torch
 
 import ltune
 from examples.training import Watched
+from ltune.loading.networks import load_network
 from tests.support.callbacks import named
 from tests.support.runs import assert_same_run, column, saved_config, weights
 
@@ -91,7 +92,7 @@ def test_load_from_checkpoint_gives_the_trained_model(work):
     shutil.rmtree(first)
     module, ids = Watched.load_from_checkpoint(run / "checkpoints/last.ckpt"), torch.arange(5, 15)[None]
     assert module.hparams["momentum"] == 0.5
-    assert torch.equal(module.network.model(ids).logits, ltune.Run(run).load().model(ids).logits)
+    assert torch.equal(module.network.model(ids).logits, load_network(ltune.Run(run)).model(ids).logits)
     trainer = lightning.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
     module = ltune.Module.load_from_checkpoint(run / "checkpoints/last.ckpt")
     (scores,) = trainer.validate(module, datamodule=ltune.DataModule(module.config), verbose=False)

@@ -23,8 +23,8 @@ EVALUATE = ("--json", "--max_new_tokens", 1)
 
 @pytest.fixture(autouse=True)
 def short_answers(monkeypatch):
-    monkeypatch.setattr("ltune.exporting.merge._STOP_TOKENS", 2)
-    monkeypatch.setattr("ltune.training.preview._MAX_TOKENS", 2)
+    monkeypatch.setattr("ltune.export.merge._STOP_TOKENS", 2)
+    monkeypatch.setattr("ltune.training.callbacks.preview._MAX_TOKENS", 2)
 
 
 def contents(folder):
@@ -136,7 +136,7 @@ def test_a_run_of_one_update_learns(work):
         {"trainer.max_steps": 0},
         {"trainer.max_epochs": 0},
         {"trainer.limit_train_batches": 0},
-        {"trainer.max_steps": 1, "optimizer.warmup_steps": 5},
+        {"trainer.max_steps": 1, "optimizer.warmup_steps": 5, "optimizer.warmup_from_zero": True},
     ],
 )
 def test_settings_that_cannot_learn_are_said_up_front(work, options):
@@ -220,7 +220,7 @@ def test_a_stream_that_breaks_saves_first(work):
 
 def test_the_access_check_outlasts_a_busy_hub(work, hub, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", TOKEN)
-    monkeypatch.setattr("ltune.exporting.push.time.sleep", lambda _: setattr(hub, "failing", ()))
+    monkeypatch.setattr("time.sleep", lambda _: setattr(hub, "failing", ()))
     hub.add_folder("me/base", tiny(), private=True)
     hub.failing = ("/repos/create",)
     work.fit({"export.repo_id": "me/tuned", "trainer.max_steps": 1})

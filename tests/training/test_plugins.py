@@ -135,7 +135,7 @@ def test_opening_a_run_imports_none_of_its_code_unless_asked(work):
     work.ltune("generate", run, "--prompt", "Hello", "--max_new_tokens", 2)
     work.ltune("export", run, "--format", "merged")
     work.ltune("validate", run)
-    plain = json.loads(work.ltune("evaluate", run, "--json", "--max_new_tokens", 1))["tuned"]["loss"]
+    plain = json.loads(work.ltune("evaluate", run, "--json", "--max_new_tokens", 1))["tuned"]["next_token"]
     assert "the loss here is next_token" in work.stderr
     config.write_text(config.read_text().replace("transform: null", "transform: mine.same"))
     assert "--trust_code" in work.refused("evaluate", run)
@@ -157,6 +157,17 @@ class NoConfig(ltune.Module):
 class Short(ltune.DataModule):
     def order(self, epoch): return [0]
 def lonely(step): return 1
+class Mean(ltune.Objective):
+    def sums(self, output): return {"loss": -output.token_log_probs.mean()}
+class Clips(ltune.Module):
+    def configure_gradient_clipping(self, *arguments): ...
+class KeepsNone(ltune.Objective):
+    def sums(self, output): return {"loss": -output.token_log_probs.sum()}
+    def prepare(self, examples, models): return []
+class Skips(ltune.Module):
+    def training_step(self, batch, batch_idx): return None if batch_idx else super().training_step(batch)
+class OwnValidation(ltune.Module):
+    def validation_step(self, batch, batch_idx): ...
 """
 
 
@@ -169,6 +180,8 @@ def lonely(step): return 1
         ({"objective": "mine.NoSums"}, "needs a method sums"),
         ({"objective": "mine.OtherKey"}, "keys of its weights: loss"),
         ({"objective": "mine.NotSummed"}, "as one number"),
+        ({"objective": "mine.Mean"}, "the same loss for twice the rows"),
+        ({"module": "mine.Clips"}, "never calls Clips.configure_gradient_clipping"),
         ({"objective": "mine.Typo"}, "no attribute 'logprobs' (mine.py:9)"),
         ({"objective": {"gamma": 2}}, "has arguments but no name"),
         ({"module": "Mine"}, "module must be a dotted path"),
@@ -193,6 +206,19 @@ def test_a_wrong_part_is_a_short_error_before_weights_load(work, monkeypatch, op
     assert len(error) < 450
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"objective": "mine.KeepsNone"}, "prepare left no example"),
+        ({"module": "mine.Skips"}, "Skips.training_step must call super().training_step"),
+        ({"module": "mine.OwnValidation", "data.val_size": 2}, "must call super().validation_step"),
+    ],
+)
+def test_a_part_that_leaves_a_batch_out_stops_the_run(work, options, message):
+    work.plug(FAULTS)
+    assert message in work.fit_error(options)
+
+
 def test_a_file_that_does_not_import_is_named_with_its_line(work):
     work.plug("import not_installed")
     assert "No module named 'not_installed' (mine.py:2)" in work.fit_error({"module": "mine.Mine"})
@@ -202,4 +228,4 @@ def test_old_configs_read_as_before():
     config = ltune.Config(ltune.ModelConfig("m"), ltune.DataConfig("d"))
     assert config.objective == "next_token"
     assert replace(config, objective={"name": "llama2vec"}).objective == "llama2vec"
-    assert ltune.OptimizerConfig().lr == 2e-4
+    assert ltune.OptimizerConfig().lr == "auto"

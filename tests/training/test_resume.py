@@ -117,7 +117,7 @@ def test_the_templates_date_stays_that_of_the_first_day(work):
 
 def test_auto_choices_are_reused(work, monkeypatch):
     work.fit()
-    monkeypatch.setattr("ltune.model.memory.free_memory", lambda _: 0)
+    monkeypatch.setattr("ltune.model.host_memory.free", lambda: 0)
     work.fit({"trainer.max_epochs": 2}, "--ckpt_path", "last")
     assert "gradient checkpointing" not in work.stderr
     work.fit(name="cramped")
@@ -132,7 +132,7 @@ def test_checkpoints_are_small_versioned_and_pruned(work):
         "step-000007.ckpt",
     ]
     checkpoint = torch.load(run / "checkpoints/last.ckpt", weights_only=True)
-    assert (checkpoint["global_step"], checkpoint["ltune"]["format_version"]) == (7, 1)
+    assert (checkpoint["global_step"], checkpoint["ltune"]["format_version"]) == (7, 2)
     assert all("lora_" in name for name in checkpoint["state_dict"])
     assert not (work.fit({"checkpoint.every": "never"}, name="never") / "checkpoints").exists()
 
@@ -144,6 +144,7 @@ def test_the_best_step_is_shipped_also_after_a_resume(work):
         "trainer.val_check_interval": 1,
         "export.weights": "best",
         "optimizer.warmup_steps": 1,
+        "optimizer.warmup_from_zero": True,
         "checkpoint.keep": 1,
         "trainer.max_epochs": 3,
     }

@@ -7,6 +7,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEn
 
 from ltune.config.files import parse_config
 from ltune.errors import Stopped, UserError
+from ltune.training.distributed.slurm import requeue
 from ltune.training.trainer import build_trainer
 from tests.support.callbacks import named
 from tests.support.runs import assert_same_run, column
@@ -26,7 +27,7 @@ def job(work, monkeypatch):
 
 
 def trainer(work, **options):
-    return build_trainer(parse_config(work.values()), {"accelerator": "cpu"} | options, [], None)
+    return build_trainer(parse_config(work.values()), {"accelerator": "cpu"} | options, None)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
@@ -58,6 +59,17 @@ def test_a_layout_that_cannot_work_is_refused(work, job, layout, options, fix):
     job(**layout)
     with pytest.raises(UserError, match=fix):
         trainer(work, **options)
+
+
+def test_an_array_task_requeues_itself_alone(work, job, monkeypatch):
+    work.write("bin/scontrol", '#!/bin/sh\necho "$@" > asked\n')
+    (work.path / "bin/scontrol").chmod(0o755)
+    monkeypatch.setenv("PATH", str(work.path / "bin"), prepend=":")
+    job(tasks=1)
+    monkeypatch.setenv("SLURM_ARRAY_JOB_ID", "77")
+    monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "3")
+    requeue()
+    assert (work.path / "asked").read_text() == "requeue 77_3\n"
 
 
 @pytest.mark.parametrize(("name", "requeues"), [("SIGUSR1", True), ("SIGHUP", False)])

@@ -1,8 +1,11 @@
 """`ltune sweep`: its trials are the runs that `fit` would make, whatever happens on the way."""
 
+import importlib
 import json
+import os
 import signal
 import sys
+import textwrap
 import time
 from pathlib import Path
 
@@ -14,13 +17,13 @@ from safetensors.torch import load_file
 from ltune.cli import trials
 from ltune.errors import Stopped
 from ltune.run.folder import RunFolder
-from ltune.training import pause
+from ltune.sweep import gpus, runners
+from ltune.sweep.grid import combinations, read_axes
+from ltune.sweep.halving import Halving, plan_rounds
+from ltune.sweep.runners import run_apart
+from ltune.sweep.trial import Fault, Segment, Trial
+from ltune.training.callbacks import pause
 from ltune.training.monitor import Monitor
-from ltune.training.sweep import gpus
-from ltune.training.sweep.grid import combinations, read_axes
-from ltune.training.sweep.halving import Halving, plan_rounds
-from ltune.training.sweep.runners import run_apart
-from ltune.training.sweep.trial import Fault, Leg, Trial
 from tests.support.callbacks import named
 from tests.support.models import TEMPLATE
 from tests.support.runs import PLAIN, column, pairs, saved_config, slow, weights
@@ -145,6 +148,12 @@ def test_a_trial_that_diverges_stays_out_and_one_that_fails_gets_another_try(wor
     assert "1-lr=1e30:" not in work.stderr
 
 
+def test_it_goes_on_without_a_trial_that_breaks_down(work):
+    result = sweep(work, {"trainer.max_steps": 7}, "optimizer.lr=1e9,1e-2")
+    assert (statuses(result), Path(result["best"]).name) == (["diverged", "finished"], "2-lr=1e-2")
+    assert "broken down" in result["trials"][0]["error"]
+
+
 def test_it_goes_on_after_a_signal_and_after_dying_between_a_pause_and_its_score(work, monkeypatch):
     options = named("Signal", step=3)
     with monkeypatch.context() as patch:
@@ -260,13 +269,13 @@ def test_a_dropped_trial_takes_the_place_of_one_that_diverges_later(tmp_path):
     """The lower its number, the better a trial starts. Trial 2 ends best."""
     trained = []
 
-    def runner(legs):
-        for leg in legs:
-            number = int(leg.trial.name)
-            trained.append((number, leg.until))
-            leg.trial.folder.path.mkdir(exist_ok=True)
-            leg.trial.folder.metrics.write_text(f"step,val/loss\n4,{number}\n8,{abs(number - 2)}\n")
-            yield leg, Fault("nan", diverged=True) if trained[-1] == (0, 8) else None
+    def runner(segments):
+        for segment in segments:
+            number = int(segment.trial.name)
+            trained.append((number, segment.until))
+            segment.trial.folder.path.mkdir(exist_ok=True)
+            segment.trial.folder.metrics.write_text(f"step,val/loss\n4,{number}\n8,{abs(number - 2)}\n")
+            yield segment, Fault("nan", diverged=True) if trained[-1] == (0, 8) else None
 
     halving = Halving(stand_ins(tmp_path, 4), 2, Monitor())
     for _ in range(2):  # the second time, there is nothing to train
@@ -278,24 +287,37 @@ def test_a_dropped_trial_takes_the_place_of_one_that_diverges_later(tmp_path):
 
 def test_busy_gpus_are_left_alone(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4, 6,GPU-7f")
-    for shares, expected in ([0.98, 0.3, 0.9], ["4", "GPU-7f"]), ([0.1, 0.3, 0], ["6"]):
-        monkeypatch.setattr(gpus, "free_shares", lambda shares=shares: shares)
+    for fractions, expected in ([0.98, 0.3, 0.9], ["4", "GPU-7f"]), ([0.1, 0.3, 0], ["6"]):
+        monkeypatch.setattr(gpus, "free_fractions", lambda fractions=fractions: fractions)
         assert [place["CUDA_VISIBLE_DEVICES"] for place in gpus.free_gpus()] == expected
+
+
+STAND_IN = """
+    import os, time
+    def run_command(arguments):
+        os.mkdir(gpu := "gpu-" + os.environ["CUDA_VISIBLE_DEVICES"])
+        open(f"began-{arguments[-1]}", "w").close()
+        while not (os.path.exists("began-0") and os.path.exists("began-1")):
+            time.sleep(0.01)
+        os.rmdir(gpu)
+        if arguments[-1] == "1":
+            from ltune.training.module import Diverged
+            raise Diverged("a ValueError: in it")
+        if arguments[-1] == "2":
+            os.kill(os.getpid(), 9)
+"""
 
 
 def test_each_gpu_has_one_trial_at_a_time(work, monkeypatch):
     """A script stands in for ltune. The first two trials end only once they have seen each other."""
-    script = """#!/bin/sh
-        mkdir gpu-$CUDA_VISIBLE_DEVICES || exit 9
-        touch began-$6
-        until [ -e began-0 ] && [ -e began-1 ]; do sleep 0.01; done
-        rmdir gpu-$CUDA_VISIBLE_DEVICES
-        case $6 in 1) echo 'Error: a ValueError: in it' >&2; exit 3;; 2) kill -9 $$;; esac
-    """
-    Path(work.write("python", script)).chmod(0o755)
-    monkeypatch.setattr(sys, "executable", str(work.path / "python"))
-    legs = [Leg(trial, 4) for trial in stand_ins(work.path, 4)]
-    faults = {leg.trial.name: fault for leg, fault in run_apart([{"CUDA_VISIBLE_DEVICES": n} for n in "57"], legs)}
+    work.write("stand_in.py", textwrap.dedent(STAND_IN))
+    monkeypatch.syspath_prepend(work.path)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    monkeypatch.setattr(runners, "run_command", importlib.import_module("stand_in").run_command)
+    segments = [Segment(trial, 4) for trial in stand_ins(work.path, 4)]
+    faults = {
+        segment.trial.name: fault for segment, fault in run_apart([{"CUDA_VISIBLE_DEVICES": n} for n in "57"], segments)
+    }
     killed = Fault(f"Its process was killed by signal {signal.SIGKILL:d}. See {work.path}/2.log.")
     assert faults == {"0": None, "1": Fault("a ValueError: in it", diverged=True), "2": killed, "3": None}
 
@@ -303,8 +325,8 @@ def test_each_gpu_has_one_trial_at_a_time(work, monkeypatch):
 @pytest.mark.slow
 def test_trials_in_processes_of_their_own_end_as_fit_does(work, monkeypatch):
     """The CPU stands in for two GPUs."""
-    monkeypatch.setattr(trials, "device_kind", lambda _: torch.device("cuda"))
-    monkeypatch.setattr(gpus, "free_shares", lambda: [1, 0.1, 1])
+    monkeypatch.setattr(trials._Fit, "takes_any_gpu", True)
+    monkeypatch.setattr(gpus, "free_fractions", lambda: [1, 0.1, 1])
     options = {"optimizer.name": "sgd", "trainer.gradient_clip_val": 0}
     result = sweep(work, options, "optimizer.lr=1e30,0.1,0.01")
     assert statuses(result) == ["diverged", "finished", "finished"]

@@ -7,7 +7,7 @@ import pytest
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ltune.inference.outcomes import solve
+from ltune.evaluation.outcomes import solve
 from tests.support.models import tiny
 from tests.support.runs import PLAIN, SGD, assert_same_run, column, slow
 
@@ -69,7 +69,7 @@ def test_only_so_many_rows_are_answered_with_so_many_tokens(work, monkeypatch):
         return outcomes
 
     lengths = []
-    monkeypatch.setattr("ltune.training.task_score.solve", noting)
+    monkeypatch.setattr("ltune.training.callbacks.task_score.solve", noting)
     options = {"data.val_score": "auto", "data.val_score_examples": 3, "data.val_score_tokens": 2}
     work.fit(BASE | options | {"trainer.max_steps": 1})
     assert lengths[0] == [2, 2, 2]

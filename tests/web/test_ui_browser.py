@@ -14,6 +14,8 @@ import pytest
 import yaml
 from playwright.sync_api import expect, sync_playwright
 
+from ltune.run.folder import RunFolder
+from ltune.run.status import Process, Status, write_status
 from tests.support.models import tiny
 from tests.support.pages import until
 from tests.support.release import RELEASES
@@ -67,13 +69,20 @@ def click(page, name, role="button"):
 
 def test_from_a_file_to_a_tuned_model(work, hub, jobs, page):
     hub.add_folder("HuggingFaceTB/SmolLM2-135M-Instruct", tiny())
-    file = work.write(f".downloads/{MARKUP}.csv", "text,team\n" + f"Hello {MARKUP},a\n" * 15 + "What is it?,b\n" * 15)
+    rows = "".join(f"Hello {MARKUP} {n},a\nWhat is {n}?,b\n" for n in range(15))
+    file = work.write(f".downloads/{MARKUP}.csv", f"text,team\n{rows}")
+    (sheet := work.path / ".downloads/Q3: tickets.csv").write_bytes(b"text,team\n" + "Привет,a\n".encode("cp1251"))
     preview = page.locator("#preview")
     with served(work, page):
         expect(page.get_by_role("heading", name="No runs yet")).to_be_visible()
         click(page, "New run", "link")
         expect(page.locator("#model")).to_contain_text(" free ")
+        page.locator("#upload").set_input_files(sheet)
+        expect(page.get_by_label("Encoding")).to_have_accessible_description(re.compile("is not UTF-8"))
+        page.get_by_label("Encoding").select_option("cp1251")
+        expect(page.locator("#rows")).to_contain_text("Привет")
         page.locator("#upload").set_input_files(file)
+        expect(page.get_by_label("Encoding")).to_have_value("")
         expect(page.locator("#rows")).to_contain_text(f"Hello {MARKUP}")
         expect(preview).to_contain_text("Choose the columns")
         page.get_by_label("Prompt", exact=True).select_option("text")
@@ -125,6 +134,45 @@ def test_from_a_file_to_a_tuned_model(work, hub, jobs, page):
         with page.expect_download() as download:
             click(page, "merged.zip", "link")
         assert "merged/model.safetensors" in zipfile.ZipFile(download.value.path()).namelist()
+
+
+DEAF = """
+import signal
+signal.pthread_sigmask(signal.SIG_BLOCK, signals := {signal.SIGTERM, signal.SIGINT})
+print()
+while True:
+    print(signal.sigwait(signals).name)
+"""
+
+
+@pytest.fixture
+def deaf():
+    with subprocess.Popen([sys.executable, "-uc", DEAF], stdout=subprocess.PIPE, text=True) as process:
+        process.stdout.readline()
+        yield process
+        process.kill()
+
+
+@pytest.mark.parametrize("clicks", [2, 1], ids=["double click", "two clicks"])
+def test_a_second_click_on_stop_and_save_does_not_press_what_comes_next(work, page, deaf, clicks):
+    """A process that only takes note of signals stands for a run that takes its time to save."""
+    shutil.copytree(RELEASES / "0.1.0" / "run", work.path / "run")
+    write_status(RunFolder(work.path / "run"), Status("fit", "running", Process.of(deaf.pid), step=1))
+    with served(work, page):
+        page.goto(f"{page.url}run?path=run")
+        page.get_by_role("button", name="Stop and save").hover()
+        page.mouse.down()
+        page.mouse.up()
+        end = page.get_by_role("button", name="Stop now, unsaved")
+        expect(end).to_be_visible()
+        if clicks == 2:
+            end.hover()  # wherever it has appeared
+        page.evaluate("document.addEventListener('submit', () => (window.submitted = true))")
+        page.mouse.down(click_count=clicks)
+        page.mouse.up(click_count=clicks)
+        assert (page.evaluate("window.submitted"), deaf.stdout.readline()) == (None, "SIGTERM\n")
+        end.click()
+        assert deaf.stdout.readline() == "SIGINT\n"
 
 
 @pytest.mark.slow

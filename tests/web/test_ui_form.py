@@ -1,14 +1,16 @@
 """The form for a new run, against the config that it stands for and the commands behind it."""
 
+import os
 import re
 
 import pytest
 import yaml
 
-from ltune.config.files import parse_config, read_config, read_yaml, with_absolute_paths
+from ltune.config.files import parse_config, read_yaml, with_absolute_paths
 from ltune.config.presets import presets
 from ltune.config.schema import keys
 from ltune.config.trainer import trainer_keys
+from ltune.run.config_file import read_config
 from ltune.web.ui import form
 from tests.support.models import tiny
 from tests.support.pages import HUB_TOKEN, filled_in, text_of, typed
@@ -95,7 +97,7 @@ def test_an_error_belongs_to_its_field(pages, field, text, words):
 
 def test_a_setting_of_a_section_that_is_off_is_refused(pages):
     assert list(pages.errors("/new/yaml", typed({"model.lora": "none", "model.lora.r": "4"}))) == ["model.lora.r"]
-    assert form.values_of({"model.lora": "none", "model.quantization": "int8"}) == {
+    assert form.values_of({"model.lora": "none", "model.quantization": "int8"}, os.path.exists) == {
         "model": {"lora": None, "quantization": {"type": "int8"}}
     }
 
@@ -154,3 +156,25 @@ def test_an_upload_never_replaces_another_file(pages, work):
     assert "is not a data file" in upload("mine.py", "1")["errors"][""]
     assert "is empty" in upload("c.csv", "")["errors"][""]
     assert not list(work.path.glob(".upload-*"))
+
+
+@pytest.mark.parametrize("name", ["Q3: tickets.csv", "[2024] tickets.csv", "{a}.csv", "'old' #1.csv"])
+def test_a_file_that_exists_is_a_file_whatever_yaml_would_make_of_its_name(pages, work, name):
+    work.write(name, text := "prompt,response\nHello,there\n")
+    uploaded = pages.put("/new/upload", params={"name": name}, content=text).json()["name"]
+    for path in (name, uploaded):
+        assert "Hello there" in pages.panel("rows", {"data.train": path})
+        assert "Rows 1" in pages.panel("preview", {"data.train": path})
+        assert parse_config(as_yaml(pages, typed({"data.train": path}))).data.sources("train")[0].path == path
+
+
+def test_a_file_that_is_not_utf8_waits_for_the_choice_of_its_encoding(pages, work):
+    (work.path / "a.csv").write_bytes(b"prompt,response\n" + "Привет,Да\n".encode("cp1251"))
+    for panel in ("rows", "preview"):
+        errors = pages.errors(f"/new/{panel}", typed({"data.train": "a.csv"}))
+        assert "a.csv:2 is not UTF-8. Choose its encoding" in errors["encoding"]
+    chosen = {"data.train": "a.csv", "encoding": "cp1251"}
+    assert '<option value="cp1251">' in pages.get("/new").text
+    assert "Привет" in pages.panel("rows", chosen)
+    assert as_yaml(pages, typed(chosen))["data"]["train"] == {"path": "a.csv", "encoding": "cp1251"}
+    assert list(pages.errors("/new/yaml", typed(chosen | {"data.train": "[a.csv, train.jsonl]"}))) == ["encoding"]

@@ -5,15 +5,14 @@ import pytest
 from ltune.reports.charts import chart
 from ltune.run.folder import RunFolder
 from ltune.run.metrics import read_latest, read_metrics
-from ltune.web.ui.locks import is_held
+from ltune.run.status import is_held
 
 
-@pytest.mark.parametrize("mark", ",;")
 @pytest.mark.parametrize("steps", [0, 7, 5003])
-def test_a_sample_keeps_every_validation_and_the_last_step(tmp_path, steps, mark):
+def test_a_sample_keeps_every_validation_and_the_last_step(tmp_path, steps):
     path = tmp_path / "metrics.csv"
     lines = [f"{n},{1 / n},{n if n % 97 == 0 else ''},\n" for n in range(1, steps + 1)]
-    path.write_text("".join(["step,train/loss,val/loss,unused\n", *lines, "5004,0."]).replace(",", mark))
+    path.write_text("".join(["step,train/loss,val/loss,unused\n", *lines, "5004,0."]))
     whole, sample, latest = read_metrics(path), read_metrics(path, 100), read_latest(path)
     assert len(whole) == steps
     assert min(steps, 90) <= len(sample) <= 200

@@ -2,12 +2,20 @@
 
 import io
 import json
+import os
+import re
 import shutil
 import zipfile
+from dataclasses import replace
 
 import pytest
 
-from tests.support.pages import filled_in, text_of, typed, until
+from ltune.run.folder import RunFolder
+from ltune.run.status import Process, Status, write_status
+from ltune.web.ui.outputs import downloads, zipped
+from ltune.web.ui.run_view import RunView
+from ltune.web.ui.workspace import Workspace
+from tests.support.pages import Pages, filled_in, text_of, typed, until
 from tests.support.release import RELEASES
 from tests.support.runs import FULL, assert_same_run, chat, column, pairs, sums
 
@@ -83,19 +91,80 @@ def test_a_failed_run_shows_its_cause_and_keeps_its_settings(pages, work, jobs):
 
 
 @pytest.mark.parametrize(
-    ("code", "log", "cause"),
+    ("statement", "cause"),
     [
-        (None, "", "It was killed, or the machine was restarted."),
-        (-9, "", "when memory runs out"),
-        (1, "Traceback (most recent call last):\n  File x\nKeyError: 'a'\n", "failed KeyError: 'a'"),
-        (2, "1/3\r2/3\r\x1b[AError: The disk is full.\n", "failed The disk is full."),
+        (
+            "os.kill(os.getpid(), 9)",
+            "It was killed, or the machine was restarted. The system kills a process when memory",
+        ),
+        ("{}['a']", "failed KeyError: 'a'"),
+        ("raise ltune.UserError('The disk is full.')", "failed The disk is full."),
     ],
 )
-def test_each_way_of_failing_has_a_cause(pages, work, code, log, cause):
-    work.write("run/job.json", json.dumps({"arguments": ["fit"], "queued": 1, "started": 1, "exit_code": code}))
-    work.write("run/job.log", log)
-    assert pages.state("run") == "Failed"
+def test_each_way_of_failing_has_a_cause(work, jobs, monkeypatch, statement, cause):
+    work.plug(f"import os\nclass Mine(ltune.Module):\n    def on_train_start(self): {statement}")
+    start(pages := Pages(work.path, monkeypatch, trust_code=True), "run", {"module": "mine.Mine"})
+    pages.wait_for("run", "Failed")
     assert cause in pages.read("/run", path="run")
+
+
+def test_a_command_that_is_refused_as_it_is_read_has_a_cause(pages, work, jobs):
+    start(pages, "run", {"trainer.max_epochs": "two"})
+    pages.wait_for("run", "Failed")
+    assert "max_epochs" in pages.read("/run", path="run").partition("ltune fit failed")[2][:200]
+
+
+@pytest.mark.parametrize(
+    ("code", "state", "shown"),
+    [(None, "Failed", "It was killed"), (2, "Failed", "It ended with code 2"), (143, "Stopped", "ltune fit")],
+)
+def test_a_run_that_the_last_release_queued_opens(pages, work, code, state, shown):
+    work.write("run/job.json", json.dumps({"arguments": ["fit"], "queued": 1, "started": 1, "exit_code": code}))
+    work.write("run/job.log", "$ ltune fit\n1/3\r2/3\r\x1b[AError: The disk is full.\n")
+    assert pages.state("run") == state
+    assert shown in (page := pages.read("/run", path="run"))
+    assert "$ ltune fit Error: The disk is full." in page
+
+
+def test_a_run_on_another_machine_is_training_while_it_holds_its_lock(pages, released):
+    write_status(folder := RunFolder(released), Status("fit", "running", Process("other", os.getpid(), 1), step=3))
+    with folder.locked():
+        assert pages.state("run") == "Training"
+        assert "another machine" in pages.errors("/run/stop", path="run")[""]
+    assert "It was killed" in pages.read("/run", path="run")
+
+
+def test_a_run_that_has_broken_down_says_why_and_offers_a_new_one_alone(pages, released):
+    folder = RunFolder(released)
+    folder.write_record(replace(folder.read_record(), exported_step=None, breakdown="The loss rose. Lower the rate."))
+    assert "Broken" in pages.read("/")
+    page = pages.read("/run", path="run")
+    assert "Training broke down The loss rose. Lower the rate." in page
+    assert ("New run from this" in page, "Resume" in page) == (True, False)
+    assert "No weights to use" in pages.read("/run/results", path="run")
+    assert "The loss rose" in pages.errors("/run/export", {"format": "merged"}, path="run")[""]
+
+
+def test_a_download_is_of_one_export_though_another_replaces_it(pages, work, released):
+    download = downloads(Workspace(work.path), RunView(Workspace(work.path), released))["adapter"]
+    expected, parts = {f"adapter/{path.name}": path.read_bytes() for path in download.files}, zipped(download)
+    first = next(parts)
+    shutil.rmtree(download.path)
+    with zipfile.ZipFile(io.BytesIO(b"".join([first, *parts]))) as archive:
+        assert {name: archive.read(name) for name in archive.namelist()} == expected
+
+
+def test_a_file_is_evaluated_under_any_name_and_encoding_and_what_is_left_out_is_shown(pages, work, jobs):
+    work.fit({"trainer.max_steps": 1})
+    rows = [*sums(2), {"prompt": "Привет", "response": "Да"}]
+    text = "prompt,response\n" + "".join(f"{row['prompt']},{row['response']}\n" for row in rows)
+    name = pages.put("/new/upload", params={"name": "Q3: tickets.csv"}, content=text.encode("cp1251")).json()["name"]
+    pages.submit("/run/evaluate", {"data": name, "encoding": "cp1251"}, path="run")
+    pages.wait_for("run", "Finished")
+    page = pages.read("/run/results", path="run", which="all")
+    assert "Привет" in page
+    assert re.search(r"Left out.{0,40}trained on.{0,20} 2 ", page), page
+    assert "Name a file" in pages.errors("/run/evaluate", {"data": "{path: /other.csv}"}, path="run")["data"]
 
 
 def test_a_run_of_the_first_release_opens(pages, released):
@@ -123,6 +192,8 @@ def test_the_worst_rows_come_first_and_can_be_filtered(pages, released):
         for n in range(60)
     ]
     (released / "predictions.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    scores = json.loads((released / "evaluation.json").read_text())
+    (released / "evaluation.json").write_text(json.dumps(scores | {"answered": len(rows)}))
 
     def shown(**query):
         words = pages.read("/run/results", path="run", **query).split()

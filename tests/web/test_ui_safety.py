@@ -1,9 +1,19 @@
 """What makes `ltune ui` safe on a shared machine."""
 
-import pytest
+import shutil
+from unittest.mock import Mock
 
+import pytest
+import yaml
+
+from ltune.errors import UserError
+from ltune.run.folder import RunFolder
+from ltune.run.status import Process, Status, write_status
+from ltune.supervisor import Child
+from ltune.web.ui import commands
 from ltune.web.ui.site import MAX_UPLOAD_BYTES
 from tests.support.pages import HUB_TOKEN, TOKEN, Pages, typed
+from tests.support.release import RELEASES
 from tests.support.runs import sums
 
 ACTIONS = ("/new/preview", "/new/start", "/new/yaml", "/new/notebook")
@@ -40,7 +50,7 @@ def test_the_token_moves_from_the_address_to_a_cookie_that_no_script_reads(pages
 def test_other_hosts_other_sites_and_large_uploads_are_refused(pages, home):
     assert pages.get("/", headers={"host": "site.example:8642"}).status_code == 403
     assert pages.post("/new/start", data=typed(), headers={"origin": "http://localhost:9"}).status_code == 403
-    assert "up to 512 MiB" in pages.read("/new")
+    assert "up to 512.0 MiB" in pages.read("/new")
     response = pages.put("/new/upload?name=a.csv", content="a", headers={"content-length": f"{MAX_UPLOAD_BYTES + 1}"})
     assert (response.status_code, "512 MiB" in response.text) == (413, True)
     assert [path.name for path in home.iterdir()] == ["train.jsonl"]
@@ -116,13 +126,40 @@ def test_code_needs_the_flag(pages, home, monkeypatch, field, text):
     assert f"{field.rpartition('.')[2]}:" in trusting.submit("/new/yaml", fields).text
 
 
+@pytest.mark.parametrize("route", ["evaluate", "export", "chat", "resume"])
+def test_a_downloaded_run_runs_no_code_without_the_flag(pages, home, monkeypatch, route):
+    config = shutil.copytree(RELEASES / "0.1.0" / "run", home / "theirs") / "config.yaml"
+    config.write_text(config.read_text().replace("trust_remote_code: false", "trust_remote_code: true"))
+    request = {"json": {"model": "tuned", "messages": []}} if route == "chat" else {"data": {"format": "merged"}}
+    monkeypatch.setattr(commands, "submit", start := Mock(side_effect=UserError("Not started.")))
+    monkeypatch.setattr(Child, "call", start)
+    assert "start `ltune ui` with --trust_code" in pages.post(f"/run/{route}?path=theirs", **request).text
+    assert not start.called
+    Pages(home, monkeypatch, trust_code=True).post(f"/run/{route}?path=theirs", **request)
+    given = start.call_args.args[2]  # the chat's trust_code, or a command's arguments
+    assert (given if route == "chat" else "--trust_code" in given) == (route != "resume")
+
+
+def test_a_downloaded_config_cannot_hang_the_list(pages, home):
+    aliases = "".join(f"k{n}: &k{n} {{a: *k{n - 1}, b: *k{n - 1}}}\n" for n in range(1, 40))
+    for name, text in (("wide", f"k0: &k0 1\n{aliases}"), ("deep", "a: " + "{a: " * 5000 + "}" * 5000)):
+        (shutil.copytree(RELEASES / "0.1.0" / "run", home / name) / "config.yaml").write_text(text)
+    assert "Runs 2" in pages.read("/")
+
+
+@pytest.mark.parametrize("name", ["Q3: tickets.csv", "[2024] tickets.csv", "{a: b}.csv"])
+def test_a_path_is_one_from_the_served_folder_wherever_the_server_was_started(pages, home, name):
+    (home / name).write_text("prompt,response\nHello,there\n")
+    assert yaml.safe_load(pages.submit("/new/yaml", typed({"data.train": name})).text)["data"]["train"] == name
+
+
 def test_the_hub_token_is_neither_stored_nor_shown(pages, work, home, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", HUB_TOKEN)
     for route in ACTIONS:
         assert list(pages.errors(route, typed({"export.repo_id": HUB_TOKEN}))) == ["export.repo_id"]
     assert HUB_TOKEN not in pages.submit("/new/notebook", typed()).text + pages.get("/new").text
-    work.write("home/run/job.json", '{"arguments": ["fit"], "queued": 1, "started": 1, "exit_code": 2}')
-    work.write("home/run/job.log", f"Error: a library printed {HUB_TOKEN}\n")
-    assert "a library printed hf_..." in pages.read("/run", path="run")
+    write_status(RunFolder(home / "run"), Status("fit", "failed", Process.of(), error=f"it raised {HUB_TOKEN}"))
+    work.write("home/run/job.log", f"$ ltune fit\nError: a library printed {HUB_TOKEN}\n")
+    assert all(f"{words} hf_..." in pages.read("/run", path="run") for words in ("a library printed", "it raised"))
     for route in ("/run?path=run", "/run/download?path=run&file=job.log"):
         assert HUB_TOKEN not in pages.get(route).raise_for_status().text

@@ -1,20 +1,19 @@
 """The options of the commands that take no config."""
 
 import argparse
-from pathlib import Path
 from typing import Any, NoReturn
 
 from yaml import YAMLError
 
 from ltune.cli.main import COMMANDS
-from ltune.config.files import load_yaml
+from ltune.config.values import is_existing_path, load_yaml
 from ltune.errors import UserError, did_you_mean
 
 
 def source(text: str) -> Any:
     """A path, or a source as a config has it: {path: a.csv, encoding: gbk}."""
     try:
-        return load_yaml(text) if text.startswith("{") and not Path(text).exists() else text
+        return load_yaml(text, "data.train") if text.startswith("{") and not is_existing_path(text) else text
     except YAMLError:
         raise UserError(f"{text} is not valid YAML.") from None
 

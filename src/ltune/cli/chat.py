@@ -7,7 +7,7 @@ from typing import Any
 
 from ltune.cli.arguments import Parser
 from ltune.cli.console import importing
-from ltune.cli.generate import add_model_options, sampling_from
+from ltune.cli.generate import add_model_options, model_from, report_cut, sampling_from
 from ltune.data.reading.rows import BadRow
 from ltune.data.shapes.messages import read_conversation
 from ltune.data.shapes.records import Conversation, Message
@@ -20,23 +20,25 @@ _HELP = "/clear forgets the conversation. /exit or Ctrl-D ends it. Ctrl-C cuts a
 
 
 def main(command: str, arguments: list[str]) -> None:
-    parser = Parser(command)
+    parser = Parser(command, takes_run=False)
     add_model_options(parser)
     options = parser.parse_args(arguments)
 
     with importing():
         from ltune.cli.streamer import Streamer
-        from ltune.inference.generate import complete
-        from ltune.inference.prompts import prompt_ids, read_tools
-        from ltune.inference.replies import Replies
-        from ltune.run.loader import Run
+        from ltune.engine.coroutines import Request
+        from ltune.engine.generate import complete
+        from ltune.engine.replies import Replies
+        from ltune.evaluation.prompts import Constraint, prompt_ids, read_schema, read_tools
+        from ltune.loading.data import load_encoder
+        from ltune.loading.networks import load_fast
 
-    run, sampling, tools = Run(options.run), sampling_from(options), read_tools(options.tools)
-    replies = Replies(run.encoder)
+    sampling, tools, run = sampling_from(options), read_tools(options.tools), model_from(options)
+    replies, constraint = Replies(load_encoder(run)), Constraint(run, read_schema(options.schema))
     prompt_ids(run, Conversation([{"role": "user", "content": "a"}], tools), options.system)  # before weights load
     if tools and not replies.reads_calls:
-        log.warning("This template does not write calls as JSON, so they are shown, but cannot be answered.")
-    network = run.load(tuned=not options.base).keep_dense()
+        log.warning("This template writes no calls that can be read, so they are shown, but cannot be answered.")
+    network = load_fast(run, tuned=not options.base).keep_dense()
     interactive = sys.stdin.isatty()
     if interactive:
         with suppress(ImportError):  # Windows has none, and edits lines by itself
@@ -52,7 +54,7 @@ def main(command: str, arguments: list[str]) -> None:
             return
         if text == "/exit":
             return
-        if text == "/clear" or not run.encoder.template:
+        if text == "/clear" or not load_encoder(run).template:
             history, calls = [], []
         if text == "/help":
             log.info(_HELP)
@@ -63,8 +65,10 @@ def main(command: str, arguments: list[str]) -> None:
             continue
         asked = [*history, {"role": "tool" if calls else "user", "content": text}]
         try:
-            prompt = prompt_ids(run, read_conversation(asked, tools), options.system)
-            answer = complete(network, prompt, sampling, Streamer(run))
+            chat, streamer = read_conversation(asked, tools), Streamer(run)
+            prompt = prompt_ids(run, chat, options.system)
+            answer = complete(network, Request(prompt, sampling, grammar=constraint.grammar(chat), on_token=streamer))
+            streamer.end()
         except (UserError, BadRow) as error:
             log.warning(f"{error} /clear starts afresh.")
         except Stopped as stop:
@@ -72,8 +76,13 @@ def main(command: str, arguments: list[str]) -> None:
                 raise
             print()
         else:
-            reply = replies.message(prompt, run.encoder.tokenizer.decode(answer.ids), tools)
+            if not answer.stopped:
+                report_cut("The answer was", options)
+            reply = replies.message(prompt, load_encoder(run).tokenizer.decode(answer.ids), tools)
             calls = reply.get("tool_calls", [])
-            history = [*asked, reply if calls else {"role": "assistant", "content": run.encoder.plain_text(answer.ids)}]
+            history = [
+                *asked,
+                reply if calls else {"role": "assistant", "content": load_encoder(run).plain_text(answer.ids)},
+            ]
             if calls and interactive:
                 log.info("Type each call's result, on one line.")

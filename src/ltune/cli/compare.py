@@ -20,15 +20,17 @@ def main(command: str, arguments: list[str]) -> None:
     with importing():
         from ltune.reports.comparison import compare, comparison_tables
         from ltune.reports.page import write_comparison
-        from ltune.run.loader import Run
+        from ltune.reports.results import known_scores
+        from ltune.run.run import Run
 
     runs = [Run(path) for path in options.runs]
     result = compare(runs)
-    tables = comparison_tables(result, options.runs)
-    texts = [*map(aligned, tables)] + ["The configs are the same."] * (not result["config"])
-    texts += ["In brackets: 95% intervals, from the same rows in pairs."] * any(
-        any(score["intervals"]) for score in result["scores"].values()
-    )
+    tables = comparison_tables(result, options.runs, known_scores(*runs))
+    texts = [aligned(table) for table in tables]
+    if not result["config"]:
+        texts.append("The configs are the same.")
+    if any(any(score["intervals"]) for score in result["scores"].values()):
+        texts.append("In brackets: 95% intervals, from the same rows in pairs.")
     try:
         texts.append(f"Curves   {write_comparison(dict(zip(options.runs, runs, strict=True)), tables)}")
     except UserError as error:

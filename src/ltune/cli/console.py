@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from tqdm import tqdm
 
 from ltune.display import printable
-from ltune.training import ranks
+from ltune.training.distributed import ranks
 
 _CHATTY = (
     "lightning.pytorch.utilities.rank_zero",
@@ -31,7 +31,7 @@ def configure_logging() -> None:
     logger = logging.getLogger("ltune")
     logger.handlers, logger.propagate = [_AboveProgressBars()], False
     logger.setLevel(logging.INFO if ranks.is_first() else logging.ERROR)
-    logging.getLogger("ltune.model.module").setLevel(logging.INFO)  # running out of memory concerns one rank alone
+    logging.getLogger("ltune.training.module").setLevel(logging.INFO)  # running out of memory concerns one rank alone
     # Lightning calls what torch has deprecated, and neither we nor the user can do anything about it.
     warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)` is deprecated")
 

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 from ltune.cli.arguments import Parser
 from ltune.cli.console import importing
 from ltune.config import Config
-from ltune.config.files import parse_config, read_yaml, with_absolute_paths
+from ltune.config.files import parse_config, with_absolute_paths
 from ltune.display import aligned
 from ltune.doctor.shapes import NAMED
 from ltune.errors import UserError, require
+from ltune.run.config_file import read_values
 
 if TYPE_CHECKING:
     from ltune.doctor.benchmark import Figures
@@ -24,7 +25,7 @@ def _read(path: str | None) -> tuple[Config | None, dict[str, Any]]:
     """The config and its `trainer` section. Its data is never read, so it need not name any."""
     if not path:
         return None, {}
-    values = read_yaml(path)
+    values = read_values(path)
     try:
         config = parse_config(values | {"data": {"train": "unread"} | (values.get("data") or {})})
     except UserError as error:
@@ -60,41 +61,41 @@ def main(command: str, arguments: list[str]) -> None:
     config, trainer = _read(options.config)
 
     with importing():
+        from ltune.doctor.doctor import open_doctor
         from ltune.doctor.machine import unused_gpu
-        from ltune.doctor.visit import visiting
 
     show = partial(print, file=sys.stderr if options.json else sys.stdout, flush=True)
-    with visiting(config, trainer) as visit:
-        known = [*visit.checks, *["benchmark"] * bool(options.benchmark)]
+    with open_doctor(config, trainer) as doctor:
+        known = [*doctor.checks, "benchmark"] if options.benchmark else list(doctor.checks)
         for word in options.only or ():
             require(
                 any(word in name for name in known), f"--only: no check has {word} in its name: {'; '.join(known)}."
             )
-        site = visit.site
-        show(f"Versions   {', '.join(map(' '.join, visit.versions.items()))}\nDevices    {'; '.join(visit.devices)}")
+        site = doctor.site
+        show(f"Versions   {', '.join(map(' '.join, doctor.versions.items()))}\nDevices    {'; '.join(doctor.devices)}")
         if reason := unused_gpu():
             log.warning(reason)
         show(f"Checking {site.device.type}, where runs compute in {site.dtype}, against float32 on the CPU.\n")
         findings = []
-        for name in visit.checks:
+        for name in doctor.checks:
             if any(word in name for word in options.only or [""]):
-                findings.append(visit.check(name))
+                findings.append(doctor.check(name))
                 show(findings[-1])
         shape = options.benchmark if options.benchmark in NAMED else None if config else "0.6B"
         model = shape or (config and config.model.name_or_path)
         if options.benchmark:
-            findings.append(visit.benchmark(shape))
+            findings.append(doctor.benchmark(shape))
             show(findings[-1])
-        if visit.figures:
-            show(f"\n{aligned(_rows(str(model), visit.figures))}")
+        if doctor.figures:
+            show(f"\n{aligned(_rows(str(model), doctor.figures))}")
 
     statuses = [finding.status for finding in findings]
     show("\n" + ", ".join(f"{statuses.count(status)} {status}" for status in ("right", "left off", "failed")) + ".")
     if options.json:
-        report = {"ok": "failed" not in statuses, "versions": visit.versions, "devices": visit.devices}
+        report = {"ok": "failed" not in statuses, "versions": doctor.versions, "devices": doctor.devices}
         report |= {"device": site.device.type, "dtype": site.dtype, "checks": [f._asdict() for f in findings]}
-        if visit.figures:
-            report["benchmark"] = {"model": model} | {path: f._asdict() for path, f in visit.figures.items()}
+        if doctor.figures:
+            report["benchmark"] = {"model": model} | {path: f._asdict() for path, f in doctor.figures.items()}
         print(json.dumps(report, indent=2))
     if "failed" in statuses:
         sys.exit(1)

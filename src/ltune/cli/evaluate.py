@@ -1,15 +1,19 @@
 """`ltune evaluate`."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 
 from ltune.cli.arguments import Parser, source
 from ltune.cli.console import importing
+from ltune.cli.model_options import add_model_argument, add_schema_option
 from ltune.display import aligned
+from ltune.errors import require
 
 
 def main(command: str, arguments: list[str]) -> None:
-    parser = Parser(command)
+    parser = Parser(command, takes_run=False)
+    add_model_argument(parser)
     parser.add_argument(
         "--data", type=source, help="A file or other source in the run's shape. Default: the run's validation set."
     )
@@ -38,33 +42,45 @@ def main(command: str, arguments: list[str]) -> None:
         help="Look for the highest losses among this many training rows. Default: 256, or none with --data.",
     )
     parser.add_argument("--json", action="store_true", help="Print the scores as one JSON object.")
-    parser.add_argument(
-        "--trust_code", action="store_true", help="Import the objective and data code that the run names."
-    )
+    add_schema_option(parser)
     options = parser.parse_args(arguments)
 
     with importing():
-        from ltune.exporting.reopening import open_export
-        from ltune.inference.evaluate import evaluate
+        from ltune.evaluation.evaluate import evaluate
+        from ltune.evaluation.prompts import read_schema
+        from ltune.export.reopening import open_export
+        from ltune.loading.pretrained import Pretrained, open_model
         from ltune.reports.comparison import cost_table
-        from ltune.reports.results import evaluation_tables, read_evaluation
-        from ltune.run.evaluations import Evaluation, place_of
+        from ltune.reports.results import evaluation_tables, known_scores
+        from ltune.run.evaluations import Evaluation, latest_evaluation, place_of
         from ltune.run.folder import RunFolder
-        from ltune.run.loader import Run
+        from ltune.run.status import tracking
 
-    run = Run(options.run, trust_code=options.trust_code, step=options.checkpoint)
+    run = open_model(options.model, options.quantization, options.trust_code, options.checkpoint)
+    if isinstance(run, Pretrained):
+        require(options.data, f"{options.model} is no run, so it has no validation set. Give rows with --data.")
+        require(not (options.export or options.train_rows), "--export and --train_rows are for a run. Remove them.")
     sizes = options.max_examples, options.max_new_tokens, options.batch_size
     models = not options.no_base, options.rank_base
     export = options.export and open_export(run, options.export)
-    results = evaluate(run, options.data, *sizes, options.metric, options.by, *models, options.train_rows, export)
+    schema = read_schema(options.schema)
+    with nullcontext() if isinstance(run, Pretrained) else tracking(run.folder, command):
+        results = evaluate(
+            run, options.data, *sizes, options.metric, options.by, *models, options.train_rows, export, schema
+        )
     if options.json:
         print(json.dumps(results, indent=2))
         return
     places = [["Predictions", str(run.folder.predictions)], ["Report", str(run.folder.report)]]
-    is_saved = read_evaluation(run) == results
-    if options.checkpoint is not None or export:
+    latest, known = latest_evaluation(run), known_scores(run)
+    is_saved = bool(latest and latest.results == results)
+    if options.checkpoint is not None or export or not is_saved:
         kept = RunFolder(place_of(run.folder, Evaluation(results, []))).predictions
         places, is_saved = [["Predictions", str(kept)]], kept.exists()
-    cost = [cost_table(results)] if export else []
-    scores, *others = map(aligned, [*evaluation_tables(results), *cost, *[places] * is_saved])
-    print("\n\n".join([f"{scores}\nIn brackets: 95% intervals.", *others]))
+    tables = [*evaluation_tables(results, known)]
+    if export:
+        tables.append(cost_table(results, known))
+    if is_saved:
+        tables.append(places)
+    scores, *rest = map(aligned, tables)
+    print("\n\n".join([f"{scores}\nIn brackets: 95% intervals.", *rest]))

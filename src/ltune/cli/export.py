@@ -1,17 +1,21 @@
 """`ltune export`."""
 
 import shlex
+from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
 from ltune.cli.arguments import Parser
 from ltune.cli.console import importing
+from ltune.cli.trust import add_trust_option
 from ltune.errors import require
-from ltune.exporting.formats import GGUF_TYPES, Format
+from ltune.export.formats import GGUF_TYPES, Format
+
+_SHAPING = ("overwrite", "base", "gguf_type", "llama_cpp", "allow_mismatch")
 
 
-def main(command: str, arguments: list[str]) -> None:
+def _parse(command: str, arguments: list[str]) -> Namespace:
     parser = Parser(command)
     parser.add_argument(
         "--format",
@@ -35,41 +39,52 @@ def main(command: str, arguments: list[str]) -> None:
     )
     parser.add_argument("--llama_cpp", type=Path, help="A llama.cpp checkout whose converter writes the GGUF file.")
     parser.add_argument(
+        "--allow_mismatch",
+        action="store_true",
+        help="Write a GGUF file although llama.cpp would space its prompts, or rotate their positions, otherwise.",
+    )
+    parser.add_argument(
         "--push", action="store_true", help="Push to export.repo_id. Without --format: what is already exported."
     )
     parser.add_argument("--repo_id", help="Push to this Hub repository instead.")
+    add_trust_option(parser)
     options = parser.parse_args(arguments)
-
-    with importing():
-        from ltune.exporting.export import export
-        from ltune.exporting.push import check_access, push
-        from ltune.reports.stamp import is_current
-        from ltune.run.loader import Run
-
-    run, pushing = Run(options.run), options.push or options.repo_id
-    require(options.format or pushing, "Say what to do: --format merged, --format gguf, --format adapter or --push.")
-    shaping = ("overwrite", "base", "gguf_type", "llama_cpp")
-    given = [f"--{name}" for name in shaping if getattr(options, name) != parser.get_default(name)]
+    require(
+        options.format or options.push or options.repo_id,
+        "Say what to do: --format merged, --format gguf, --format adapter or --push.",
+    )
+    given = [f"--{name}" for name in _SHAPING if getattr(options, name) != parser.get_default(name)]
     require(options.format or not given, f"{' and '.join(given)} would do nothing without --format. Add it.")
-    target = replace(run.written.export, repo_id=options.repo_id or run.written.export.repo_id)
-    if pushing:
-        require(target.repo_id, "The run has no export.repo_id. Give --repo_id.")
-        run.written = replace(run.written, export=target)
-        check_access(run.written)
-    path = options.output or (run.folder.merged if target.merge else run.result)
-    if options.format or not (options.output or (path.exists() and not run.checkpoint)):
-        kind: Any = options.format or ("merged" if target.merge else "adapter")
-        path, check = export(
-            run, kind, options.output, options.overwrite, options.base, options.gguf_type, options.llama_cpp
-        )
-        if check:
-            print(f"Before rounding to {options.gguf_type}: " * (kind == "gguf") + str(check))
-        print(f"Wrote {path}" + (", and a Modelfile for Ollama beside it" if kind == "gguf" else ""))
-    elif not options.output:
-        require(
-            is_current(run, path), f"{path} holds other weights than the run now has. Add --format merged --overwrite."
-        )
-    if pushing:
-        require(path.exists(), f"There is nothing at {path} to push. Add --format.")
-        retry = shlex.join(["ltune", "export", options.run, "--repo_id", str(target.repo_id), "--output", str(path)])
-        print(f"Pushed to {push(path, run.written, retry)}")
+    return options
+
+
+def main(command: str, arguments: list[str]) -> None:
+    options = _parse(command, arguments)
+    with importing():
+        from ltune.export.export import export
+        from ltune.export.push import check_access, push
+        from ltune.run.locks import turn
+        from ltune.run.run import Run
+        from ltune.run.status import tracking
+
+    folder, pushing = Run(options.run).folder, options.push or options.repo_id
+    with turn(folder), tracking(folder, command):
+        run = Run(folder.path, trust_code=options.trust_code)  # as the last turn has left it
+        target = replace(run.written.export, repo_id=options.repo_id or run.written.export.repo_id)
+        if pushing:
+            require(target.repo_id, "The run has no export.repo_id. Give --repo_id.")
+            run = run.replaced(written=replace(run.written, export=target))
+        path = options.output or (folder.merged if target.merge else run.result)
+        if options.format or not (options.output or (path.exists() and not run.checkpoint)):
+            if pushing:
+                check_access(run.written)
+            kind: Any = options.format or ("merged" if target.merge else "adapter")
+            path, check = export(run, kind, options.output, **{name: getattr(options, name) for name in _SHAPING})
+            if check:
+                print(f"Before rounding to {options.gguf_type}: {check}" if kind == "gguf" else check)
+            print(f"Wrote {path}" + (", and a Modelfile for Ollama beside it" if kind == "gguf" else ""))
+        if pushing:
+            retry = shlex.join(
+                ["ltune", "export", options.run, "--repo_id", str(target.repo_id), "--output", str(path)]
+            )
+            print(f"Pushed to {push(run, path, retry)}")

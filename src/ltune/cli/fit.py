@@ -6,11 +6,10 @@ import textwrap
 from lightning.pytorch.cli import LightningArgumentParser
 
 from ltune.cli.parser import ConfigCLI
-from ltune.config.files import load_yaml
 from ltune.display import aligned, printable
-from ltune.exporting.export import deliver
+from ltune.export.export import deliver
 from ltune.reports.results import current_preview, validation_table
-from ltune.run.loader import Run
+from ltune.run.run import Run
 from ltune.training.job import Job
 
 
@@ -30,15 +29,16 @@ def _answers(run: Run) -> str:
 def _outcome(run: Run) -> str:
     places = [[run.result.name.capitalize(), f"{run.result} (step {run.step})"], ["Report", str(run.folder.report)]]
     command = "evaluate" if run.written.data.val or run.written.data.val_size else "chat"
-    needs_code = command == "evaluate" and run.withheld.keys() & {"objective", "datamodule", "data.transform"}
-    places.append(["Next", shlex.join(["ltune", command, str(run.folder.path), *["--trust_code"] * bool(needs_code)])])
+    scores_with_code = command == "evaluate" and run.withheld.keys() & {"objective", "datamodule", "data.transform"}
+    needs_code = scores_with_code or run.written.model.trust_remote_code
+    flags = ["--trust_code"] if needs_code else []
+    places.append(["Next", shlex.join(["ltune", command, str(run.folder.path), *flags])])
     parts = [aligned(validation_table(run)), _answers(run), aligned(places)]
     return "\n" + "\n\n".join(filter(None, parts))
 
 
 def main(command: str, arguments: list[str]) -> None:
     cli = TrainerCLI(command, arguments)
-    written = load_yaml(cli.parser.dump(cli.config))["trainer"]
-    if run := Job(cli.settings, cli.trainer_options, cli.config.ckpt_path, True, written).fit():
+    if run := Job(cli.settings, cli.trainer_options, cli.config.ckpt_path, True, cli.written_trainer).fit():
         print(_outcome(run), flush=True)
         deliver(run)

@@ -1,77 +1,68 @@
-"""The command line of `fit`, `validate` and `inspect`, checked and spelled out before torch is imported."""
+"""The variables, files and flags of `fit`, `validate` and `inspect`, checked and merged before torch is imported."""
 
+import logging
 import os
 import re
 import sys
+from collections import deque
 from typing import Any
 
 import yaml
 
-from ltune.cli.edits import Edits
-from ltune.cli.keys import KEYS, NULLABLE, SECTIONS, check_key, trainer_keys
-from ltune.config.files import (
-    Verbatim,
-    check_sections,
-    expand_quantization,
-    is_adapter_name,
-    load_yaml,
-    read_yaml,
-    run_folder_keys,
-)
-from ltune.config.schema import flatten
+from ltune.cli.help import whole_help
+from ltune.cli.keys import check_key
+from ltune.config.files import check_sections, read_text
+from ltune.config.merge import merge
+from ltune.config.schema import KEYS, SECTIONS, flatten
+from ltune.config.values import is_existing_path, load_yaml, read_flag
+from ltune.config.yaml_text import dump_yaml
 from ltune.errors import UserError, require
+from ltune.run.config_file import own_folder, read_values
 
-_FLAGS = {"fit": {"ckpt_path"}, "inspect": {"ckpt_path", "json", "dump", "samples", "gpu_memory"}}
+log = logging.getLogger(__name__)
 
-
-def _inline(flag: str, text: str) -> Any:
-    try:
-        return load_yaml(text)
-    except yaml.YAMLError:
-        raise UserError(f"{flag}: {text} is not valid YAML.") from None
+_OF_INSPECT = ("json", "dump", "samples", "gpu_memory")
+_OWN = {*KEYS, "ckpt_path"}
 
 
-def _environment() -> dict[str, str]:
-    """The variables that set keys, by those keys. LTUNE_OPTIMIZER__LR is optimizer.lr."""
-    names = {name[6:].lower().replace("__", "."): name for name in os.environ if name.startswith("LTUNE_")}
-    found = {key: name for key, name in names.items() if "." in key or (key in KEYS and key not in SECTIONS)}
-    for key, name in found.items():
-        check_key(key, name, set())
-        require(
-            key in KEYS or key in trainer_keys() or Edits.key_of(key),
-            f"{name}: a variable sets a whole key, not a part of one.",
-        )
-    return found
-
-
-def is_read_as_flag(key: str) -> bool:
-    """The parser reads the other variables itself. These have short forms, or lie inside what it takes whole."""
-    return f"{key}.".startswith(NULLABLE) or bool(Edits.key_of(key))
+def _variables() -> dict[str, str]:
+    """The names of those that set keys, by those keys. LTUNE_OPTIMIZER__LR is optimizer.lr, and LTUNE_DATA is none."""
+    names = {name[6:].lower().replace("__", "."): name for name in sorted(os.environ) if name.startswith("LTUNE_")}
+    return {key: name for key, name in names.items() if "." in key or key in _OWN - SECTIONS}
 
 
 def _warn_of_overridden_variables(values: dict[str, Any]) -> None:
     named = [f"{name}." for name, value in flatten(values).items() if value != {}]
-    for key, variable in _environment().items():
+    for key, variable in _variables().items():
         if any(name.startswith(f"{key}.") or key.startswith(name) for name in named):
-            print(f"Warning: {variable} has no effect, since the config sets {key}. Use a flag.", file=sys.stderr)
+            log.warning(f"{variable} has no effect, since the config sets {key}. Use a flag.")
 
 
-def _config(flag: str, value: str, extra: set[str], edits: Edits) -> list[str]:
-    is_inline = value.startswith("{")
-    values = _inline(flag, value) if is_inline else read_yaml(value)
-    for name in flatten(values):
-        check_key(name, value, extra)
-    check_sections(values)
-    edits.note_config(values)
+def _inline(text: str, name: str = "") -> Any:
+    try:
+        return load_yaml(text, name)
+    except yaml.YAMLError:
+        raise UserError(f"--{name or 'config'}: {text} is not valid YAML.") from None
+
+
+def _config(text: str) -> dict[str, Any]:
+    is_inline = text.startswith("{") and not is_existing_path(text)
+    values = _inline(text) if is_inline else read_values(text)
     _warn_of_overridden_variables(values)
-    implied = {} if is_inline else run_folder_keys(value, values)
-    return [f"--config={value}"] * bool(values) + [f"--{name}={implied[name]}" for name in implied]
+    if not is_inline and (folder := own_folder(text, values)):
+        values["output_dir"] = folder
+    return values
 
 
-def _quantization(flag: str, value: str) -> list[str]:
-    options = expand_quantization(_inline(flag, value))
-    require(isinstance(options, dict | None), f"{flag} must be nf4, fp4, int8 or none, not {value}.")
-    return [f"{flag}.{k}={v}" for k, v in options.items()] if options else [f"{flag}=null"]
+def _flag(name: str, text: str) -> dict[str, Any]:
+    """As in any LightningCLI, a section may be given as a file."""
+    if name in SECTIONS and text.endswith((".yaml", ".yml", ".json")) and not os.path.isdir(text):  # noqa: PTH112
+        return {name: _inline(read_text(text), name)}
+    return {name: read_flag(name, text)}
+
+
+def _as_argument(values: dict[str, Any]) -> str:
+    return f"--config={dump_yaml(values, inline=True)}"
 
 
 def names_a_run(command: str, arguments: list[str]) -> bool:
@@ -80,28 +71,39 @@ def names_a_run(command: str, arguments: list[str]) -> bool:
 
 
 def checked(command: str, arguments: list[str]) -> list[str]:
-    """The arguments as the parser needs them, with short forms and what a run folder implies spelled out."""
-    result, waiting, extra = [], list(reversed(arguments)), _FLAGS["inspect" if command == "inspect" else "fit"]
-    edits, variables = Edits(), {key: os.environ[name] for key, name in _environment().items()}
-    waiting += [f"--{key}={variables[key]}" for key in sorted(variables, reverse=True) if is_read_as_flag(key)]
+    """For LightningCLI: ltune's keys as one config, and then the rest in its order.
+
+    Left to merge ltune's keys, it would read a flag without regard to its key, and mix one source with the next.
+    It does merge the `trainer` section, since it knows the arguments of the classes there.
+    """
+    extra = ["ckpt_path", *(_OF_INSPECT if command == "inspect" else ())]
+    waiting = deque[str]()
+    for key, variable in _variables().items():
+        check_key(key, variable, extra)
+        waiting.append(f"--{key}={os.environ[variable]}")
+    waiting += arguments
+    merged: dict[str, Any] = {}
+    rest = []
     while waiting:
-        argument = waiting.pop()
-        flag, has_value, value = argument.partition("=")
-        if flag in ("-c", "--config", "--model.quantization") and (has_value or waiting):
-            value = value if has_value else waiting.pop()
-            result += _quantization(flag, value) if "quantization" in flag else _config(flag, value, extra, edits)
+        argument = waiting.popleft()
+        flag, has_value, text = argument.partition("=")
+        if flag in ("-h", "--help") and command != "inspect":  # whose own flags only its parser knows
+            print(whole_help(command))
+            sys.exit()
+        name = flag[2:] if re.fullmatch(r"--[A-Za-z][\w.+-]*", flag) else ""
+        if name:
+            check_key(name, "Command line", [*extra, "config", "help", "print_config"])
+        is_config = flag in ("-c", "--config")
+        if not is_config and (re.split(r"[.+]", name)[0] not in _OWN or name.endswith(".help")):
+            rest.append(argument)
             continue
-        if flag.startswith("--") and (Edits.key_of(flag[2:]) or flag == "--model.adapter") and (has_value or waiting):
-            value = value if has_value else waiting.pop()
-            if flag == "--model.adapter":
-                result.append(f"{flag}{'.name_or_path' * is_adapter_name(value)}={value}")
-            else:
-                result.append(edits.flag(flag[2:], value))
-            continue
-        if flag.startswith("--data.columns.") and (has_value or waiting):  # a pattern such as {Title}
-            result += [flag, Verbatim(value if has_value else waiting.pop())]
-            continue
-        if re.fullmatch(r"--[A-Za-z][\w.+-]*", flag):
-            check_key(flag[2:], "Command line", extra | {"config", "help", "print_config"})
-        result.append(argument)
-    return result
+        require(has_value or waiting, f"{flag} needs a value.")
+        text = text if has_value else waiting.popleft()
+        values = _config(text) if is_config else _flag(name, text)
+        for key in flatten(values):
+            check_key(key, text if is_config else "Command line", extra)
+        check_sections(values)
+        if trainer := {key: value for key, value in values.items() if key.partition(".")[0] == "trainer"}:
+            rest.append(_as_argument(trainer))
+        merged = merge(merged, {key: value for key, value in values.items() if key not in trainer})
+    return [_as_argument(merged), *rest] if merged else rest

@@ -3,6 +3,7 @@
 import logging
 import shlex
 import sys
+import textwrap
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,9 @@ from typing import Any
 from ltune.cli.arguments import Parser
 from ltune.config import Config, DataConfig, ModelConfig
 from ltune.config.files import dump_yaml, parse_config
-from ltune.config.parts import OBJECTIVE_ROWS, PREFERENCES, Named
+from ltune.config.parts import OBJECTIVES, Named, Part
 from ltune.config.presets import BUNDLED, FOLDER, Preset, dataset_sources, find_preset, presets
-from ltune.config.root import PREFERENCE_LR
-from ltune.config.schema import keys
+from ltune.config.schema import KEYS, SECTIONS, flatten, nest
 from ltune.errors import UserError, did_you_mean, require
 
 log = logging.getLogger(__name__)
@@ -24,6 +24,11 @@ _HARDWARE: dict[str, tuple[str, dict[str, Any]]] = {
     "ddp": ("All GPUs, each with the whole model", {"accelerator": "gpu", "strategy": "ddp"}),
     "fsdp": ("All GPUs, with the model sharded over them", {"accelerator": "gpu", "strategy": "fsdp"}),
 }
+_AS_FLAGS = {
+    "data.columns": "As a flag, that is --columns prompt=COLUMN response=COLUMN.",
+    "objective:": "Here, the objective is set by --objective.",
+}
+"""For each key that an error may offer as its remedy."""
 
 
 def _ask(question: str) -> str:
@@ -66,10 +71,8 @@ def _interview(options: Namespace) -> None:
         except UserError as error:
             log.info(error)
             if "data.columns" in str(error):
-                prompt, response = (
-                    _ask("The column of prompts, or of plain text:"),
-                    _ask("The column of answers, if any:"),
-                )
+                prompt = _ask("The column of prompts, or of plain text:")
+                response = _ask("The column of answers, if any:")
                 options.columns = [f"prompt={prompt}", f"response={response}"] if response else [f"text={prompt}"]
             else:
                 options.data = _ask("The path of your file:")
@@ -81,27 +84,25 @@ def _data_section(name: str, pairs: list[str] | None, objective: Named = "next_t
     """A dataset preset, a Hub id, or the user's file, whose shape is detected now."""
     from ltune.data.reading.reader import Reader
     from ltune.data.reading.sources import is_hub_id
+    from ltune.objectives.registry import objective_class
 
     require(
         all("=" in pair for pair in pairs or ()),
         "--columns takes ROLE=COLUMN, as in --columns prompt=text response=label.",
     )
     columns = dict(pair.split("=", 1) for pair in pairs) if pairs else None
-    (train,), val = dataset_sources(name)
-    section = {
-        "train": train,
-        **({"val": val[0]} if val else {"val_size": 0.05}),
-        **({"columns": columns} if columns else {}),
-    }
+    (train,), val = ([name], []) if Path(name).exists() else dataset_sources(name)
+    section = {"train": train, "val": val[0]} if val else {"train": train, "val_size": 0.05}
+    if columns:
+        section["columns"] = columns
     if train == name and not is_hub_id(name):
         config = Config(ModelConfig(""), DataConfig(name, columns=columns), objective=objective)
         try:
-            reader = Reader(config, config.data.sources("train")[0], "train")
+            reader = Reader(config, config.data.sources("train")[0], "train", objective_class(config).encoder().detect)
             shape, tally = reader.shape(0), reader.check()
         except UserError as error:
-            hint = "\nAs a flag, that is --columns prompt=COLUMN response=COLUMN." * ("data.columns" in str(error))
-            hint += "\nHere, the objective is set by --objective." * ("objective:" in str(error))
-            raise UserError(f"{error}{hint}") from None
+            hints = [hint for words, hint in _AS_FLAGS.items() if words in str(error)]
+            raise UserError("\n".join([str(error), *hints]), error.key) from None
         log.info(f"{name} has the shape: {shape}")
         if tally.errors:
             heading = (
@@ -111,16 +112,27 @@ def _data_section(name: str, pairs: list[str] | None, objective: Named = "next_t
     return section
 
 
-def _commented(values: dict[str, Any], texts: dict[str, str], prefix: str = "") -> str:
+def _commented(values: dict[str, Any], prefix: str = "") -> str:
     """YAML with each key's help text above it."""
     lines = []
     for name, value in values.items():
         key = prefix + name
-        if isinstance(value, dict) and any(known.startswith(f"{key}.") for known in texts):
-            lines += [f"{name}:", *(f"  {line}" for line in _commented(value, texts, f"{key}.").splitlines())]
-        else:
-            lines += ([f"# {texts[key]}"] if key in texts else []) + dump_yaml({name: value}).splitlines()
+        if key in SECTIONS and isinstance(value, dict):
+            lines += [f"{name}:", textwrap.indent(_commented(value, f"{key}."), "  ")]
+            continue
+        if key in KEYS:
+            lines.append(f"# {KEYS[key].help}")
+        lines.append(dump_yaml({name: value}).rstrip("\n"))
     return "\n".join(lines)
+
+
+def _with_objective(values: dict[str, Any], name: str) -> dict[str, Any]:
+    """Without what the preset has chosen for its own objective."""
+    if Part.parse(values.get("objective", "next_token"), "objective", OBJECTIVES).name == name:
+        return values
+    theirs = ("objective", "optimizer.lr", "data.train_on", "data.packing", "data.remove_stop_words")
+    flat = {key: value for key, value in flatten(values).items() if not f"{key}.".startswith(theirs)}
+    return {"objective": name} | nest(flat)
 
 
 def _customized(preset: Preset, options: Namespace) -> str:
@@ -139,36 +151,29 @@ def _customized(preset: Preset, options: Namespace) -> str:
         )
         values["model"]["name_or_path"] = matches[0]
     if options.objective:
-        values.pop("objective", None)
-        values = {"objective": options.objective} | values
-        values["optimizer"] = values.get("optimizer", {}) | {"lr": PREFERENCE_LR}
-        values["data"].pop("train_on", None)
+        values = _with_objective(values, options.objective)
     require(options.data or not options.columns, "--columns goes with --data.")
     if options.data:
         kept = {
             key: value for key, value in values["data"].items() if key not in ("train", "val", "val_size", "columns")
         }
-        values["data"] = (
-            (kept | {"train": options.data})
-            if values.get("objective") == "llama2vec"
-            else _data_section(options.data, options.columns, values.get("objective", "next_token")) | kept
-        )
+        values["data"] = _data_section(options.data, options.columns, values.get("objective", "next_token")) | kept
         if kept.get("streaming"):
             values["data"].pop("val_size", None)
     if options.hardware:
         kept = {key: value for key, value in values.get("trainer", {}).items() if key not in ("devices", "strategy")}
         values["trainer"] = kept | _HARDWARE[options.hardware][1]
     parse_config(values)
-    return (
-        f"# From the preset {preset.name}. `ltune fit --help` lists every key.\n"
-        f"{_commented(values, {k.name: k.help for k in keys()})}\n"
-    )
+    return f"# From the preset {preset.name}. `ltune fit --help` lists every key.\n{_commented(values)}\n"
 
 
-def _write(text: str, path: Path) -> list[Path]:
-    """The config, and beside it the bundled files that it names."""
-    files = {path.parent / name: (FOLDER / name).read_bytes() for name in BUNDLED.findall(text)}
-    files = {path: BUNDLED.sub(lambda match: (path.parent / match[1]).as_posix(), text).encode(), **files}
+def _write(text: str, path: Path, has_own_data: bool = False) -> list[Path]:
+    """The config, and beside it the bundled files that it names. The user's own may be named like those."""
+    files = {}
+    if not has_own_data:
+        files = {path.parent / name: (FOLDER / name).read_bytes() for name in BUNDLED.findall(text)}
+        text = BUNDLED.sub(lambda match: (path.parent / match[1]).as_posix(), text)
+    files = {path: text.encode(), **files}
     try:
         for target, content in files.items():
             require(
@@ -193,8 +198,7 @@ def main(command: str, arguments: list[str]) -> None:
     parser.add_argument(
         "--columns", nargs="+", metavar="ROLE=COLUMN", help="As data.columns, if the file's shape is not detected."
     )
-    preferences = [name for name, rows in OBJECTIVE_ROWS.items() if rows in PREFERENCES]
-    parser.add_argument("--objective", choices=preferences, help="Learn from preferences, given in --data.")
+    parser.add_argument("--objective", choices=list(OBJECTIVES), help="What to learn from the rows of --data.")
     parser.add_argument("--hardware", choices=list(_HARDWARE))
     parser.add_argument("--output", type=Path, help="Default: PRESET.yaml.")
     options = parser.parse_args(arguments)
@@ -210,7 +214,8 @@ def main(command: str, arguments: list[str]) -> None:
     is_changed = options.version or options.data or options.columns or options.hardware or options.objective
     text = _customized(preset, options) if is_changed else preset.text
     path = options.output or Path(f"{preset.name}.yaml")
-    written, stages = _write(text, path), [path.with_name(f"{name}.yaml") for name in preset.after]
+    written = _write(text, path, bool(options.data) and Path(options.data).exists())
+    stages = [path.with_name(f"{name}.yaml") for name in preset.after]
     for stage in stages:
         if not stage.exists():
             written += _write(find_preset(stage.stem).text, stage)

@@ -1,19 +1,15 @@
-"""The keys that there are. An unknown one is refused before torch is imported, which takes seconds."""
+"""An unknown key is refused before torch is imported, which takes seconds."""
 
+from collections.abc import Collection
 from difflib import get_close_matches
 
-from ltune.config.recipes.foreign import hint_for
-from ltune.config.schema import keys
+from ltune.config.schema import KEYS, SECTIONS
 from ltune.config.trainer import trainer_keys
+from ltune.convert.foreign import hint_for
 from ltune.errors import UserError
 
-KEYS = {key.name: key for key in keys()}
-SECTIONS = {"trainer", *(name for name, key in KEYS.items() if key.section)}
-NULLABLE = ("model.quantization.", "model.lora.", "model.adapter.")
-"""The parser takes each of these sections as one value, and has neither help nor variables for the keys in them."""
 
-
-def check_key(name: str, place: str, extra: set[str]) -> None:
+def check_key(name: str, place: str, extra: Collection[str] = ()) -> None:
     """Below a key that holds a mapping or a class, anything may follow; its own checks take it from there."""
     known = [*KEYS, *trainer_keys()]
     name = name.removesuffix("+").removesuffix(".help")

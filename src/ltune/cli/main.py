@@ -5,13 +5,15 @@ import io
 import os
 import signal
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
 from typing import NoReturn
 
-from ltune import __version__
+from ltune.cli.console import configure_logging, importing
 from ltune.display import printable
 from ltune.errors import Stopped, UserError, did_you_mean, is_out_of_memory, require
-from ltune.training import ranks
+from ltune.training.distributed import ranks
+from ltune.version import __version__
 
 COMMANDS = {
     "doctor": "Check that this machine trains correctly, and measure how fast",
@@ -53,6 +55,7 @@ def run(arguments: list[str]) -> None:
         print(f"ltune {__version__}")
     else:
         require(name in COMMANDS, f"There is no command {name}.{did_you_mean(name, COMMANDS)} See `ltune --help`.")
+        configure_logging()
         if name in ("fit", "validate", "inspect"):
             from ltune.cli.flags import checked, names_a_run
             from ltune.cli.help import asked_about
@@ -61,13 +64,13 @@ def run(arguments: list[str]) -> None:
                 print(text)
                 return
             rest = rest if names_a_run(name, rest) else checked(name, rest)
-        from ltune.cli.console import configure_logging, importing
+        from ltune.atomic import short_of_space
 
         with importing():
             command = importlib.import_module(f"ltune.cli.{name}")
-        configure_logging()
         try:
-            command.main(name, rest)
+            with short_of_space("the output"):
+                command.main(name, rest)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -78,6 +81,14 @@ def _stop(number: int, _: FrameType | None) -> NoReturn:
     raise Stopped(number)
 
 
+def _with_the_other_ranks(arguments: list[str]) -> AbstractContextManager[None]:
+    if not (arguments[:1] in (["fit"], ["validate"]) and ranks.may_have_a_launcher()):
+        return nullcontext()
+    with importing():
+        from ltune.training.distributed.nodes import failing_together
+    return failing_together()
+
+
 def main() -> None:
     ranks.join_or_lead()
     if isinstance(sys.stdout, io.TextIOWrapper):  # the terminal may lack characters that the data has
@@ -85,11 +96,12 @@ def main() -> None:
     for number in ranks.stop_signals():  # while training, these finish the update and save first
         signal.signal(number, _stop)
     try:
-        run(sys.argv[1:])
+        with _with_the_other_ranks(sys.argv[1:]):
+            run(sys.argv[1:])
     except UserError as error:
         ranks.let_leader_report()
         print(printable(f"Error: {error}"), file=sys.stderr)
-        sys.exit(2)
+        raise SystemExit(2) from error
     except Stopped:
         if not ranks.is_follower():  # Lightning kills the leader as soon as a follower exits with an error
             raise

@@ -1,23 +1,22 @@
 """An answer, printed as it comes."""
 
-from typing import Any
-
-from transformers import TextStreamer
-
 from ltune.display import printable
-from ltune.run.loader import Run
+from ltune.engine.reads import Token
+from ltune.engine.text import Detokenizer
+from ltune.loading.data import load_encoder
+from ltune.run.run import Run
 
 
-class Streamer(TextStreamer):
+class Streamer:
     """With its tags, but without its stop token."""
 
     def __init__(self, run: Run) -> None:
-        super().__init__(run.encoder.tokenizer.library, skip_prompt=True)
+        self._detokenizer = Detokenizer(load_encoder(run).tokenizer.decode)
         self._stop_ids = run.record.vocabulary.stop_ids
 
-    def put(self, value: Any) -> None:
-        if self.next_tokens_are_prompt or int(value) not in self._stop_ids:
-            super().put(value)
+    def __call__(self, token: Token) -> None:
+        if token.id not in self._stop_ids:
+            print(printable(self._detokenizer.add(token.id)), end="", flush=True)
 
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        super().on_finalized_text(printable(text), stream_end)
+    def end(self) -> None:
+        print(printable(self._detokenizer.rest()))

@@ -7,14 +7,14 @@ from ltune.cli.console import importing
 from ltune.cli.flags import checked
 from ltune.cli.keys import check_key
 from ltune.errors import UserError, require
-from ltune.training.sweep.grid import LEG_FLAG, read_axes
+from ltune.sweep.grid import SEGMENT_FLAG, read_axes
 
 
 def main(command: str, arguments: list[str]) -> None:
-    if arguments[:1] == [LEG_FLAG]:
+    if arguments[:1] == [SEGMENT_FLAG]:
         with importing():
-            from ltune.cli.trials import train_for_the_sweep
-        train_for_the_sweep(arguments[2:], int(arguments[1]))
+            from ltune.cli.trials import train_segment
+        train_segment(arguments[2:], int(arguments[1]))
         return
 
     parser = Parser(command, takes_run=False)
@@ -47,9 +47,9 @@ def main(command: str, arguments: list[str]) -> None:
 
     with importing():
         from ltune.cli.trials import sweep
-        from ltune.exporting.export import deliver
-        from ltune.run.loader import Run
-        from ltune.training.sweep.result import as_json, as_text
+        from ltune.export.export import deliver
+        from ltune.run.run import Run
+        from ltune.sweep.result import as_json, as_text
 
     result = sweep(common, axes, options.factor)
     print(json.dumps(as_json(result), indent=2) if options.json else f"\n{as_text(result)}", flush=True)

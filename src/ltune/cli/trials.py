@@ -1,8 +1,7 @@
-"""A sweep's trials as command lines of `ltune fit`: all are checked first, and then trained a leg at a time."""
+"""A sweep's trials as command lines of `ltune fit`: all are checked first, and then trained a segment at a time."""
 
 import json
 import logging
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,20 +14,19 @@ import xxhash
 from ltune.cli.fit import TrainerCLI
 from ltune.cli.flags import checked
 from ltune.config import Config
-from ltune.config.files import load_yaml, with_absolute_paths
-from ltune.display import printable, progress_bar
+from ltune.config.files import with_absolute_paths
+from ltune.display import progress_bar
 from ltune.errors import Stopped, UserError, require
-from ltune.model.module import Diverged
+from ltune.model.hardware import HOST, hardware_of
 from ltune.run.folder import RunFolder
-from ltune.training import ranks
+from ltune.sweep import gpus
+from ltune.sweep.entry import Entry, settings_of
+from ltune.sweep.grid import Settings, combinations, spelled
+from ltune.sweep.halving import Halving, Runner
+from ltune.sweep.runners import run_apart, run_here
+from ltune.sweep.state import SweepState, lasting
+from ltune.sweep.trial import Trial
 from ltune.training.job import Job
-from ltune.training.sweep import gpus
-from ltune.training.sweep.entry import Entry, settings_of
-from ltune.training.sweep.grid import Settings, combinations, spelled
-from ltune.training.sweep.halving import Halving, Runner
-from ltune.training.sweep.ledger import Ledger, lasting
-from ltune.training.sweep.runners import DIVERGED, end_with_the_sweep, run_apart, run_here
-from ltune.training.sweep.trial import Trial
 from ltune.training.trainer import device_kind
 
 log = logging.getLogger(__name__)
@@ -44,7 +42,7 @@ class _Fit(NamedTuple):
     @classmethod
     def parse(cls, arguments: list[str]) -> "_Fit":
         cli = TrainerCLI("fit", checked("fit", arguments))
-        return cls(cli.settings, cli.trainer_options, load_yaml(cli.parser.dump(cli.config))["trainer"])
+        return cls(cli.settings, cli.trainer_options, cli.written_trainer)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -55,30 +53,19 @@ class _Fit(NamedTuple):
         """Unlike a config that names its devices, or spreads one run over several."""
         options = self.trainer
         is_open = options["devices"] in ("auto", 1, "1") and options["strategy"] == "auto"
-        return is_open and device_kind(options["accelerator"]).type == "cuda"
+        return is_open and hardware_of(device_kind(options["accelerator"])).has_own_memory
 
 
-def _train(arguments: list[str], until: int) -> None:
+def train_segment(arguments: list[str], until: int) -> None:
     """Unlike `ltune fit`, it neither merges nor pushes. That is for the winner."""
     config, trainer, written = _Fit.parse(arguments)
     Job(config, trainer, "last", True, written, until).fit()
 
 
-def train_for_the_sweep(arguments: list[str], until: int) -> None:
-    """In a process that a sweep has started."""
-    end_with_the_sweep()
-    try:
-        _train(arguments, until)
-    except Diverged as error:
-        ranks.let_leader_report()
-        print(printable(f"Error: {error}"), file=sys.stderr)
-        sys.exit(DIVERGED)
-
-
 def _train_quietly(arguments: list[str], until: int) -> None:
     logging.disable(logging.INFO)
     try:
-        _train(arguments, until)
+        train_segment(arguments, until)
     finally:
         logging.disable(logging.NOTSET)
 
@@ -136,16 +123,17 @@ def _folder(config: Config, identity: dict[str, Any]) -> Path:
 def _runner(fits: list[_Fit], entries: list[Entry]) -> Runner:
     if all(fit.takes_any_gpu for fit in fits):
         return partial(run_apart, gpus.free_gpus())
-    on_cpu = all(device_kind(fit.trainer["accelerator"]).type == "cpu" for fit in fits)
+    on_cpu = all(device_kind(fit.trainer["accelerator"]) == HOST for fit in fits)
     if on_cpu and not any(entry.is_parallel for entry in entries):
         return partial(run_here, _train_quietly)
     return partial(run_apart, [{}])
 
 
-def _enter(fit: _Fit, folder: Path, date: str | None) -> Entry:
-    tokenizer = replace(fit.config.tokenizer, template_date=fit.config.tokenizer.template_date or date)
+def _enter(fit: _Fit, folder: Path, state: SweepState) -> Entry:
+    tokenizer = replace(fit.config.tokenizer, template_date=fit.config.tokenizer.template_date or state.date)
     config = replace(fit.config, output_dir=str(folder), tokenizer=tokenizer)
-    return Entry.of(Job(config, fit.trainer, None, True, fit.written_trainer))
+    ckpt_path = "last" if state.is_of_an_earlier_release else None  # which has the rows that it held out
+    return Entry.of(Job(config, fit.trainer, ckpt_path, True, fit.written_trainer))
 
 
 @_saying_things_once()
@@ -157,22 +145,27 @@ def sweep(common: list[str], axes: dict[str, list[str]], factor: int) -> Halving
     identity = {"--over": list(axes.items()), "--factor": factor} | first.settings
     root, trials, entries = _folder(first.config, identity), [], []
     with RunFolder(root).locked():
-        ledger = Ledger(root)
+        state = SweepState(root)
         for name, fit in progress_bar("Checking", len(fits), "trial", iterable=fits.items(), leave=False, delay=2):
             with _about(grid[name]):
-                entries.append(entry := _enter(fit, root / name, ledger.date))
+                if kept := state.kept_defaults(fit.settings):
+                    log.info(f"The sweep goes on with the defaults that it began with: {spelled(kept)}")
+                    fit = _Fit.parse([*common, *_flags(grid[name] | kept)])
+                entries.append(entry := _enter(fit, root / name, state))
                 entry.check_comparable(entries[0])
-            ledger.date = ledger.date or entry.date
-            own = grid[name] | {"output_dir": str(root / name)}
+            state.date = state.date or entry.date
+            own = grid[name] | kept | {"output_dir": str(root / name)}
             own |= {"tokenizer.template_date": entry.date} if entry.date else {}
             arguments, exports_best = [*common, *_flags(own)], fit.config.export.weights == "best"
-            trials.append(Trial(RunFolder(root / name), grid[name], arguments, entry.steps, entry.rate, exports_best))
-        ledger.open(identity | {"the contents of its data": [entry.data for entry in entries]}, trials)
+            trials.append(
+                Trial(RunFolder(root / name), grid[name], arguments, entry.steps, entry.learning_rate, exports_best)
+            )
+        state.open(identity | {"the contents of its data": [entry.data for entry in entries]}, trials)
 
         halving = Halving(trials, factor, entries[0].monitor)
         log.info(f"Sweep       for the {halving.monitor.mode} of {halving.monitor.name}, in {root}")
         try:
-            halving.run(_runner(list(fits.values()), entries), ledger.save)
+            halving.run(_runner(list(fits.values()), entries), state.save)
         except Stopped:
             log.info("The sweep has stopped. The same command goes on from here.")
             raise

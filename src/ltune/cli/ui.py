@@ -4,15 +4,25 @@ import logging
 import os
 import secrets
 from pathlib import Path
+from typing import Any
 
 from ltune.cli.arguments import Parser
-from ltune.cli.main import run
+from ltune.config import Config
 from ltune.errors import UserError, require
 from ltune.web import require_extra
 
 log = logging.getLogger(__name__)
 
 _PORT = 8642
+
+
+def parse_config_file(path: Path) -> tuple[Config, dict[str, Any]]:
+    """With its `trainer` section, as `ltune fit` reads both. The pages call this in a process that may have torch."""
+    from ltune.cli.fit import TrainerCLI
+    from ltune.cli.flags import checked
+
+    cli = TrainerCLI("fit", checked("fit", ["--config", str(path)]))
+    return cli.settings, cli.trainer_options
 
 
 def main(command: str, arguments: list[str]) -> None:
@@ -48,7 +58,7 @@ def main(command: str, arguments: list[str]) -> None:
     token = secrets.token_hex(24)
     if not is_loopback(options.host):
         log.warning("Other machines can connect, and the token and your data travel unencrypted. Prefer an SSH tunnel.")
-    app = build_app(folder, token, run, options.host, options.trust_code)
+    app = build_app(folder, token, parse_config_file, options.host, options.trust_code)
     log.info(f"Serving {folder}. Ctrl-C stops the server, and runs go on without it. Open:")
     print(f"{address_of(listener)}/?token={token}", flush=True)
     serve(app, listener)

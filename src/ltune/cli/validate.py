@@ -1,21 +1,22 @@
 """`ltune validate`, of a config or of a run folder."""
 
-import json
 import re
 from dataclasses import asdict
 
 from ltune.cli.fit import TrainerCLI
 from ltune.cli.flags import checked, names_a_run
+from ltune.config.yaml_text import dump_yaml
 from ltune.display import aligned
-from ltune.run.loader import Run
+from ltune.loading.data import data_config, explain_withheld
+from ltune.run.run import Run
 from ltune.training.job import Job
 
 
 def _as_config(run: Run) -> str:
     """The folder's `trainer` section is for the machine that trained, and may name code, so it is left aside."""
-    values = asdict(run.config)
+    values = asdict(data_config(run, tuned=False))
     values["model"]["dtype"] = "float32" if run.record.dtype == "float32" else "auto"
-    return json.dumps(values, ensure_ascii=False)
+    return dump_yaml(values, inline=True)
 
 
 def main(command: str, arguments: list[str]) -> None:
@@ -23,11 +24,13 @@ def main(command: str, arguments: list[str]) -> None:
     if names_a_run(command, arguments):
         folder, *flags = (argument for argument in arguments if argument != "--trust_code")
         run = Run(folder, trust_code="--trust_code" in arguments)
-        has_other_rows = any(re.match(r"--data\.val\b", flag) for flag in flags)
-        run.explain_withheld(has_other_rows)
-        arguments = checked(command, ["--config", _as_config(run), *["--data.val_size=0"] * has_other_rows, *flags])
+        if any(re.match(r"--data\.val\b", flag) for flag in flags):
+            flags.insert(0, "--data.val_size=0")
+        explain_withheld(run)
+        arguments = checked(command, ["--config", _as_config(run), *flags])
     cli = TrainerCLI(command, arguments)
     job = Job(cli.settings, cli.trainer_options, cli.config.ckpt_path, training=False)
     scores = job.validate(run)
     if job.trainer.is_global_zero:
-        print(aligned([[name, f"{value:.6f}"] for name, value in scores.items()]))
+        names = {"val/loss": f"val/{run.loss_name}"} if run else {}
+        print(aligned([[names.get(name, name), f"{value:.6f}"] for name, value in scores.items()]))

@@ -1,12 +1,14 @@
 """The `data` and `tokenizer` sections."""
 
 import json
+import os
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from datetime import date
+from pathlib import Path
 from typing import Any, Literal
 
-from ltune.config.parts import check_name
+from ltune.config.parts import check, check_name
 from ltune.errors import UserError, did_you_mean, require
 
 Sources = list[str | dict] | dict | str
@@ -15,7 +17,6 @@ Sources = list[str | dict] | dict | str
 Given a type for their values, even Any, the parser would read quoted text in them as YAML.
 """
 
-NEWEST_RULES = 2
 ROLES = ("prompt", "response", "system", "text", "messages", "chosen", "rejected", "label")
 _ROLE_SETS = (
     *({"prompt", "response"}, {"messages"}, {"text"}),
@@ -24,19 +25,18 @@ _ROLE_SETS = (
 )
 
 
-def _check_columns(columns: object, key: str) -> None:
+def _check_columns(columns: object, place: str) -> None:
     if columns is None:
         return
+    key = place.partition(":")[0]
     if not isinstance(columns, dict) or not all(isinstance(name, str) for name in columns.values()):
-        raise UserError(f"{key} maps roles to column names, as in {{prompt: question, response: answer}}.")
+        raise UserError(f"{place} maps roles to column names, as in {{prompt: question, response: answer}}.", key)
     for role in columns:
-        require(role in ROLES, f"{key}.{role} is not one of {', '.join(ROLES)}.{did_you_mean(role, ROLES)}")
-    require(
-        set(columns) - {"system"} in (set(), *_ROLE_SETS) and set(columns) != {"system", "text"},
-        f"{key} needs prompt and response, or messages, or text alone; it has {', '.join(columns)}."
-        + " Preferences need chosen and rejected in place of response, or a label beside it."
-        * bool(columns.keys() & {"chosen", "rejected", "label"}),
-    )
+        require(role in ROLES, f"{place}.{role} is not one of {', '.join(ROLES)}.{did_you_mean(role, ROLES)}", key)
+    message = f"{place} needs prompt and response, or messages, or text alone; it has {', '.join(columns)}."
+    if columns.keys() & {"chosen", "rejected", "label"}:
+        message += " Preferences need chosen and rejected in place of response, or a label beside it."
+    require(set(columns) - {"system"} in (set(), *_ROLE_SETS) and set(columns) != {"system", "text"}, message, key)
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Source:
     subset: str | None = None
     """A Hub dataset's configuration."""
     split: str | None = None
-    """null: train for data.train; validation or test for data.val."""
+    """null: train for data.train, validation for data.val. all: every file of a folder or a glob."""
     revision: str | None = None
     """A Hub dataset's branch, tag or commit."""
     fraction: float = 1.0
@@ -58,11 +58,16 @@ class Source:
     columns: dict[str, str] | None = None
     """Replaces data.columns for this source."""
     encoding: str | None = None
-    """Of text files, as Python's open takes it. null: UTF-8, what a byte order mark says, or Windows-1252."""
+    """Of text files, as Python's open takes it. null: what a byte order mark says, or else UTF-8."""
     sheet: str | None = None
     """Of an .xlsx file. null: the one that holds anything."""
     weight: float | None = None
-    """Its share of the examples, against the other sources' weights. Smaller sources repeat to reach theirs."""
+    """Its proportion of the examples, against the other sources' weights. Smaller sources repeat to reach theirs."""
+
+    @property
+    def local_path(self) -> Path:
+        """With the home folder for a leading ~, unless that is how the file's own name starts."""
+        return Path(self.path if os.path.lexists(self.path) else os.path.expanduser(self.path))  # noqa: PTH111
 
     @classmethod
     def parse(cls, entry: str | dict[str, Any], key: str) -> "Source":
@@ -73,26 +78,31 @@ class Source:
                     values[name] = json.loads(values[name])
         names = [option.name for option in fields(cls)]
         for name in values:
-            require(name in names, f"{key}: a source has no key {name}.{did_you_mean(name, names)}")
-        require(values.get("path"), f"{key}: a source needs a path, as in {{path: data.jsonl}}.")
+            require(name in names, f"{key}: a source has no key {name}.{did_you_mean(name, names)}", key)
+        require(values.get("path"), f"{key}: a source needs a path, as in {{path: data.jsonl}}.", key)
         source = cls(**values)
         for name in ("path", "subset", "split", "revision", "encoding", "sheet"):
-            require(isinstance(values.get(name), str | None), f"{key}: {name} must be text. Quote it.")
+            require(isinstance(values.get(name), str | None), f"{key}: {name} must be text. Quote it.", key)
         try:
             "".encode(source.encoding or "utf-8")
         except (LookupError, ValueError):
-            raise UserError(f"{key}: there is no encoding {source.encoding}. Try gbk, shift_jis or cp1251.") from None
+            raise UserError(
+                f"{key}: there is no encoding {source.encoding}. Try gbk, shift_jis or cp1251.", key
+            ) from None
         require(
             isinstance(source.fraction, int | float) and 0 <= source.fraction < float("inf"),
             f"{key}: the fraction of {source.path} must be a number from 0 up, not {source.fraction}.",
+            key,
         )
         require(
             source.max_examples is None or (isinstance(source.max_examples, int) and source.max_examples > 0),
             f"{key}: max_examples of {source.path} must be a whole number above 0.",
+            key,
         )
         require(
             source.weight is None or (isinstance(source.weight, int | float) and 0 < source.weight < float("inf")),
             f"{key}: the weight of {source.path} must be a number above 0, not {source.weight}.",
+            key,
         )
         _check_columns(source.columns, f"{key}: columns")
         return source
@@ -148,8 +158,6 @@ class DataConfig:
     """Where tokenized data goes. null: the folder ltune in the Hugging Face cache."""
     ignore_keys: list[str] = field(default_factory=list)
     """Keys of rows and messages that are as good as absent."""
-    rules: Literal["auto", 1, 2] = "auto"
-    """The version of the rules that turn files into tokens. auto: the newest, unless the run began under another."""
     transform: str | None = None
     """The dotted path of a function from a raw row to a row, a list of rows, or None to drop it."""
     val_score: str | None = None
@@ -158,10 +166,6 @@ class DataConfig:
     """Answer only this many of them, chosen as for max_val_examples."""
     val_score_tokens: int | None = None
     """The most tokens in such an answer. null: one and a half times the longest reference, and 8 more."""
-
-    @property
-    def rules_version(self) -> int:
-        return NEWEST_RULES if self.rules == "auto" else self.rules
 
     def __post_init__(self) -> None:
         for name in (
@@ -176,43 +180,37 @@ class DataConfig:
             "val_score_tokens",
         ):
             value = getattr(self, name)
-            require(value in (None, "auto") or value >= 1, f"data.{name} must be at least 1, not {value}.")
-        require(self.cutoff_len >= 2, f"data.cutoff_len must be at least 2, not {self.cutoff_len}.")
-        require(self.seed is None or self.seed >= 0, f"data.seed must not be negative; it is {self.seed}.")
-        require(
+            check(f"data.{name}", value in (None, "auto") or value >= 1, f"must be at least 1, not {value}.")
+        check("data.cutoff_len", self.cutoff_len >= 2, f"must be at least 2, not {self.cutoff_len}.")
+        check("data.seed", self.seed is None or self.seed >= 0, f"must not be negative; it is {self.seed}.")
+        check(
+            "data.val_size",
             0 <= self.val_size < 1 or (self.val_size >= 1 and self.val_size % 1 == 0),
-            f"data.val_size is a fraction below 1 or a whole count, not {self.val_size}.",
+            f"is a fraction below 1 or a whole count, not {self.val_size}.",
         )
-        require(
-            not (self.val and self.val_size),
-            "data.val and data.val_size are both set. Set data.val to null or data.val_size to 0.",
-        )
-        require(
-            not (self.streaming and self.val_size),
-            "data.val_size cannot split a stream. Give validation data in data.val.",
-        )
-        require(
-            self.val or self.val_size or not self.val_score,
-            "data.val_score needs validation. Set data.val or data.val_size.",
-        )
+        if self.val_size:
+            message = "data.val and data.val_size are both set. Set data.val to null or data.val_size to 0."
+            require(not self.val, message, "data.val")
+            check("data.val_size", not self.streaming, "cannot split a stream. Give validation data in data.val.")
+        if self.val_score:
+            check("data.val_score", self.val or self.val_size, "needs validation. Set data.val or data.val_size.")
         for name in ("val_score_examples", "val_score_tokens"):
-            require(self.val_score or not getattr(self, name), f"data.{name} needs data.val_score. Set it to auto.")
+            check(f"data.{name}", self.val_score or not getattr(self, name), "needs data.val_score. Set it to auto.")
         _check_columns(self.columns, "data.columns")
-        require(self.sources("train"), "data.train is empty. Name a file, a folder or a Hub dataset.")
+        check("data.train", self.sources("train"), "is empty. Name a file, a folder or a Hub dataset.")
         if self.transform is not None:
             check_name(self.transform, "data.transform")
         unweighted = [source.path for source in self.sources("train") if source.weight is None]
         require(
             len(unweighted) in (0, len(self.sources("train"))),
             f"data.train: {', '.join(unweighted)} has no weight. Give every source one, or none.",
+            "data.train",
         )
         for source in self.sources("val"):
-            require(source.weight is None, f"data.val: {source.path} has a weight, but validation data is used whole.")
-            require(
-                source.fraction == 1,
-                f"data.val: {source.path} has a fraction, but validation data is used whole. "
-                "Use max_examples or data.max_val_examples.",
-            )
+            whole = "but validation data is used whole."
+            require(source.weight is None, f"data.val: {source.path} has a weight, {whole}", "data.val")
+            remedy = "Use max_examples or data.max_val_examples."
+            require(source.fraction == 1, f"data.val: {source.path} has a fraction, {whole} {remedy}", "data.val")
 
     def sources(self, part: Literal["train", "val"]) -> list[Source]:
         """The sources of one part, each with the columns that apply to it."""
@@ -244,9 +242,11 @@ class TokenizerConfig:
     """Special tokens to add. Their embeddings are trained and saved."""
 
     def __post_init__(self) -> None:
-        require(all(self.add_tokens), "tokenizer.add_tokens holds an empty token. Remove it.")
+        check("tokenizer.add_tokens", all(self.add_tokens), "holds an empty token. Remove it.")
         if self.template_date is not None:
             try:
                 date.fromisoformat(self.template_date)
             except ValueError:
-                raise UserError(f"tokenizer.template_date must be YYYY-MM-DD, not {self.template_date}.") from None
+                raise UserError(
+                    f"tokenizer.template_date must be YYYY-MM-DD, not {self.template_date}.", "tokenizer.template_date"
+                ) from None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from ltune.config.parts import check
 from ltune.errors import require
 
 Switch = Literal["auto"] | bool
@@ -20,23 +21,19 @@ class QuantizationConfig:
     double_quant: bool = False
     """Quantize the 4-bit scales too, which saves 0.4 bits a weight."""
     compute_dtype: Dtype = "auto"
-    """The dtype of the quantized linear layers' products. auto: model.dtype."""
+    """The dtype of the quantized linear layers' matmuls. auto: model.dtype."""
     experts: Switch = "auto"
-    """Quantize a mixture's experts too. auto: in nf4 and fp4, unless the run began without."""
+    """Quantize a mixture's experts too. auto: in nf4 and fp4."""
 
     @property
     def packs_experts(self) -> bool:
         return bool(self.experts) and self.type != "int8"
 
     def __post_init__(self) -> None:
-        require(
-            not (self.experts is True and self.type == "int8"),
-            "model.quantization.experts is for nf4 and fp4. Set it to auto, or choose one of them.",
-        )
-        require(
-            not (self.double_quant and self.type == "int8"),
-            "model.quantization.double_quant is for nf4 and fp4. Turn it off, or choose one of them.",
-        )
+        if self.type == "int8":
+            complaint = "is for nf4 and fp4. {}, or choose one of them."
+            check("model.quantization.experts", self.experts is not True, complaint.format("Set it to auto"))
+            check("model.quantization.double_quant", not self.double_quant, complaint.format("Turn it off"))
 
 
 @dataclass(frozen=True)
@@ -63,12 +60,13 @@ class LoraConfig:
     def __post_init__(self) -> None:
         if self.target_modules == ["all-linear"]:
             object.__setattr__(self, "target_modules", "all-linear")
-        require(self.r >= 1, f"model.lora.r must be at least 1, not {self.r}.")
-        require(self.alpha > 0, f"model.lora.alpha must be above 0, not {self.alpha}.")
-        require(0 <= self.dropout < 1, f"model.lora.dropout must be from 0 to below 1, not {self.dropout}.")
-        require(
+        check("model.lora.r", self.r >= 1, f"must be at least 1, not {self.r}.")
+        check("model.lora.alpha", self.alpha > 0, f"must be above 0, not {self.alpha}.")
+        check("model.lora.dropout", 0 <= self.dropout < 1, f"must be from 0 to below 1, not {self.dropout}.")
+        check(
+            "model.lora.target_modules",
             self.target_modules not in ([], ""),
-            "model.lora.target_modules is empty. Name some layers, or use all-linear.",
+            "is empty. Name some layers, or use all-linear.",
         )
 
 
@@ -90,6 +88,7 @@ class AdapterConfig:
                 Path(folder, "adapter").is_dir(),
                 f"model.adapter: the run in {folder} has no adapter. If it is unfinished, `ltune export {folder} "
                 "--format adapter` writes one. If it trained all weights, put its model/ in model.name_or_path.",
+                "model.adapter",
             )
             object.__setattr__(self, "name_or_path", str(Path(self.name_or_path, "adapter")))
 
@@ -119,13 +118,15 @@ class SpeedConfig:
     def __post_init__(self) -> None:
         require(
             not (self.onednn is True and self.compile is True),
-            "model.speed.onednn: torch cannot compile oneDNN's products. Set it or model.speed.compile to auto.",
+            "model.speed.onednn: torch cannot compile oneDNN's matmuls. Set it or model.speed.compile to auto.",
+            "model.speed.onednn",
         )
         for name, needs in SPEED_NEEDS.items():
             for need in needs:
                 require(
                     not (getattr(self, name) is True and getattr(self, need) is False),
                     f"model.speed.{name}: true needs model.speed.{need}. Set one of them to auto.",
+                    f"model.speed.{name}",
                 )
 
 
@@ -167,20 +168,24 @@ class ModelConfig:
     def __post_init__(self) -> None:
         if isinstance(self.adapter, str | Path):
             object.__setattr__(self, "adapter", AdapterConfig(str(self.adapter)))
-        require(
+        check(
+            "model.from_scratch",
             not (self.from_scratch and (self.lora or self.quantization or self.adapter)),
-            "model.from_scratch trains all weights. Set model.lora, model.quantization and model.adapter to null.",
+            "trains all weights. Set model.lora, model.quantization and model.adapter to null.",
         )
         require(
             self.lora or not self.quantization,
             "Quantized weights cannot be trained, and model.lora is null. Keep model.lora, "
             "or set model.quantization to null to train all weights.",
+            "model.lora",
         )
-        require(
+        check(
+            "model.lora",
             self.lora or not self.adapter or self.adapter.merge,
-            "model.lora is null, so model.adapter cannot go on training. Set model.adapter.merge to true.",
+            "is null, so model.adapter cannot go on training. Set model.adapter.merge to true.",
         )
-        require(
+        check(
+            "model.code_revision",
             self.code_revision is None or self.trust_remote_code,
-            "model.code_revision selects remote code. Set model.trust_remote_code to true, or remove it.",
+            "selects remote code. Set model.trust_remote_code to true, or remove it.",
         )

@@ -1,16 +1,14 @@
 """The `optimizer`, `checkpoint` and `export` sections, and the whole config."""
 
-from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
 from ltune.config.data import DataConfig, TokenizerConfig
-from ltune.config.model import ModelConfig, Switch
-from ltune.config.parts import OBJECTIVE_ROWS, PREFERENCES, Named, Part, check_name, is_path
+from ltune.config.model import ModelConfig
+from ltune.config.parts import OBJECTIVES, Named, Part, check, check_name, is_path
 from ltune.errors import UserError, require
 
 OptimizerName = Literal["adamw", "adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit", "lion_8bit", "adafactor", "sgd"]
-SUPERVISED_LR, PREFERENCE_LR = 2e-4, 5e-6
 
 
 @dataclass(frozen=True)
@@ -19,8 +17,8 @@ class OptimizerConfig:
 
     name: str = "adamw"
     """adamw, adamw_8bit, paged_adamw_8bit, paged_adamw_32bit, lion_8bit, adafactor, sgd, or a class's dotted path."""
-    lr: float | Literal["auto"] | None = None
-    """The peak learning rate. auto: by the model's width. null: 2e-4, or 5e-6 for dpo, ipo, orpo, simpo and kto."""
+    lr: float | Literal["auto"] = "auto"
+    """The peak learning rate. auto: the objective's own, or else by the model's width and the adapter's alpha."""
     betas: tuple[float, float] = (0.9, 0.999)
     """The decay rates of Adam's and Lion's moving averages."""
     eps: float = 1e-8
@@ -32,58 +30,48 @@ class OptimizerConfig:
     schedule_kwargs: dict[str, Any] = field(default_factory=dict)
     """The scheduler's own arguments, such as min_lr."""
     warmup_ratio: float = 0.03
-    """The share of all steps that warm up."""
+    """The fraction of all steps that warm up."""
     warmup_steps: int | None = None
     """The number of warm-up steps. It wins over the ratio."""
     lora_plus_ratio: float | None = None
     """Multiplies the learning rate of the LoRA B matrices (LoRA+)."""
-    warmup_from_zero: Switch = "auto"
-    """Give the first update a rate of 0, as transformers does. auto: only if you set a warm-up of your own."""
+    warmup_from_zero: bool = False
+    """Give the first update a learning rate of 0, as transformers does."""
     kwargs: dict[str, Any] = field(default_factory=dict)
     """The optimizer's own arguments, such as momentum."""
 
     @property
     def peak(self) -> float:
-        """The rate as a number. A Module's config has one in the place of auto."""
+        """The learning rate as a number. A Module's config has one in the place of auto."""
         assert isinstance(self.lr, int | float)
         return self.lr
 
-    @property
-    def starts_at_zero(self) -> bool:
-        is_own = self.warmup_steps is not None or self.warmup_ratio != OptimizerConfig.warmup_ratio
-        return is_own if self.warmup_from_zero == "auto" else self.warmup_from_zero
-
     def __post_init__(self) -> None:
-        object.__setattr__(self, "_follows_objective", self.lr is None)
-        object.__setattr__(self, "lr", SUPERVISED_LR if self.lr is None else self.lr)
         check_name(self.name, "optimizer.name", get_args(OptimizerName))
         for name in self.kwargs.keys() & {"lr", "weight_decay"}:
-            raise UserError(f"optimizer.kwargs.{name} has a key of its own. Move it to optimizer.{name}.")
+            key = f"optimizer.kwargs.{name}"
+            raise UserError(f"{key} has a key of its own. Move it to optimizer.{name}.", "optimizer.kwargs")
         for name in ("lr", "eps", "weight_decay", "warmup_steps"):
             if (value := getattr(self, name)) not in (None, "auto"):
-                require(0 <= value < float("inf"), f"optimizer.{name} must be a number from 0 up, not {value}.")
-        require(all(0 <= beta < 1 for beta in self.betas), "optimizer.betas must be from 0 to below 1.")
-        require(
+                check(f"optimizer.{name}", 0 <= value < float("inf"), f"must be a number from 0 up, not {value}.")
+        check("optimizer.eps", self.eps > 0, "must be above 0, or a weight without a gradient would become NaN.")
+        check("optimizer.betas", all(0 <= beta < 1 for beta in self.betas), "must be from 0 to below 1.")
+        check(
+            "optimizer.warmup_ratio",
             0 <= self.warmup_ratio <= 1,
-            "optimizer.warmup_ratio must be from 0 to 1. For a count, use optimizer.warmup_steps.",
+            "must be from 0 to 1. For a count, use optimizer.warmup_steps.",
         )
-        require(self.lora_plus_ratio is None or self.lora_plus_ratio > 0, "optimizer.lora_plus_ratio must be above 0.")
+        check("optimizer.lora_plus_ratio", self.lora_plus_ratio is None or self.lora_plus_ratio > 0, "must be above 0.")
         require(
             self.name not in ("sgd", "adafactor") or tuple(self.betas) == OptimizerConfig.betas,
             f"{self.name} has no betas. Remove optimizer.betas.",
+            "optimizer.betas",
         )
         require(
             "adam" in self.name or is_path(self.name) or self.eps == OptimizerConfig.eps,
             f"{self.name} takes no eps. Remove optimizer.eps.",
+            "optimizer.eps",
         )
-
-    def for_objective(self, name: str) -> "OptimizerConfig":
-        """With that objective's usual rate, unless one was given."""
-        if not vars(self)["_follows_objective"]:
-            return self
-        options = copy(self)
-        object.__setattr__(options, "lr", PREFERENCE_LR if OBJECTIVE_ROWS.get(name) in PREFERENCES else SUPERVISED_LR)
-        return options
 
 
 @dataclass(frozen=True)
@@ -97,17 +85,22 @@ class CheckpointConfig:
     monitor: str = "auto"
     """The score that export.weights: best and sweeps follow. auto: that of data.val_score, else val/loss."""
     mode: Literal["auto", "min", "max"] = "auto"
-    """Which end of it is best. auto: the low end of a loss or of faults, the high end of other shares and your own."""
+    """Which end of it is best. auto: the low end of a loss or of faults, the high end of other scores and your own."""
+    minutes: float = 10.0
+    """Also save once this long has passed since the last save, unless every is never. 0 for no such saves."""
 
     def __post_init__(self) -> None:
-        require(
+        check(
+            "checkpoint.every",
             isinstance(self.every, str) or self.every >= 1,
-            f"checkpoint.every must be epoch, never or at least 1, not {self.every}.",
+            f"must be epoch, never or at least 1, not {self.every}.",
         )
-        require(self.keep >= 1, f"checkpoint.keep must be at least 1, not {self.keep}.")
-        require(
+        check("checkpoint.minutes", self.minutes >= 0, f"must be a number from 0 up, not {self.minutes}.")
+        check("checkpoint.keep", self.keep >= 1, f"must be at least 1, not {self.keep}.")
+        check(
+            "checkpoint.monitor",
             self.monitor == "auto" or self.monitor.startswith("val/"),
-            f"checkpoint.monitor must be auto or a validation score, such as val/loss, not {self.monitor}.",
+            f"must be auto or a validation score, such as val/loss, not {self.monitor}.",
         )
 
 
@@ -156,36 +149,35 @@ class Config:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "objective", self.objective_part.written)
-        object.__setattr__(self, "optimizer", self.optimizer.for_objective(self.objective_part.name))
         for key in ("module", "datamodule"):
             if getattr(self, key) is not None:
                 Part.parse(getattr(self, key), key)
-        require(0 <= self.seed_everything < 2**32, "seed_everything must be from 0 to 4294967295.")
-        require(
+        check("seed_everything", 0 <= self.seed_everything < 2**32, "must be from 0 to 4294967295.")
+        check(
+            "optimizer.lora_plus_ratio",
             self.model.lora or self.optimizer.lora_plus_ratio is None,
-            "optimizer.lora_plus_ratio needs model.lora. Remove it to train all weights.",
+            "needs model.lora. Remove it to train all weights.",
         )
-        require(
+        check(
+            "export.merge",
             self.model.lora or not self.export.merge,
-            "export.merge needs model.lora. When all weights train, model/ is already a whole model.",
-        )
-        require(
-            self.objective == "llama2vec" or is_path(self.objective_part.name) or not self.data.remove_stop_words,
-            "data.remove_stop_words changes Llama2Vec's targets only. Remove it, or set objective: llama2vec.",
+            "needs model.lora. When all weights train, model/ is already a whole model.",
         )
         if self.export.weights == "best":
             require(
                 self.data.val or self.data.val_size,
                 "export.weights: best needs validation. Set data.val or data.val_size.",
+                "export.weights",
             )
             require(
                 self.checkpoint.every != "never",
                 "export.weights: best keeps the best step as a checkpoint, but checkpoint.every is never.",
+                "export.weights",
             )
 
     @property
     def objective_part(self) -> Part:
-        return Part.parse(self.objective, "objective", OBJECTIVE_ROWS)
+        return Part.parse(self.objective, "objective", OBJECTIVES)
 
     def without_own_code(self) -> tuple["Config", dict[str, str]]:
         """The config with ltune's parts in place of those that a dotted path names, and those paths by their keys."""

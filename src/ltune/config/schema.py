@@ -38,6 +38,33 @@ def _keys(section: type, prefix: str) -> Iterator[Key]:
             yield from _keys(inner, f"{prefix}{option.name}.")
 
 
+KEYS = {key.name: key for key in keys()}
+SECTIONS = {"trainer", *(name for name, key in KEYS.items() if key.section)}
+
+
+def dotted(section: str, name: str) -> str:
+    return f"{section}.{name}" if section else name
+
+
+def key_of(name: str) -> Key | None:
+    """The key, not a section, that a dotted name is or lies inside."""
+    return next((key for key in keys() if not key.section and f"{name}.".startswith(f"{key.name}.")), None)
+
+
+def _holds_text(hint: Any) -> bool:
+    return hint is str or (get_origin(hint) in (Union, UnionType, list) and any(map(_holds_text, get_args(hint))))
+
+
+def takes_text(name: str) -> bool:
+    """Whether a plain value there, alone or in a list, is text whatever it looks like."""
+    if not (key := key_of(name)):
+        return name in ("model.adapter", "trainer.default_root_dir", "ckpt_path")
+    if name == key.name:
+        return _holds_text(key.type)
+    is_number = name.rpartition(".")[2] in ("fraction", "weight", "max_examples")
+    return key.name in ("data.train", "data.val", "data.columns") and not is_number
+
+
 def describe(hint: Any) -> str:
     """A type in the words of someone who writes YAML."""
     origin = get_origin(hint)

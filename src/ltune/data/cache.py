@@ -1,7 +1,8 @@
 """Tokenized sources on disk: written once, keyed on content, and read through memory maps.
 
 A cache entry is a folder of flat arrays, so neither writing nor reading holds a source in memory:
-`ids` and `trained` have an entry for each token, `sequences` and `examples` say where each one lies.
+`ids` and `trained` have an entry for each token, `extras` has each sequence's as a safetensors file's bytes, and
+`sequences` and `examples` say where each one lies.
 """
 
 import json
@@ -17,27 +18,29 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 import xxhash
 from filelock import FileLock
 from tqdm import tqdm
 
-from ltune import __version__
 from ltune.data.reading.reader import Reader, Selected
 from ltune.data.reading.rows import SHOWN_ROWS, BadRow, Row, Tally
 from ltune.data.shapes.shape import Shape
 from ltune.data.tokens.encode import Encoded, Encoder
 from ltune.errors import UserError
 from ltune.hub import cache_folder
-from ltune.types import REJECTED, Example, Sequence, count_tokens
+from ltune.types import Example, Sequence, count_tokens
+from ltune.version import __version__
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 4
 _CHUNK_ROWS = 256
 _DTYPES: dict[str, Any] = {
     "ids": np.int32,
     "trained": np.bool_,
-    "sequences": [("start", "i8"), ("length", "i4"), ("role", "i4"), ("bag", "i4")],
+    "extras": np.uint8,
+    "sequences": [("start", "i8"), ("length", "i4"), ("imitated", "?"), ("extras_start", "i8"), ("extras_size", "i4")],
     "examples": [
-        *[("row", "i8"), ("line", "i8"), ("first", "i8"), ("count", "i4"), ("table", "i4")],
+        *[("row", "i8"), ("origin", "i8"), ("line", "i8"), ("first", "i8"), ("count", "i4"), ("table", "i4")],
         *[("tokens", "i4"), ("longest", "i4"), ("trained", "i4"), ("cut", "i4"), ("cut_trained", "i4")],
         *[("hash", "u8"), ("prompt_hash", "u8")],
     ],
@@ -57,10 +60,10 @@ def _encode_in_worker(jobs: list[_Job]) -> list[Encoded | BadRow]:
     return [_worker_encoder(*job) for job in jobs]
 
 
-def encode_rows(
+def _encode_in_order(
     encoder: Encoder, rows: Iterable[tuple[Reader, Selected]]
 ) -> Iterator[tuple[Reader, Selected, Encoded | BadRow]]:
-    """Encode rows in order, in `data.preprocessing_workers` processes, reading only a little ahead."""
+    """In `data.preprocessing_workers` processes, reading only a little ahead."""
 
     def job(reader: Reader, selected: Selected) -> _Job:
         return reader.tables[selected.table].name, reader.shape(selected.table), selected.row
@@ -81,47 +84,60 @@ def encode_rows(
             yield from ((*row, result) for row, result in zip(chunk, future.result(), strict=True))
 
 
+def encode_rows(
+    encoder: Encoder, rows: Iterable[tuple[Reader, Selected]], tally: Tally
+) -> Iterator[tuple[Selected, Encoded]]:
+    """The usable rows. `tally` accounts for all, and bad ones raise unless `data.on_error` skips them."""
+    fails = encoder.config.data.on_error == "fail"
+    for reader, selected, encoded in _encode_in_order(encoder, rows):
+        place = reader.tables[selected.table].name, selected.row.line
+        tally.read += 1
+        if isinstance(encoded, BadRow):
+            tally.drop(*place, encoded)
+        else:
+            tally.pass_over(*place, encoded.passed_over)
+            yield selected, encoded
+        if fails and len(tally.errors) == SHOWN_ROWS:
+            break
+    if fails:
+        tally.raise_errors()
+
+
+def _content(sequence: Sequence) -> bytes:
+    """Checkpoints hold a digest of these bytes, to tell whether the data has changed."""
+    arrays = sequence.ids, sequence.trained, *sequence.extras.values()
+    return b"".join(array.tobytes() for array in arrays) + (b"" if sequence.imitated else b"-")
+
+
 def _describe(selected: Selected, encoded: Encoded, first: int) -> tuple[int, ...]:
     """One entry of `examples`."""
     example = encoded.example
-    content = b"".join(
-        s.ids.tobytes() + s.trained.tobytes() + s.bag.tobytes() + b"-" * (s.role == REJECTED) for s in example
-    )
+    content = b"".join(map(_content, example))
     return (
-        *(selected.index, selected.row.line, first, len(example), selected.table),
+        *(selected.index, selected.origin, selected.row.line, first, len(example), selected.table),
         *(count_tokens(example), max(len(s.ids) for s in example), sum(int(s.trained.sum()) for s in example)),
         *(encoded.cut, encoded.cut_trained),
-        *(xxhash.xxh3_64_intdigest(content), encoded.question),
+        *(xxhash.xxh3_64_intdigest(content), encoded.prompt_hash),
     )
 
 
 def _write(folder: Path, reader: Reader, encoder: Encoder, limit: int | None) -> None:
-    tally, sequences, tokens = Tally(), 0, 0
-    stop_at_errors = encoder.config.data.on_error == "fail"
+    tally, sequences, tokens, extras_start = Tally(), 0, 0, 0
     rows = ((reader, selected) for selected in islice(reader.select(reader.source.fraction), limit))
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in _DTYPES}
-        progress = stack.enter_context(
-            tqdm(desc=f"Tokenizing {Path(reader.source.path).name}", unit=" rows", delay=1, mininterval=1, leave=False)
-        )
-        for _, selected, encoded in encode_rows(encoder, rows):
-            tally.read += 1
-            progress.update()
-            if isinstance(encoded, BadRow):
-                tally.drop(reader.tables[selected.table].name, selected.row.line, encoded)
-                if stop_at_errors and len(tally.errors) == SHOWN_ROWS:
-                    break
-                continue
-            tally.pass_over(reader.tables[selected.table].name, selected.row.line, encoded.passed_over)
+        title = f"Tokenizing {Path(reader.source.path).name}"
+        progress = stack.enter_context(tqdm(rows, title, unit=" rows", delay=1, mininterval=1, leave=False))
+        for selected, encoded in encode_rows(encoder, progress, tally):
             files["examples"].write(np.array(_describe(selected, encoded, sequences), _DTYPES["examples"]).tobytes())
             for sequence in encoded.example:
-                ids, trained, role, bag = sequence.ids, sequence.trained, sequence.role, sequence.bag
-                files["sequences"].write(np.array((tokens, len(ids), role, len(bag)), _DTYPES["sequences"]).tobytes())
-                files["ids"].write(ids.tobytes() + bag.tobytes())
-                files["trained"].write(trained.tobytes() + bytes(len(bag)))
-                sequences, tokens = sequences + 1, tokens + len(ids) + len(bag)
-    if stop_at_errors:
-        tally.raise_errors()
+                extras = safetensors.numpy.save(dict(sequence.extras)) if sequence.extras else b""
+                entry = tokens, len(sequence.ids), sequence.imitated, extras_start, len(extras)
+                files["sequences"].write(np.array(entry, _DTYPES["sequences"]).tobytes())
+                files["ids"].write(sequence.ids.tobytes())
+                files["trained"].write(sequence.trained.tobytes())
+                files["extras"].write(extras)
+                sequences, tokens, extras_start = sequences + 1, tokens + len(sequence.ids), extras_start + len(extras)
     selects = reader.source.fraction != 1 or reader.source.max_examples
     facts = vars(tally) | {"available": (reader.size if selects else None) or tally.read}
     (folder / "facts.json").write_text(json.dumps(facts), encoding="utf-8")
@@ -132,19 +148,10 @@ class Store:
 
     def __init__(self, reader: Reader, encoder: Encoder, limit: int | None = None) -> None:
         self.reader = reader
-        data = encoder.config.data
         seed = encoder.config.data_seed if reader.source.max_examples else None
         tables = [(table.name, table.fingerprint, asdict(reader.shape(n))) for n, table in enumerate(reader.tables)]
-        versions = FORMAT_VERSION, __version__
-        key = [
-            versions,
-            encoder.fingerprint,
-            tables,
-            asdict(replace(reader.source, weight=None)),
-            seed,
-            limit,
-            data.on_error,
-        ]
+        options = asdict(replace(reader.source, weight=None)), seed, limit, encoder.config.data.on_error
+        key = [FORMAT_VERSION, __version__, encoder.fingerprint, tables, options]
         folder = cache_folder(encoder.config) / xxhash.xxh3_128_hexdigest(json.dumps(key).encode())
         if not folder.exists():
             self._build(folder, encoder, limit)
@@ -152,7 +159,7 @@ class Store:
         self.available: int = facts.pop("available")
         """The rows in the source, selected or not."""
         self.tally = Tally(**facts | {"dropped": Counter(facts["dropped"])})
-        self._ids, self._trained, self._sequences, self.examples = (
+        self._ids, self._trained, self._extras, self._sequences, self.examples = (
             np.asarray(np.memmap(folder / name, dtype, "r")) if (folder / name).stat().st_size else np.empty(0, dtype)
             for name, dtype in _DTYPES.items()
         )
@@ -180,9 +187,9 @@ class Store:
     def __getitem__(self, index: int) -> Example:
         entry = self.examples[index]
         source, line = self.reader.tables[entry["table"]].name, int(entry["line"])
-        parts = self._sequences[entry["first"] : entry["first"] + entry["count"]].tolist()
-        ids, trained = self._ids, self._trained
-        return tuple(
-            Sequence(ids[at : at + n], trained[at : at + n], source, line, role, ids[at + n : at + n + bag], number > 0)
-            for number, (at, n, role, bag) in enumerate(parts)
-        )
+        example: list[Sequence] = []
+        for start, length, imitated, at, size in self._sequences[entry["first"] :][: entry["count"]].tolist():
+            extras = safetensors.numpy.load(self._extras[at : at + size].tobytes()) if size else {}
+            ids, trained = self._ids[start : start + length], self._trained[start : start + length]
+            example.append(Sequence(ids, trained, source, line, imitated, bool(example), extras))
+        return tuple(example)

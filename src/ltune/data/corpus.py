@@ -14,7 +14,7 @@ from ltune.data.cache import Store
 from ltune.data.reading.rows import listing
 from ltune.data.shapes.records import Record
 from ltune.errors import UserError, require
-from ltune.types import Example
+from ltune.types import Example, RowIndices
 
 HELD_OUT = "held out for validation"
 MAX_REPEATS = 1000
@@ -72,10 +72,11 @@ class Corpus:
             positions = self.members[self.members[:, 0] == number, 1]
             reader, wanted = store.reader, dict(zip(store.examples["row"][positions].tolist(), positions, strict=True))
             chosen = (selected for selected in reader.select(reader.source.fraction) if selected.index in wanted)
-            for table, index, row in islice(chosen, len(wanted)):
+            for selected in islice(chosen, len(wanted)):
+                table, row = selected.table, selected.row
                 assert isinstance(row.value, dict)
                 record = reader.shape(table).read(row.value, system_prompt)
-                yield reader.tables[table].name, row.line, row.value, record, store[wanted[index]]
+                yield reader.tables[table].name, row.line, row.value, record, store[wanted[selected.index]]
 
     def keep(self, mask: NDArray[np.bool_], reason: str) -> "Corpus":
         removed = np.bincount(self.members[~mask, 0], minlength=len(self.stores))
@@ -115,15 +116,25 @@ class Corpus:
         ranks = random.permutation(len(self)) if config.data.shuffle else np.arange(len(self))
         return self.keep(ranks < limit, f"over {key}")
 
-    def hold_out(self, size: float, seed: int) -> tuple["Corpus", "Corpus"]:
-        """The training and the validation part. A row that `fraction` repeats is never in both."""
-        rows, row_of_member = np.unique(self.members, axis=0, return_inverse=True)
-        count = max(round(size * len(rows)), 1) if size < 1 else int(size)
-        require(
-            count < len(rows), f"data.val_size holds out {count} of {len(rows)} examples, which leaves none. Lower it."
-        )
-        held = np.random.default_rng([seed, 2]).permutation(len(rows)) < count
-        return self.keep(~held[row_of_member.ravel()], HELD_OUT), Corpus(self.stores, rows[held])
+    def distinct(self) -> "Corpus":
+        """Without the repeats that `fraction` makes."""
+        return Corpus(self.stores, np.unique(self.members, axis=0))
+
+    def only(self, mask: NDArray[np.bool_]) -> "Corpus":
+        """A set of its own, which does not account for the rest."""
+        return Corpus(self.stores, self.members[mask])
+
+    @property
+    def rows(self) -> RowIndices:
+        indices = self.column("row")
+        return [indices[self.members[:, 0] == number].tolist() for number in range(len(self.stores))]
+
+    def hold_out(self, rows: RowIndices) -> tuple["Corpus", "Corpus"]:
+        """The training part, and those rows. One that `fraction` repeats is held out once, and never trained on."""
+        held, own = np.zeros(len(self), np.bool_), self.column("row")
+        for number, indices in enumerate(rows):
+            held |= (self.members[:, 0] == number) & np.isin(own, indices)
+        return self.keep(~held, HELD_OUT), self.only(held).distinct()
 
     def require_examples(self, key: str) -> None:
         if len(self):

@@ -3,9 +3,8 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from ltune.data.packing import Examples
 from ltune.errors import require
-from ltune.types import Position, Step
+from ltune.types import Examples, Position, Step
 
 
 class Epochs:

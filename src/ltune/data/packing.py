@@ -4,17 +4,11 @@ A packed row is just a longer tuple of sequences, so its examples stay as isolat
 """
 
 from bisect import bisect_left, insort
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ltune.types import Example
-
-
-class Examples(Protocol):
-    def __len__(self) -> int: ...
-    def __getitem__(self, index: int, /) -> Example: ...
+from ltune.types import Example, Examples
 
 
 def best_fit(sizes: list[int], capacity: int) -> list[list[int]]:

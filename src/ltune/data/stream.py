@@ -14,14 +14,13 @@ from itertools import chain, count, islice, takewhile
 import numpy as np
 import xxhash
 
-from ltune.config import Source
 from ltune.data.cache import encode_rows
-from ltune.data.packing import Examples, Packed
+from ltune.data.packing import Packed
 from ltune.data.reading.reader import Reader, Selected
-from ltune.data.reading.rows import BadRow, Tally, listing, unread_key
+from ltune.data.reading.rows import Tally, listing, unread_key
 from ltune.data.tokens.encode import Encoder
 from ltune.errors import UserError, require
-from ltune.types import Example, Position, Step, count_tokens
+from ltune.types import Example, Examples, Position, Step, count_tokens
 
 log = logging.getLogger(__name__)
 
@@ -44,18 +43,11 @@ def _expected_rows(reader: Reader) -> float | None:
     return min(sampled, source.fraction * reader.size) * max(source.fraction, 1) or 1
 
 
-def _options(source: Source) -> dict[str, object]:
-    """Checkpoints hold a digest of these, so a newer key is there only if it is set."""
-    return {k: v for k, v in asdict(source).items() if v is not None or k not in ("encoding", "sheet", "weight")} | {
-        "path": None
-    }
-
-
 def _by_size(readers: list[Reader]) -> Iterator[tuple[Reader, Selected]]:
     """Interleaved so as to end together, or in turns if a size is unknown."""
     sizes = [_expected_rows(reader) for reader in readers] if len(readers) > 1 else [None]
-    paces = [size if size and None not in sizes else 1 for size in sizes]
-    return _interleaved(readers, map(_source_rows, readers), paces)
+    weights = [size if size and None not in sizes else 1 for size in sizes]
+    return _interleaved(readers, map(_source_rows, readers), weights)
 
 
 def _by_weight(readers: list[Reader]) -> Iterator[tuple[Reader, Selected]]:
@@ -73,12 +65,12 @@ def _by_weight(readers: list[Reader]) -> Iterator[tuple[Reader, Selected]]:
 
 
 def _interleaved(
-    readers: list[Reader], rows: Iterable[Iterator[Selected]], paces: list[float]
+    readers: list[Reader], rows: Iterable[Iterator[Selected]], weights: list[float]
 ) -> Iterator[tuple[Reader, Selected]]:
-    def timed(reader: Reader, own: Iterator[Selected], pace: float) -> Iterator[tuple[float, Reader, Selected]]:
-        return (((n + 0.5) / pace, reader, row) for n, row in enumerate(own))
+    def timed(reader: Reader, own: Iterator[Selected], weight: float) -> Iterator[tuple[float, Reader, Selected]]:
+        return (((n + 0.5) / weight, reader, row) for n, row in enumerate(own))
 
-    return (item[1:] for item in heapq.merge(*map(timed, readers, rows, paces), key=lambda item: item[0]))
+    return (item[1:] for item in heapq.merge(*map(timed, readers, rows, weights), key=lambda item: item[0]))
 
 
 class Stream:
@@ -92,7 +84,10 @@ class Stream:
     @property
     def fingerprint(self) -> str:
         data = self.encoder.config.data
-        sources = [[_options(reader.source), [table.fingerprint for table in reader.tables]] for reader in self.readers]
+        sources = [
+            [asdict(reader.source) | {"path": None}, [table.fingerprint for table in reader.tables]]
+            for reader in self.readers
+        ]
         key = [sources, self.encoder.fingerprint, data.shuffle_buffer, data.max_train_examples]
         return xxhash.xxh3_128_hexdigest(json.dumps(key).encode())
 
@@ -104,23 +99,16 @@ class Stream:
     def _block(self, rows: list[tuple[Reader, Selected]], epoch: int, number: int) -> Examples:
         config, data = self.encoder.config, self.encoder.config.data
         is_new = number > self._last_counted_block
-        tally = self.tally if is_new else Tally()
-        examples, known = [], set(self.tally.passed_over)
-        for reader, selected, encoded in encode_rows(self.encoder, rows):
-            tally.read += 1
-            if isinstance(encoded, BadRow):
-                tally.drop(reader.tables[selected.table].name, selected.row.line, encoded)
-            else:
-                examples.append(encoded.example)
-                tally.pass_over(reader.tables[selected.table].name, selected.row.line, encoded.passed_over)
-                self._truncated += is_new and encoded.cut > 0
+        known = set(self.tally.passed_over)
+        usable = [encoded for _, encoded in encode_rows(self.encoder, rows, self.tally if is_new else Tally())]
+        examples = [encoded.example for encoded in usable]
+        if is_new:
+            self._last_counted_block = number
+            self._truncated += sum(encoded.cut > 0 for encoded in usable)
         for key in self.tally.passed_over.keys() - known:
             log.warning(unread_key(key, self.tally.passed_over[key]))
-        if data.on_error == "fail":
-            tally.raise_errors()
         if self._lost > 2 * self._reported:  # ever more rarely, as a stream may be long
             self.report()
-        self._last_counted_block = max(self._last_counted_block, number)
 
         random = np.random.default_rng([config.data_seed, 0, epoch, number])
         order = random.permutation(len(examples)) if data.shuffle else np.arange(len(examples))

@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from ltune.errors import UserError, first_line
+from ltune.errors import UserError, described
 
 Check = Callable[[], str]
 """It returns what it measured, or raises."""
@@ -15,7 +15,7 @@ class LeftOff(Exception):
     """Training here does without this, and is still right."""
 
 
-class Wrong(Exception):
+class Wrong(UserError):
     """A result differs from its reference."""
 
 
@@ -47,5 +47,5 @@ def examine(name: str, check: Check) -> Finding:
     except LeftOff as reason:
         return Finding(name, "left off", str(reason), elapsed())
     except Exception as error:
-        kind = "" if isinstance(error, Wrong | UserError) else f"{type(error).__name__}: "
-        return Finding(name, "failed", kind + first_line(error), elapsed(), traceback.format_exc())
+        detail = described(error).partition("\n")[0]
+        return Finding(name, "failed", detail, elapsed(), traceback.format_exc())

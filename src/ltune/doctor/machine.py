@@ -8,7 +8,7 @@ from importlib.metadata import version
 import psutil
 import torch
 
-from ltune import __version__
+from ltune.version import __version__
 
 _PACKAGES = ("torch", "transformers", "peft", "bitsandbytes", "lightning", "accelerate", "datasets", "huggingface_hub")
 
@@ -20,13 +20,12 @@ def versions() -> dict[str, str]:
 
 
 def devices() -> list[str]:
-    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count() * torch.cuda.is_available()))
-    return [
-        *(f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, capability {gpu.major}.{gpu.minor}" for gpu in gpus),
-        *["Apple MPS"] * torch.backends.mps.is_available(),
-        f"CPU, {os.cpu_count()} cores with {torch.backends.cpu.get_cpu_capability()}, "
-        f"{psutil.virtual_memory().total / 2**30:.0f} GiB",
-    ]
+    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count() if torch.cuda.is_available() else 0))
+    found = [f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, capability {gpu.major}.{gpu.minor}" for gpu in gpus]
+    if torch.backends.mps.is_available():
+        found.append("Apple MPS")
+    memory = psutil.virtual_memory().total / 2**30
+    return [*found, f"CPU, {os.cpu_count()} cores with {torch.backends.cpu.get_cpu_capability()}, {memory:.0f} GiB"]
 
 
 def unused_gpu() -> str | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import peft
@@ -9,11 +10,11 @@ import torch
 from bitsandbytes import functional as kernels
 from torch import Tensor, nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
-from transformers import Adafactor, AutoModelForCausalLM
+from transformers import Adafactor, AutoModelForCausalLM, PreTrainedModel
 
 from ltune.config import ModelConfig, OptimizerConfig, QuantizationConfig
 from ltune.doctor.findings import within
-from ltune.doctor.random_inputs import Rows
+from ltune.doctor.random_inputs import TokenRows
 from ltune.types import IGNORE
 
 _ROUNDING = {"nf4": 0.11, "fp4": 0.14, "int8": 0.01}
@@ -32,11 +33,15 @@ def _rounded(weight: Tensor, options: QuantizationConfig) -> Tensor:
     return kernels.dequantize_4bit(packed, scales)
 
 
+def load_float32(folder: str | Path) -> PreTrainedModel:
+    return AutoModelForCausalLM.from_pretrained(folder, dtype="float32", attn_implementation="eager", use_kernels=False)
+
+
 def load_plain(options: ModelConfig, adapter: str, device: torch.device) -> peft.PeftModel:
     """Where `options` quantize, its weights are what `device` rounds them to."""
-    model = AutoModelForCausalLM.from_pretrained(options.name_or_path, dtype="float32", attn_implementation="eager")
+    model = load_float32(options.name_or_path)
     for name, weight in model.named_parameters():
-        if options.quantization and "_proj" in name:
+        if options.quantization and "_proj" in name and weight.ndim > 1:
             rounded = _rounded(weight.data.flatten(0, -2).to(device), options.quantization).cpu().view_as(weight)
             within(_ROUNDING[options.quantization.type], relative_error([rounded], [weight.data]), "a quantized weight")
             weight.data = rounded
@@ -55,7 +60,7 @@ class _Lion:
 
 
 def train_plainly(
-    model: peft.PeftModel, updates: Iterable[Rows], options: OptimizerConfig, clip: float, clip_by: str
+    model: peft.PeftModel, updates: Iterable[TokenRows], options: OptimizerConfig, clip: float, clip_by: str
 ) -> None:
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     makers: dict[str, Any] = {

@@ -13,6 +13,12 @@ def _shape(
 
 SMALL = _shape("llama", 2, 128, 512, (2, 1, 64), 1024)
 MIXTURE = SMALL | {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+OUTLIERS: dict[str, Any] = SMALL | {
+    "attention_bias": True,
+    "tie_word_embeddings": False,
+    "rope_parameters": {"rope_theta": 1e6},
+}
+"""For `add_outliers`."""
 NAMED = {
     "135M": _shape("llama", 30, 576, 1536, (9, 3, 64), 49_152),
     "0.6B": _shape("qwen3", 28, 1024, 3072, (16, 8, 128), 151_936),

@@ -1,26 +1,24 @@
 """Three updates of the real `fit` on a small random model, and how far they are from the reference's."""
 
-import math
-import subprocess
-import sys
 import tempfile
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import peft
 import torch
-from transformers import AutoModelForCausalLM
 
 from ltune.config import SpeedConfig
 from ltune.config.files import dump_yaml, parse_config
 from ltune.config.schema import nest
-from ltune.doctor.findings import Wrong, within
-from ltune.doctor.random_inputs import random_rows, write_model, write_rows
-from ltune.doctor.reference import load_plain, relative_error, train_plainly
-from ltune.doctor.shapes import SMALL
+from ltune.doctor.findings import within
+from ltune.doctor.random_inputs import add_outliers, random_rows, write_model, write_rows
+from ltune.doctor.reference import load_float32, load_plain, relative_error, train_plainly
+from ltune.doctor.shapes import OUTLIERS, SMALL
+from ltune.model.hardware import Hardware, hardware_of
 from ltune.run.folder import RunFolder
-from ltune.run.metrics import read_metrics
+from ltune.supervisor import Child, run_command
 from ltune.training.job import fit
 
 STEPS, _BATCH = 3, 4
@@ -58,15 +56,21 @@ class Site(NamedTuple):
     dtype: str
     """The one that a run here would compute in."""
 
+    @property
+    def hardware(self) -> Hardware:
+        return hardware_of(self.device)
 
-def _write_adapter(base: Path, folder: Path, rank: int) -> None:
+
+def _write_adapter(base: Path, folder: Path, rank: int, outliers: bool) -> None:
     """Its B is not zero, so that the first update already depends on all of it."""
     torch.manual_seed(0)
     settings = peft.LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=rank, target_modules="all-linear")
-    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base, dtype="float32"), settings)
+    model = peft.get_peft_model(load_float32(base), settings)
     for name, weight in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(weight, std=0.1 * rank**-0.5)
+            if outliers:
+                add_outliers(name, weight.data, OUTLIERS["head_dim"])
     model.save_pretrained(folder)
 
 
@@ -74,12 +78,13 @@ class Trial:
     """`changes` are dotted config keys. Without any, it is the plainest run that ltune can make."""
 
     def __init__(self, site: Site, changes: dict[str, Any], shape: dict[str, Any] = SMALL, rank: int = 32) -> None:
-        base, folder = site.scratch / shape["model_type"], Path(tempfile.mkdtemp(dir=site.scratch))
+        outliers, folder = shape is OUTLIERS, Path(tempfile.mkdtemp(dir=site.scratch))
+        base = site.scratch / ("outliers" if outliers else shape["model_type"])
         self._device, self._start = site.device, base.with_name(f"{base.name}-rank-{rank}")
         if not base.exists():
-            write_model(base, shape)
+            write_model(base, shape, outliers)
         if not self._start.exists():
-            _write_adapter(base, self._start, rank)
+            _write_adapter(base, self._start, rank, outliers)
         self.run = RunFolder(folder / "run")
         places = {
             "model.name_or_path": str(base),
@@ -100,16 +105,9 @@ class Trial:
         """Lightning starts further ranks by running the command again, so there must be one."""
         path = self.run.path.with_name("config.yaml")
         path.write_text(dump_yaml(self._values), encoding="utf-8")
-        command = [sys.executable, "-m", "ltune", "fit", "--config", str(path)]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-        if done.returncode:
-            last = done.stderr.strip().rpartition("\n")[2]
-            raise Wrong(f"it exits with {done.returncode}: {last}\n{done.stderr[-4000:]}")
+        with closing(Child()) as child:
+            child.call(run_command, ["fit", "--config", str(path)])
         return self
-
-    def skipped(self) -> list[int]:
-        """The steps that overflowed float16."""
-        return [int(row["step"]) for row in read_metrics(self.run.metrics) if not math.isfinite(row["grad_norm"])]
 
     def result(self) -> peft.PeftModel:
         """The trained adapter, as the plain libraries compute it."""
@@ -117,11 +115,9 @@ class Trial:
 
     def compare(self, limit: float = 0) -> str:
         """`limit` is for what errs more than its dtype does."""
-        config, trainer, skipped = self.config, self._values["trainer"], self.skipped()
-        if len(skipped) == STEPS:
-            raise Wrong("every update overflowed")
+        config, trainer = self.config, self._values["trainer"]
         model = load_plain(config.model, str(self._start), self._device)
-        updates = [ROWS[step * _BATCH :][:_BATCH] for step in range(STEPS) if step + 1 not in skipped]
+        updates = [ROWS[step * _BATCH :][:_BATCH] for step in range(STEPS)]
         train_plainly(
             model, updates, config.optimizer, trainer["gradient_clip_val"], trainer["gradient_clip_algorithm"]
         )

@@ -1,1 +1,1 @@
-"""From a step to an update: batches -> network -> loss -> module."""
+"""The network and what it runs on: loading, kernels, planning and hardware."""

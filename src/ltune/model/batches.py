@@ -1,11 +1,11 @@
-"""How a step is dealt out to ranks, and a rank's share cut into micro-batches. Neither changes the update."""
+"""Dividing a step among ranks, and a rank's examples into micro-batches. Neither changes the update."""
 
 import math
 from bisect import bisect_left
 from itertools import pairwise, starmap
 from typing import NamedTuple
 
-from ltune.model.speed.forest import MIN_SHARED
+from ltune.model.kernels.forest import MIN_SHARED
 from ltune.types import Example, Sequence, count_tokens, examples_in, shared_length
 
 _PREFIX_REUSE = 8
@@ -24,19 +24,19 @@ class Budget(NamedTuple):
     """What a shared token costs each further sequence, in tokens. GPU kernels take a copy of its keys and values."""
 
 
-def deal(examples: tuple[Example, ...], ranks: int) -> list[list[Example]]:
-    """Each rank's share. The longest examples go first, each to the rank that has the fewest tokens."""
-    shares: list[list[Example]] = [[] for _ in range(ranks)]
+def assign_to_ranks(examples: tuple[Example, ...], ranks: int) -> list[list[Example]]:
+    """Each rank's examples. The longest examples go first, each to the rank that has the fewest tokens."""
+    per_rank: list[list[Example]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
     for example in sorted(examples, key=count_tokens, reverse=True):
         rank = loads.index(min(loads))
-        shares[rank].append(example)
+        per_rank[rank].append(example)
         loads[rank] += count_tokens(example)
-    return shares
+    return per_rank
 
 
 def _pieces(examples: list[Example], coupled: bool) -> list[Example]:
-    """What is never parted: an example's sequences if they are coupled, and otherwise each one alone."""
+    """What stays in one micro-batch: an example's sequences if they are coupled, and otherwise each one alone."""
     sequences = [sequence for example in examples for sequence in example]
     return examples_in(sequences) if coupled else [(sequence._replace(follows=False),) for sequence in sequences]
 
@@ -51,11 +51,11 @@ def split(
     flatten: bool,
     share_prefixes: bool,
     coupled: bool = False,
-    longest_together: int | None = None,
+    max_batchable_length: int | None = None,
 ) -> list[list[Sequence]]:
     """As few micro-batches as the budget allows, of near-equal size, with like sequences together.
 
-    What has a sequence beyond `longest_together` runs alone.
+    An example with a sequence beyond `max_batchable_length` runs alone.
     """
     if budget.examples and len(examples) > budget.examples:
         ordered = sorted(examples, key=lambda example: example[0].ids.tobytes())
@@ -63,10 +63,10 @@ def split(
         return [
             batch
             for group in groups
-            for batch in split(group, budget, flatten, share_prefixes, coupled, longest_together)
+            for batch in split(group, budget, flatten, share_prefixes, coupled, max_batchable_length)
         ]
 
-    pieces, too_long = _pieces(examples, coupled), longest_together or math.inf
+    pieces, too_long = _pieces(examples, coupled), max_batchable_length or math.inf
     alone = [list(piece) for piece in pieces if _longest(piece) > too_long]
     pieces = [piece for piece in pieces if _longest(piece) <= too_long]
     if not pieces:

@@ -1,4 +1,4 @@
-"""Which dtype computes on a device, and how arrays get there without waiting for it."""
+"""Which dtype computes, and how arrays get to a device without waiting for it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,32 +9,30 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ltune.errors import require
+from ltune.model.hardware import hardware_of
 
 PRECISION_OF = {torch.float32: "32-true", torch.bfloat16: "bf16-mixed", torch.float16: "16-mixed"}
 _DTYPE_OF = {"32": torch.float32, "bf16": torch.bfloat16, "16": torch.float16}
 
 
-def fast_dtype(device: torch.device) -> torch.dtype:
-    """What this hardware runs fast. On most CPUs, half precision is emulated and many times slower."""
-    if device.type != "cuda":
-        return torch.float32
-    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-
-
 def choose_dtype(dtype: str, precision: str | int | None, device: torch.device) -> torch.dtype:
     """The dtype of computation, from `model.dtype` and `trainer.precision`."""
-    asked = _DTYPE_OF.get(str(precision).partition("-")[0])
-    require(
-        asked or precision is None, f"trainer.precision: {precision} is not supported. Use 32, bf16-mixed or 16-mixed."
-    )
+    requested = _DTYPE_OF.get(str(precision).partition("-")[0])
+    if precision is not None:
+        require(
+            requested,
+            f"trainer.precision: {precision} is not supported. Use 32, bf16-mixed or 16-mixed.",
+            "trainer.precision",
+        )
     if dtype == "auto":
-        return asked or fast_dtype(device)
+        return requested or hardware_of(device).dtype
     named: torch.dtype = getattr(torch, dtype)
     require(
-        asked in (None, named) or named == torch.float32,
+        requested in (None, named) or named == torch.float32,
         f"model.dtype is {dtype}, but trainer.precision is {precision}. Set only one of them.",
+        "model.dtype",
     )
-    return asked or named
+    return requested or named
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
@@ -61,5 +59,4 @@ def without_lightning_casts(device: torch.device) -> Iterator[None]:
 
 
 def to_device(array: NDArray[Any], device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    tensor = torch.tensor(array, dtype=dtype)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    return hardware_of(device).upload(torch.tensor(array, dtype=dtype))

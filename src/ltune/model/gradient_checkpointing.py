@@ -26,31 +26,39 @@ class Checkpointing(NamedTuple):
     offloaded: bool = False
 
     def __str__(self) -> str:
-        parts = [f"gradient checkpointing of {self.layers} layer{'s' * (self.layers > 1)}"] * bool(self.layers)
-        return ", ".join(parts + ["MLPs in tiles"] * self.tiled + ["layer inputs on the host"] * self.offloaded)
+        parts = {
+            f"gradient checkpointing of {self.layers} {'layers' if self.layers > 1 else 'layer'}": self.layers,
+            "MLPs in tiles": self.tiled,
+            "layer inputs on the host": self.offloaded,
+        }
+        return ", ".join(text for text, applies in parts.items() if applies)
 
 
-def choices(switch: bool | Literal["auto"], layers: int, can_tile: bool, device: torch.device) -> list[Checkpointing]:
+def choices(switch: bool | Literal["auto"], layers: int, can_tile: bool, can_offload: bool) -> list[Checkpointing]:
     """What `model.gradient_checkpointing` allows. Each is slower than the one before it, and needs less memory."""
     require(
         layers or switch is not True,
         "model.gradient_checkpointing: this model does not say which of its modules are layers. Set it to auto.",
+        "model.gradient_checkpointing",
     )
     if not (switch and layers):
         return [Checkpointing()]
     steps = [Checkpointing(count) for count in range(0 if switch == "auto" else layers, layers + 1)]
-    steps += [Checkpointing(layers, tiled=True)] * can_tile
-    return steps + [Checkpointing(layers, can_tile, offloaded=True)] * (device.type == "cuda")
+    if can_tile:
+        steps.append(Checkpointing(layers, tiled=True))
+    if can_offload:
+        steps.append(Checkpointing(layers, can_tile, offloaded=True))
+    return steps
 
 
 def decoder_layers(model: PreTrainedModel, decoder: nn.Module) -> list[nn.Module]:
     """The outermost modules that transformers marks as layers."""
     found: list[nn.Module] = []
     for module in decoder.children():
-        is_layer = isinstance(module, GradientCheckpointingLayer) or type(module).__name__ in (
-            model._no_split_modules or ()
-        )
-        found += [module] if is_layer else decoder_layers(model, module)
+        if isinstance(module, GradientCheckpointingLayer) or type(module).__name__ in (model._no_split_modules or ()):
+            found.append(module)
+        else:
+            found += decoder_layers(model, module)
     return found
 
 

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,24 +15,25 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ltune.config import Config
-from ltune.hub import load_architecture
+from ltune.hub import load_architecture, max_positions
 from ltune.model import batches
 from ltune.model.device import autocast, compute_dtype, to_device
 from ltune.model.gradient_checkpointing import Checkpointing, choices, decoder_layers, in_tiles, recomputed
+from ltune.model.hardware import Hardware, hardware_of
+from ltune.model.kernels import attention
+from ltune.model.kernels.attention import Declined
+from ltune.model.kernels.compiling import compiled, compiled_norms
+from ltune.model.kernels.cross_entropy import Fused, Head, Plain, Predictions
+from ltune.model.kernels.dense import Copy, Kept, dense_copies, inference_linears
+from ltune.model.kernels.forest import build_forest
+from ltune.model.kernels.fused_layer import FusedLayer, can_fuse, inference_layers
+from ltune.model.kernels.fused_lora import fused_lora_forwards, gated, is_fusable, is_gated_mlp
+from ltune.model.kernels.matmuls import Matmul, onednn_matmul, torch_matmul
 from ltune.model.loading.adapter import make_trainable
 from ltune.model.loading.base import load_base, load_skeleton, resolve_load_as
 from ltune.model.loading.sharing import SharedBases
 from ltune.model.loading.towers import decoder_name
-from ltune.model.objectives.output import Output
-from ltune.model.speed import attention
-from ltune.model.speed.attention import Declined
-from ltune.model.speed.compiling import compiled, compiled_norms
-from ltune.model.speed.cross_entropy import Fused, Head, Plain, Predictions
-from ltune.model.speed.dense import Kept, dense_forwards
-from ltune.model.speed.forest import plant
-from ltune.model.speed.fused_layer import FusedLayer, can_fuse, dense_layer_forwards
-from ltune.model.speed.fused_lora import fused_lora_forwards, gated, has_fusable_layers, is_gated_mlp
-from ltune.model.speed.products import Product, onednn_product, suits_onednn, torch_product
+from ltune.model.output import Output
 from ltune.types import Example, Forward, Sequence, Vocabulary
 
 SpeedUps = frozenset[str]
@@ -41,7 +42,7 @@ SINGLE_ROWS = "single_rows"
 """Among the speed-ups, the opposite of one: the model cannot even be trusted with a padded batch."""
 
 
-def _forget_last_pass(rotary: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+def _reset_dynamic_rope(rotary: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
     """Dynamic NTK scaling keeps the frequencies of the longest row so far, until a short one resets them."""
     arguments = inspect.signature(rotary.forward).bind(*args, **kwargs).arguments
     rotary.forward(**arguments | {"position_ids": torch.zeros_like(arguments["position_ids"][..., :1])})
@@ -55,15 +56,15 @@ class Network(nn.Module):
         self.model, self.vocabulary, self.dtype = model, vocabulary, dtype
         self.speed_ups: SpeedUps = frozenset()
         self.checkpointing = Checkpointing()
-        self.longest_together: int | None = None
+        self.max_batchable_length: int | None = None
         """A longer row would change the other rows of its batch."""
         self._own_forwards: dict[nn.Module, Forward] = {}
         self._patches: dict[nn.Module, Forward] = {}
-        self._dense: dict[nn.Module, Forward] = {}
-        self._is_resting = False
+        self._dense: dict[nn.Module, Copy] = {}
+        self._is_unpatched = False
         for module in model.modules():
             if "dynamic" in str(getattr(module, "rope_type", "")):
-                module.register_forward_pre_hook(_forget_last_pass, with_kwargs=True)
+                module.register_forward_pre_hook(_reset_dynamic_rope, with_kwargs=True)
         self._eager = config.model.attention == "eager"
         self._decoder_name = decoder_name(self.language_model)
         self.layers = tuple(decoder_layers(self.language_model, self.decoder))
@@ -77,23 +78,23 @@ class Network(nn.Module):
         vocabulary: Vocabulary,
         device: torch.device,
         dtype: torch.dtype,
-        workbench: torch.device | None = None,
+        quantize_on: torch.device | None = None,
         bases: SharedBases | None = None,
     ) -> "Network":
         """With `device` meta, only the shapes. Random weights follow from the seed, so every rank draws the same.
 
-        `workbench` is where weights are quantized, if not on `device`.
+        `quantize_on` is where weights are quantized, if not on `device`.
         """
         options = resolve_load_as(config.model, vocabulary)
         known = vocabulary.size if options.from_scratch else load_architecture(options).get_text_config().vocab_size
         stored = torch.float32 if options.lora is None or options.dtype == "float32" else dtype
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with torch.random.fork_rng([device] if hardware_of(device).has_own_memory else []):
             torch.manual_seed(config.seed_everything)
             shapes_only = device.type == "meta"
             if shapes_only:
                 base = load_skeleton(options, vocabulary)
             else:
-                base = (bases.load if bases else load_base)(options, vocabulary, device, stored, workbench or device)
+                base = (bases.load if bases else load_base)(options, vocabulary, device, stored, quantize_on or device)
             with device if shapes_only else nullcontext():
                 model = make_trainable(base, options, vocabulary, known)
         return cls(model, config, vocabulary, dtype).train()
@@ -110,13 +111,21 @@ class Network(nn.Module):
 
     @property
     def _attending(self) -> PreTrainedModel:
-        """Whose attention a speed-up replaces. A tower's stays as it is."""
+        """The model whose attention a speed-up replaces. A tower's stays as it is."""
         model = self.language_model
         return self.decoder if "text_config" in model.config.sub_configs else model
 
     @property
     def device(self) -> torch.device:
         return next(self.decoder.parameters()).device
+
+    @property
+    def hardware(self) -> Hardware:
+        return hardware_of(self.device)
+
+    @cached_property
+    def max_positions(self) -> int:
+        return max_positions(self.language_model.config) or 2**31
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
@@ -125,42 +134,43 @@ class Network(nn.Module):
     def trains_token_rows(self) -> bool:
         return any("trainable_tokens" in name for name in self.trainable())
 
-    def checkpointing_choices(self, config: Config, device: torch.device) -> list[Checkpointing]:
+    def checkpointing_choices(self, config: Config, hardware: Hardware) -> list[Checkpointing]:
         can_tile = any(map(is_gated_mlp, self.decoder.modules()))
-        return choices(config.model.gradient_checkpointing, len(self.layers), can_tile, device)
+        return choices(config.model.gradient_checkpointing, len(self.layers), can_tile, hardware.has_own_memory)
 
     @property
-    def _product(self) -> Product:
-        return onednn_product if "onednn" in self.speed_ups else torch_product
+    def _matmul(self) -> Matmul:
+        return onednn_matmul if "onednn" in self.speed_ups else torch_matmul
 
-    def obstacle(self, speed_up: str, device: torch.device | None = None) -> str | None:
+    def unsupported_reason(self, speed_up: str, hardware: Hardware | None = None) -> str | None:
         """Why a speed-up cannot apply to this model, as far as its structure tells."""
-        model, attending = self.language_model, self._attending
+        model, text = self.language_model, self._attending
         match speed_up:
-            case "flatten" if not (attending.is_backend_compatible() or attending._can_set_attn_implementation()):
+            case "flatten" if not (text.is_backend_compatible() or text._can_set_attn_implementation()):
                 return "its attention cannot be replaced"
             case "fused_loss" if isinstance(model.get_output_embeddings(), LoraLayer):
                 return "its output layer has an adapter"
-            case "fused_lora" if not has_fusable_layers(model):
+            case "fused_lora" if not any(map(is_fusable, model.modules())):
                 return "it has no plain LoRA layers"
             case "fused_layer" if not (self.layers and all(can_fuse(layer, self.dtype) for layer in self.layers)):
                 return "it is for Llama, Mistral, Qwen2 and Qwen3, with plain LoRA on all linear layers and no dropout"
-            case "onednn" if not suits_onednn(device or self.device, self.dtype):
+            case "onednn" if not (hardware or self.hardware).has_onednn(self.dtype):
                 return "it needs float32, on an x86 CPU"
         return None
 
-    def use(self, speed_ups: SpeedUps, dense: bool = False) -> None:
-        """Switch speed-ups on and off. It raises `Declined` for one that cannot apply to this model."""
-        if reason := next(filter(None, map(self.obstacle, sorted(speed_ups))), None):
+    def use(self, speed_ups: SpeedUps, forwards: dict[nn.Module, Forward] | None = None) -> None:
+        """Switch speed-ups on and off. It raises `Declined` for one that cannot apply to this model.
+
+        `forwards` take the place of theirs.
+        """
+        if reason := next(filter(None, map(self.unsupported_reason, sorted(speed_ups))), None):
             raise Declined(reason)
-        self.rest()
+        self.unpatch()
         if "flatten" in speed_ups:  # transformers checks the name, and may refuse it
             self._attending.set_attn_implementation(attention.NAME)
         self.speed_ups = speed_ups
-        self._patches = self._forwards()
-        if dense and self._dense:  # a fused MLP would not call its last layer
-            self._patches = {m: forward for m, forward in self._patches.items() if not is_gated_mlp(m)} | self._dense
-        self.rest(False)
+        self._patches = self._forwards() if forwards is None else forwards
+        self.unpatch(False)
 
     def _forwards(self) -> dict[nn.Module, Forward]:
         """What runs in the place of these modules' own, for the speed-ups and the checkpointing that are set."""
@@ -169,9 +179,9 @@ class Network(nn.Module):
         if compiling:
             patches |= compiled_norms(model)
         if "fused_lora" in speed_ups:
-            patches |= fused_lora_forwards(model, self._product, compiled(gated) if compiling else gated)
+            patches |= fused_lora_forwards(model, self._matmul, compiled(gated) if compiling else gated)
         if "fused_layer" in speed_ups:
-            patches |= {layer: FusedLayer(layer, self._product, compiling, tiled) for layer in self.layers}
+            patches |= {layer: FusedLayer(layer, self._matmul, compiling, tiled) for layer in self.layers}
         for mlp in filter(is_gated_mlp, self.decoder.modules()) if tiled else ():
             patches[mlp] = partial(in_tiles, patches.get(mlp, mlp.forward))
         for layer in self.layers[:recomputed_layers]:
@@ -182,49 +192,54 @@ class Network(nn.Module):
         self.checkpointing = checkpointing
         self.use(self.speed_ups)
 
-    def rest(self, resting: bool = True) -> None:
-        """At rest, the model is a plain one for whoever calls it. This is cheap enough for every step."""
-        if resting == self._is_resting:
+    def unpatch(self, unpatched: bool = True) -> None:
+        """Unpatched, the model is a plain one for whoever calls it. This is cheap enough for every step."""
+        if unpatched == self._is_unpatched:
             return
-        if not resting:
+        if not unpatched:
             self._own_forwards = {module: module.forward for module in self._patches if "forward" in vars(module)}
         for module, forward in self._patches.items():
-            if not resting:
+            if not unpatched:
                 module.forward = forward
             elif module in self._own_forwards:
                 module.forward = self._own_forwards[module]
             else:
                 del module.forward
         if "flatten" in self.speed_ups:
-            self._attending.config._attn_implementation = self._plain_attention if resting else attention.NAME
-        self._is_resting = resting
+            self._attending.config._attn_implementation = self._plain_attention if unpatched else attention.NAME
+        self._is_unpatched = unpatched
 
     def train(self, mode: bool = True) -> "Network":
-        """At rest, since transformers sets the `forward` of some modules anew for each mode."""
-        was_resting = self._is_resting
-        self.rest()
+        """Unpatched, since transformers sets the `forward` of some modules anew for each mode."""
+        was_unpatched = self._is_unpatched
+        self.unpatch()
         super().train(mode)
-        self.rest(was_resting)
+        self.unpatch(was_unpatched)
         return self
 
     @contextmanager
-    def working(self) -> Iterator[None]:
+    def patched(self) -> Iterator[None]:
         """The speed-ups are in place for these passes, forward and backward."""
-        was_resting = self._is_resting
-        self.rest(False)
+        was_unpatched = self._is_unpatched
+        self.unpatch(False)
         try:
             yield
         finally:
-            self.rest(was_resting)
+            self.unpatch(was_unpatched)
 
     def keep_dense(self, kept: Kept | None = None) -> "Network":
-        """For a model that trains no more: `inference` then dequantizes nothing, as far as memory allows."""
+        """`inference` then dequantizes nothing, as far as memory allows.
+
+        Without `kept`, the model must train no more. With it, the adapters stay apart, and may go on training.
+        """
         if not self._dense:
-            linears = dense_forwards(self.model, self.dtype, self._product, "fused_lora" in self.speed_ups, kept)
-            layers = self.layers if "fused_layer" in self.speed_ups else ()
-            self._dense = dense_layer_forwards(layers, linears, self._plain_attention)
-            self._dense |= linears
+            with_adapters = "fused_lora" in self.speed_ups
+            self._dense = dense_copies(self.model, self.dtype, self._matmul, with_adapters, kept, self.hardware)
         return self
+
+    @property
+    def keeps_dense(self) -> bool:
+        return bool(self._dense)
 
     @contextmanager
     def attending(self, name: str) -> Iterator[None]:
@@ -236,11 +251,16 @@ class Network(nn.Module):
         finally:
             config._attn_implementation = before
 
+    def _inference_forwards(self) -> dict[nn.Module, Forward]:
+        linears = inference_linears(self.model, self.dtype, self._matmul, "fused_lora" in self.speed_ups, self._dense)
+        layers = self.layers if "fused_layer" in self.speed_ups else ()
+        return inference_layers(layers, linears, self._plain_attention) | linears
+
     @contextmanager
-    def inference(self) -> Iterator[PreTrainedModel]:
-        """The model as `generate` needs it: ordinary attention, no dropout and no gradients."""
-        speed_ups, training, was_resting = self.speed_ups, self.training, self._is_resting
-        self.use(speed_ups & {"fused_lora", "onednn"}, dense=True)
+    def inference(self, plain: bool = False) -> Iterator[PreTrainedModel]:
+        """The model as `generate` needs it: ordinary attention, no dropout and no gradients. `plain`: no speed-ups."""
+        speed_ups, training, was_unpatched = self.speed_ups, self.training, self._is_unpatched
+        self.use(frozenset(), {} if plain else self._inference_forwards())
         self.eval()
         try:
             with torch.no_grad(), autocast(self.device, self.dtype):
@@ -248,33 +268,34 @@ class Network(nn.Module):
         finally:
             self.use(speed_ups)
             self.train(training)
-            self.rest(was_resting)
+            self.unpatch(was_unpatched)
 
     def split(self, examples: list[Example], budget: batches.Budget, coupled: bool = False) -> list[list[Sequence]]:
         """The micro-batches in which each sequence gets what it would get alone."""
-        flatten, share = "flatten" in self.speed_ups, "share_prefixes" in self.speed_ups
-        return batches.split(examples, budget, flatten, share, coupled, self.longest_in_company)
+        flatten, share_prefixes = "flatten" in self.speed_ups, "share_prefixes" in self.speed_ups
+        return batches.split(examples, budget, flatten, share_prefixes, coupled, self.batch_length_limit)
 
     @property
-    def longest_in_company(self) -> int | None:
+    def batch_length_limit(self) -> int | None:
         """A longer sequence needs a pass of its own."""
-        return 1 if SINGLE_ROWS in self.speed_ups else self.longest_together
+        return 1 if SINGLE_ROWS in self.speed_ups else self.max_batchable_length
 
     def forward(self, sequences: list[Sequence], read: Callable[[Output], Any] = Output.next_token_sums) -> Any:
         """What `read` makes of one micro-batch."""
-        device, limit = self.device, self.longest_in_company
-        is_apart = limit and any(s.follows for s in sequences) and any(len(s.ids) > limit for s in sequences)
+        device, limit = self.device, self.batch_length_limit
+        one_by_one = limit and any(s.follows for s in sequences) and any(len(s.ids) > limit for s in sequences)
         slots: list[NDArray[np.int64]] = []
         parts: list[Tensor] = []
-        with self.working(), autocast(device, self.dtype):
-            for group in [[sequence] for sequence in sequences] if is_apart else [sequences]:
+        with self.patched(), autocast(device, self.dtype):
+            for group in [[sequence] for sequence in sequences] if one_by_one else [sequences]:
                 places, states = self._pass(group)
                 slots += [place + sum(map(len, parts)) for place in places]
                 parts.append(states)
-            states = torch.cat(parts) if is_apart else parts[0]
+            states = torch.cat(parts) if one_by_one else parts[0]
             predictions: Predictions = Plain(states)
             if "fused_loss" in self.speed_ups:
-                predictions = Fused(states, Head.of(self.language_model, self._product), compute_dtype(states))
+                head = Head.of(self.language_model, self._matmul, self.hardware.chunk_logits)
+                predictions = Fused(states, head, compute_dtype(states))
         with torch.autocast(device.type, enabled=False):
             return read(Output(sequences, slots, predictions, device))
 
@@ -283,13 +304,19 @@ class Network(nn.Module):
         if "flatten" not in self.speed_ups:
             slots, inputs = self._pad(sequences)
             return slots, self._states(inputs)
-        forest = plant([sequence.ids for sequence in sequences], "share_prefixes" in self.speed_ups)
+        forest = build_forest([sequence.ids for sequence in sequences], "share_prefixes" in self.speed_ups)
         ids, positions = (to_device(row[None], self.device, torch.long) for row in (forest.ids, forest.positions))
-        kernels: list[attention.Kernel] = ["sdpa", *filter(self.speed_ups.__contains__, attention.VARLEN)]
-        with attention.attending(forest, self.device, "eager" if self._eager else kernels[-1]):
+        with attention.attending(forest, self.device, self._attention_kernel):
             # With a mask given, transformers does not search the positions for packed sequences.
             inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids)}
             return forest.slots, self._states(inputs)
+
+    @property
+    def _attention_kernel(self) -> attention.Kernel:
+        if self._eager:
+            return "eager"
+        usual: attention.Kernel = "blocks" if self.hardware.has_block_attention else "sdpa"
+        return next((kernel for kernel in reversed(attention.VARLEN) if kernel in self.speed_ups), usual)
 
     def _pad(self, sequences: list[Sequence]) -> tuple[list[Any], dict[str, Tensor]]:
         width = max(len(sequence.ids) for sequence in sequences)

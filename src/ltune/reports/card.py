@@ -3,6 +3,7 @@
 import re
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import ModelCardData
 
@@ -10,10 +11,13 @@ from ltune.config import Config
 from ltune.config.schema import flatten
 from ltune.data.reading.sources import is_hub_id
 from ltune.errors import UserError
-from ltune.reports.results import as_markdown, evaluation_tables, read_evaluation, validation_table
+from ltune.objectives.registry import objective_class
+from ltune.reports.results import NOT_SAMPLED, as_markdown, evaluation_tables, known_scores, validation_table
 from ltune.reports.serving import obstacle_to_serving
 from ltune.reports.snippet import adapter_name, public_name, usage_snippet
-from ltune.run.loader import Run
+from ltune.run.evaluations import evaluations_of
+from ltune.run.run import Run
+from ltune.run.stamp import is_card_edited, write_stamped
 
 _SETTINGS = (
     *("objective", "model.quantization", "model.lora", "data.cutoff_len", "data.train_on", "data.packing"),
@@ -32,34 +36,46 @@ def read_notes(config: Config) -> str:
         raise UserError(f"export.readme: cannot read the file {notes}.") from None
 
 
-def provenance(run: Run) -> str:
-    return f"after {run.step:,} updates with ltune"
-
-
 def _names(paths: list[str]) -> str:
     return ", ".join(f"`{public_name(path)}`" for path in paths)
 
 
+def _rows_name(results: dict[str, Any]) -> str:
+    sources = zip(results["data"], results["parts"], strict=True)
+    name = ", ".join(f"{_names([path])} ({part})" if part else _names([path]) for path, part in sources)
+    if results["held_out"]:
+        name = f"rows that were held out of {name}"
+    return f"a sample of {name}" if NOT_SAMPLED in results["left_out"] else name
+
+
+def _results_by_data(run: Run) -> list[tuple[str, dict[str, Any]]]:
+    """The latest evaluation on each source, with its public name. A sample stands beside the whole."""
+    latest: dict[tuple[str, ...], tuple[str, dict[str, Any]]] = {}
+    for results, _ in evaluations_of(run):
+        if "export" not in results:
+            name = _rows_name(results)
+            latest.setdefault((name, *(str(Path(path).resolve()) for path in results["data"])), (name, results))
+    return list(latest.values())
+
+
 def _results(run: Run) -> str:
     """Each table under the data that it was measured on."""
-    evaluation, sources = read_evaluation(run), [source.path for source in run.written.data.sources("val")]
-    parts = []
+    parts, sources = [], [source.path for source in run.written.data.sources("val")]
     if table := validation_table(run):
         parts += [f"On {_names(sources) or 'rows that were held out of the training data'}:", as_markdown(table)]
-    if evaluation:
-        held_out = "rows that were held out of " * bool(evaluation.get("held_out"))
-        seen = evaluation.get("trained_on")
-        caveat = f", of which {seen:,} examples were trained on" if seen else ""
-        parts += [f"On {held_out}{_names(evaluation['data'])}{caveat}:", as_markdown(evaluation_tables(evaluation)[0])]
+    for name, results in _results_by_data(run):
+        caveat = f", of which {results['trained_on']:,} examples were trained on" if results["trained_on"] else ""
+        parts += [f"On {name}{caveat}:", as_markdown(evaluation_tables(results, known_scores(run))[0])]
     return "\n\n".join(["## Results", *parts]) if parts else ""
 
 
 def _serving(run: Run, folder: Path | None) -> str:
-    obstacle = folder and obstacle_to_serving(run, folder)
+    if not (obstacle := folder and obstacle_to_serving(run, folder)):
+        return ""
     return (
         f"vLLM and llama.cpp cannot serve this adapter on top of its base, since {obstacle}. Merge it first, with "
         "`ltune export RUN --format merged` or `--format gguf`."
-    ) * bool(obstacle)
+    )
 
 
 def card_text(run: Run, whole_model: bool, folder: Path | None = None) -> str:
@@ -71,21 +87,19 @@ def card_text(run: Run, whole_model: bool, folder: Path | None = None) -> str:
         base_model=model.name_or_path if on_hub else None,
         datasets=[path for path in sources if is_hub_id(path)] or None,
         library_name="transformers" if whole_model else "peft",
-        pipeline_tag="feature-extraction" if config.objective == "llama2vec" else "text-generation",
-        tags=["ltune", *["lora"] * (not whole_model)],
+        pipeline_tag=objective_class(run.config).pipeline_tag,
+        tags=["ltune"] if whole_model else ["ltune", "lora"],
     )
     origin = f"`{base}`" + (f" at commit `{run.commit}`" if on_hub else "")
-    what = (
-        f"A model of the architecture of {origin}, trained from random weights"
-        if model.from_scratch
-        else f"{'A fine-tuned version of' if whole_model else 'A LoRA adapter for'} {origin}"
-    )
+    what = f"A fine-tuned version of {origin}" if whole_model else f"A LoRA adapter for {origin}"
+    if model.from_scratch:
+        what = f"A model of the architecture of {origin}, trained from random weights"
     settings = [[key, str(value)] for key, value in flatten(asdict(config)).items() if key.startswith(_SETTINGS)]
     parent = f" Training started from the adapter `{adapter_name(run)}`." if model.adapter else ""
     sections = [
         f"---\n{metadata.to_yaml()}\n---",
         f"# {(config.export.repo_id or run.folder.path.name).rpartition('/')[2]}",
-        f"{what}, {provenance(run)} {run.record.ltune_version}.{parent}",
+        f"{what}, after {run.step:,} updates with ltune {run.record.ltune_version}.{parent}",
         run.record.notes.strip(),
         f"## Use\n\n```python\n{usage_snippet(run, whole_model)}\n```",
         _serving(run, folder),
@@ -94,3 +108,11 @@ def card_text(run: Run, whole_model: bool, folder: Path | None = None) -> str:
         _results(run),
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def is_edited(run: Run, folder: Path) -> bool:
+    return is_card_edited(folder, card_text(run, whole_model=not (folder / "adapter_config.json").exists()))
+
+
+def write_card(run: Run, folder: Path, whole_model: bool) -> None:
+    write_stamped(run, folder, card_text(run, whole_model, folder))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ltune.run.metrics import BASIC_COLUMNS
 
 Points = list[tuple[float, float]]
-Rows = list[dict[str, float]]
+MetricRows = list[dict[str, float]]
 _LEFT, _TOP, _WIDTH, _HEIGHT = 52, 10, 290, 160
 _MAX_POINTS = 400
 _COLOURS = 6
@@ -27,7 +27,7 @@ class Chart(NamedTuple):
 
 
 def _thinned(points: Points) -> Points:
-    size = -(-len(points) // _MAX_POINTS)
+    size = math.ceil(len(points) / _MAX_POINTS)
     groups = (points[at : at + size] for at in range(0, len(points), size))
     return [(group[-1][0], fmean(value for _, value in group)) for group in groups]
 
@@ -63,7 +63,7 @@ def chart(title: str, series: dict[str, Points]) -> Chart | None:
         return round(_LEFT + _WIDTH * step / last, 1), round(_TOP + _HEIGHT * height, 1)
 
     return Chart(
-        title + ", log scale" * is_log,
+        f"{title}, log scale" if is_log else title,
         colours={name: number % _COLOURS + 1 if name else 1 for number, name in enumerate(series)},
         lines={name: [place(*point) for point in points] for name, points in lines.items()},
         y_ticks=[(place(0, value)[1], f"{value:g}") for value in ticks],
@@ -71,15 +71,15 @@ def chart(title: str, series: dict[str, Points]) -> Chart | None:
     )
 
 
-def _column(rows: Rows, name: str) -> Points:
+def _column(rows: MetricRows, name: str) -> Points:
     return [(row["step"], row[name]) for row in rows if name in row]
 
 
-def _names(rows: Rows) -> list[str]:
+def _names(rows: MetricRows) -> list[str]:
     return list(dict.fromkeys(name for names in dict.fromkeys(map(tuple, rows)) for name in names))
 
 
-def run_charts(rows: Rows, baseline: dict[str, float]) -> list[Chart]:
+def run_charts(rows: MetricRows, baseline: dict[str, float]) -> list[Chart]:
     """`baseline` has the validation scores before the first update."""
 
     def both(name: str) -> dict[str, Points]:
@@ -98,7 +98,7 @@ def run_charts(rows: Rows, baseline: dict[str, float]) -> list[Chart]:
     return list(filter(None, charts))
 
 
-def comparison_charts(runs: dict[str, Rows]) -> list[Chart]:
+def comparison_charts(runs: dict[str, MetricRows]) -> list[Chart]:
     """A chart for each score, with a line for each run."""
     keys = dict.fromkeys(key for rows in runs.values() for key in _names(rows) if "/" in key or key == "lr")
     return list(filter(None, (chart(key, {name: _column(rows, key) for name, rows in runs.items()}) for key in keys)))

@@ -1,8 +1,6 @@
 """The pages of a run and of a comparison. Each needs no network and runs no script."""
 
 import heapq
-import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +9,12 @@ from jinja2 import Environment, PackageLoader
 from ltune.atomic import write_text
 from ltune.display import Cells
 from ltune.reports.charts import Chart, comparison_charts, run_charts
-from ltune.reports.results import (
-    current_preview,
-    evaluation_tables,
-    read_evaluation,
-    read_training_rows,
-    validation_table,
-)
-from ltune.run.loader import Run
+from ltune.reports.results import current_preview, evaluation_tables, known_scores, validation_table
+from ltune.run.evaluations import latest_evaluation, read_training_rows
 from ltune.run.metrics import read_metrics
+from ltune.run.run import Run
 
 _SHOWN_ANSWERS = 25
-
-
-def _predictions(run: Run) -> list[dict[str, Any]]:
-    with suppress(OSError, ValueError):
-        return [json.loads(line) for line in run.folder.predictions.read_bytes().splitlines()]
-    return []
 
 
 def _worst(predictions: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -42,20 +29,13 @@ def _answers(run: Run, predictions: list[dict[str, Any]]) -> list[dict[str, Any]
     preview = current_preview(run)
     if not {"before", "after"} <= preview.keys():
         return []
-    return [
-        {
-            "prompt": preview["prompt"],
-            "reference": preview["expected"],
-            "base": preview["before"],
-            "tuned": preview["after"],
-        }
-    ]
+    columns = {"prompt": "prompt", "reference": "expected", "base": "before", "tuned": "after"}
+    return [{column: preview[key] for column, key in columns.items()}]
 
 
 def _render(template: str, charts: list[Chart], tables: list[Cells], **values: Any) -> str:
-    pages = Environment(
-        loader=PackageLoader("ltune.reports", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
-    )
+    loader = PackageLoader("ltune.reports", ".")
+    pages = Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     return pages.get_template(template).render(charts=charts, tables=filter(None, tables), **values)
 
 
@@ -68,17 +48,16 @@ def write_comparison(runs: dict[str, Run], tables: list[Cells]) -> Path:
 
 
 def write_report(run: Run) -> None:
-    rows, evaluation = read_metrics(run.folder.metrics), read_evaluation(run)
-    predictions = _predictions(run) if evaluation else []
-    timed = [row for row in rows if row.get("step_seconds")]
-    tables = [*(evaluation_tables(evaluation) if evaluation else []), validation_table(run)]
+    rows, evaluation = read_metrics(run.folder.metrics), latest_evaluation(run)
+    predictions = evaluation.predictions if evaluation else []
+    tables = [*(evaluation_tables(evaluation.results, known_scores(run)) if evaluation else []), validation_table(run)]
     html = _render(
         "page.html.jinja",
         run_charts(rows, run.record.baseline),
         tables,
         title=run.folder.path.name,
         run=run,
-        minutes=sum(row["step_seconds"] for row in timed) / 60,
+        minutes=sum(row.get("step_seconds", 0) for row in rows) / 60,
         peak=max((row.get("peak_memory_bytes", 0) for row in rows), default=0) / 2**30,
         answers=_answers(run, predictions),
         worst=_worst(predictions),

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ltune.errors import UserError
-from ltune.run.loader import Run
+from ltune.run.run import Run
 
 _OPTIONS = "adapter_config.json"
 

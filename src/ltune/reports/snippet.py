@@ -5,8 +5,9 @@ from pathlib import Path
 
 from ltune.data.reading.sources import is_hub_id
 from ltune.hub import load_architecture
+from ltune.loading.networks import auto_class_of
 from ltune.model.loading.prequantized import stored_quantization
-from ltune.run.loader import Run
+from ltune.run.run import Run
 
 _TOOLS = [
     "# The functions that the model may call: their JSON schemas, or Python functions with type hints and docstrings.",
@@ -34,22 +35,24 @@ def takes_tools(run: Run) -> bool:
 
 def _load_adapter(run: Run) -> list[str]:
     model, size = run.written.model, run.record.vocabulary.size
-    options = [f'revision="{run.commit}"'] * bool(run.commit) + ["trust_remote_code=True"] * model.trust_remote_code
+    revision = [f'revision="{run.commit}"'] if run.commit else []
+    options = ["trust_remote_code=True"] if model.trust_remote_code else []
     base = f'"{model.name_or_path}"' if run.commit else "PeftConfig.from_pretrained(folder).base_model_name_or_path"
     grow = [f"if model.get_input_embeddings().num_embeddings < {size}:", f"    model.resize_token_embeddings({size})"]
-    grow *= bool(run.record.vocabulary.new_ids or run.written.tokenizer.name_or_path)
-    lines, auto = [], run.auto_class.__name__
+    if not (run.record.vocabulary.new_ids or run.written.tokenizer.name_or_path):
+        grow = []
+    lines, auto = [], auto_class_of(run).__name__
     if model.adapter and model.adapter.merge:
         if not run.commit:
             base = f'"{public_name(model.name_or_path)}"'
         lines += [
             "# This adapter was trained on top of another one, which is folded into the base first.",
-            f'model = {auto}.from_pretrained({", ".join([base, *options])}, dtype="{run.record.dtype}")',
+            f'model = {auto}.from_pretrained({", ".join([base, *revision, *options])}, dtype="{run.record.dtype}")',
             *grow,
             f'first = "{adapter_name(run)}"',
             'PeftModel.from_pretrained(model, first).merge_and_unload().save_pretrained("folded")',
         ]
-        base, options = '"folded"', options[bool(run.commit) :]
+        base, revision = '"folded"', []
     options.append(f'dtype="{run.record.dtype}"')
     if (quantization := model.quantization) and not stored_quantization(load_architecture(run.config.model)):
         arguments = "load_in_8bit=True"
@@ -58,50 +61,44 @@ def _load_adapter(run: Run) -> list[str]:
                 f'load_in_4bit=True, bnb_4bit_quant_type="{quantization.type}", '
                 f'bnb_4bit_compute_dtype="{run.record.dtype}"'
             )
-            arguments += ", bnb_4bit_use_double_quant=True" * quantization.double_quant
+            if quantization.double_quant:
+                arguments += ", bnb_4bit_use_double_quant=True"
         lines += ["quantization = BitsAndBytesConfig(", f"    {arguments}", ")"]
         options.append("quantization_config=quantization")
-    lines += [f"model = {auto}.from_pretrained(", *(f"    {option}," for option in (base, *options)), ")"]
+    lines += [f"model = {auto}.from_pretrained(", *(f"    {option}," for option in (base, *revision, *options)), ")"]
     return [*lines, *grow, "model = PeftModel.from_pretrained(model, folder)"]
 
 
+def _prompt(run: Run, with_tools: bool) -> list[str]:
+    options, system = run.written.tokenizer, run.written.data.system_prompt if run.record.is_chat else None
+    if not run.record.is_chat or options.chat_template == "none":
+        text = f"{system}\n\nHello" if system else "Hello"
+        return [f'inputs = tokenizer({text!r}, return_tensors="pt")']
+    messages = [{"role": "system", "content": system}] if system else []
+    arguments = ["messages, tools" if with_tools else "messages", "add_generation_prompt=True", 'return_tensors="pt"']
+    arguments += [f"{name}={value!r}" for name, value in options.chat_template_kwargs.items()]
+    return [
+        f"messages = {[*messages, {'role': 'user', 'content': 'Hello!'}]!r}",
+        *(_TOOLS if with_tools else []),
+        f"inputs = tokenizer.apply_chat_template({', '.join(arguments)})",
+    ]
+
+
 def usage_snippet(run: Run, whole_model: bool) -> str:
-    config, remote = run.written, ", trust_remote_code=True" * run.written.model.trust_remote_code
-    auto = run.auto_class.__name__
-    load = [f"model = {auto}.from_pretrained(folder{remote})"] if whole_model else _load_adapter(run)
-    # Without a stamp, a card of the first release is known by its lines.
-    with_tools = config.tokenizer.chat_template != "none" and run.record.format_version > 1 and takes_tools(run)
-    if run.record.is_chat and config.tokenizer.chat_template != "none":
-        messages = [{"role": "system", "content": config.data.system_prompt}] * bool(config.data.system_prompt)
-        variables = "".join(f", {name}={value!r}" for name, value in config.tokenizer.chat_template_kwargs.items())
-        ask = [
-            f"messages = {[*messages, {'role': 'user', 'content': 'Hello!'}]!r}",
-            *_TOOLS * with_tools,
-            f"inputs = tokenizer.apply_chat_template(messages, {'tools, ' * with_tools}add_generation_prompt=True, "
-            f'return_tensors="pt"{variables})',
-        ]
-    else:
-        opening = f"{config.data.system_prompt}\n\n" if run.record.is_chat and config.data.system_prompt else ""
-        ask = [f'inputs = tokenizer({opening + "Hello"!r}, return_tensors="pt")']
-    body = "\n".join(
-        [
-            f'folder = "{config.export.repo_id or "."}"  # this repository, or a folder that holds it',
-            f"tokenizer = AutoTokenizer.from_pretrained(folder{remote})",
-            *load,
-            "",
-            *ask,
-            "output = model.generate(**inputs.to(model.device), max_new_tokens=64, "
-            f"eos_token_id={list(run.record.vocabulary.stop_ids)})",
-            # Some templates mark a call with a special token.
-            'print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], '
-            f"skip_special_tokens={'not tools' if with_tools else True}))",
-        ]
-    )
-    libraries = {
-        "peft": ("PeftConfig", "PeftModel"),
-        "transformers": (auto, "AutoTokenizer", "BitsAndBytesConfig"),
-    }
-    used = {library: [name for name in names if name in body] for library, names in libraries.items()}
-    return (
-        "".join(f"from {library} import {', '.join(names)}\n" for library, names in used.items() if names) + "\n" + body
-    )
+    config, auto, stop_ids = run.written, auto_class_of(run).__name__, list(run.record.vocabulary.stop_ids)
+    remote = ", trust_remote_code=True" if config.model.trust_remote_code else ""
+    with_tools = config.tokenizer.chat_template != "none" and takes_tools(run)
+    skips = "not tools" if with_tools else "True"  # some templates mark a call with a special token
+    lines = [
+        f'folder = "{config.export.repo_id or "."}"  # this repository, or a folder that holds it',
+        f"tokenizer = AutoTokenizer.from_pretrained(folder{remote})",
+        *([f"model = {auto}.from_pretrained(folder{remote})"] if whole_model else _load_adapter(run)),
+        "",
+        *_prompt(run, with_tools),
+        f"output = model.generate(**inputs.to(model.device), max_new_tokens=64, eos_token_id={stop_ids})",
+        f'print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens={skips}))',
+    ]
+    libraries = {"peft": ("PeftConfig", "PeftModel"), "transformers": (auto, "AutoTokenizer", "BitsAndBytesConfig")}
+    used = {library: [name for name in names if name in "\n".join(lines)] for library, names in libraries.items()}
+    imports = [f"from {library} import {', '.join(names)}" for library, names in used.items() if names]
+    return "\n".join([*imports, "", *lines])

@@ -3,14 +3,16 @@
 import json
 import logging
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import xxhash
 
 from ltune.atomic import json_line, write_text
+from ltune.run import migrations
 from ltune.run.folder import RunFolder
-from ltune.run.loader import Run
+from ltune.run.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +23,8 @@ class Evaluation(NamedTuple):
 
     @property
     def rows(self) -> str | None:
-        """Their digest. The first release stored none, but it follows from the predictions."""
-        return self.results.get("rows") or (rows_digest(self.predictions) if self.predictions else None)
+        """Their digest."""
+        return self.results["rows"]
 
 
 def rows_digest(predictions: Iterable[dict[str, Any]]) -> str:
@@ -34,26 +36,29 @@ def _write(folder: RunFolder, evaluation: Evaluation) -> None:
     write_text(folder.evaluation, json.dumps(evaluation.results, indent=2) + "\n")
 
 
-def _read(folder: RunFolder) -> Evaluation | None:
+def _read(run: Run, folder: RunFolder) -> Evaluation | None:
     if not folder.evaluation.exists():
         return None
     try:
         results, lines = json.loads(folder.evaluation.read_bytes()), folder.predictions.read_bytes().splitlines()
         evaluation = Evaluation(results, [json.loads(line) for line in lines])
-        _ = results["step"], results["data"], results["examples"], results["tuned"]["loss"]
-        _ = [(row["source"], row["line"], row["tuned"]) for row in evaluation.predictions], evaluation.rows
-        if results["answered"] == len(lines) and (not lines or evaluation.rows == rows_digest(evaluation.predictions)):
+        rows = rows_digest(evaluation.predictions) if lines else None
+        migrations.evaluation(*evaluation, rows, run.record.format_version, run.snapshot)
+        _ = results["data"], results["examples"], results["tuned"].keys()
+        _ = [(row["source"], row["line"], row["tuned"]) for row in evaluation.predictions]
+        if results["answered"] == len(lines) and rows in (None, evaluation.rows):
             return evaluation
     except (OSError, ValueError, TypeError, KeyError, AttributeError):
         pass
-    log.warning(f"The evaluation in {folder.path} is damaged, so it is passed over.")
+    log.warning(f"The evaluation in {folder.path} is damaged, so it is passed over. `ltune evaluate` writes it again.")
     return None
 
 
 def place_of(folder: RunFolder, evaluation: Evaluation) -> Path:
     results = evaluation.results
     export = [results["exported"]["digest"]] if "exported" in results else []
-    key = json.dumps([evaluation.rows or results["data"], results["step"], results.get("weights"), *export])
+    schema = [results["schema"]] if "schema" in results else []
+    key = json.dumps([evaluation.rows or results["data"], results["step"], results["weights"], *export, *schema])
     return folder.evaluations / xxhash.xxh3_64_hexdigest(key.encode())
 
 
@@ -61,19 +66,31 @@ def file_away(folder: RunFolder, evaluation: Evaluation) -> None:
     _write(RunFolder(place_of(folder, evaluation)), evaluation)
 
 
-def keep(folder: RunFolder, evaluation: Evaluation) -> None:
+def keep(run: Run, evaluation: Evaluation) -> None:
     """The latest is also at the top of the run folder."""
-    if (earlier := _read(folder)) and not place_of(folder, earlier).exists():
+    folder = run.folder
+    if (earlier := _read(run, folder)) and not place_of(folder, earlier).exists():
         file_away(folder, earlier)
     file_away(folder, evaluation)
     _write(folder, evaluation)
 
 
-def evaluations_of(run: Run) -> dict[str, Evaluation]:
-    """Those of its present weights, by their rows, the latest first."""
+def latest_evaluation(run: Run) -> Evaluation | None:
+    """The last `evaluate`, if it was of the run's present weights."""
+    evaluation = _read(run, run.folder)
+    return evaluation if evaluation and run.is_scored_by(evaluation.results) else None
+
+
+def read_training_rows(run: Run) -> dict[str, Any] | None:
+    """Those with the highest loss under the run's present weights, if `evaluate` has looked for them."""
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        record = json.loads(run.folder.training_rows(run.digest).read_bytes())
+        return {key: record[key] for key in ("scored", "of", "highest")}
+    return None
+
+
+def evaluations_of(run: Run) -> list[Evaluation]:
+    """Those of its present weights and unconstrained answers, the latest first."""
     kept = sorted(run.folder.evaluations.glob("*/"), key=lambda path: path.stat().st_mtime, reverse=True)
-    found: dict[str, Evaluation] = {}
-    for evaluation in filter(None, map(_read, [run.folder, *map(RunFolder, kept)])):
-        if evaluation.rows and run.is_scored_by(evaluation.results):
-            found.setdefault(evaluation.rows, evaluation)
-    return found
+    found = filter(None, (_read(run, folder) for folder in (run.folder, *map(RunFolder, kept))))
+    return [each for each in found if run.is_scored_by(each.results) and "schema" not in each.results]

@@ -3,23 +3,26 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import xxhash
 from filelock import FileLock, Timeout
 
-from ltune import __version__
 from ltune.atomic import write_text, writing
 from ltune.errors import UserError, first_line, require
-from ltune.types import Vocabulary
+from ltune.run import migrations
+from ltune.types import Score, Vocabulary
+from ltune.version import __version__
 
-RECORD_VERSION = 2
-"""Version 1 lacks the last three facts, and its scores and exports do not say whose weights they are."""
+RECORD_VERSION = 3
+
+Kind = Literal["step", "clock"]
+"""Of a checkpoint. One that is saved by the clock lasts only until the next save."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class RunRecord:
     """The contents of `run.json`."""
 
@@ -50,14 +53,28 @@ class RunRecord:
     """
     exported_step: int | None = None
     """The step of the weights in adapter/ or model/. None while the run is unfinished."""
+    breakdown: str | None = None
+    """Why training was given up, with the likely cause. Such a run is not finished, and its weights are not used."""
     validated_from: int = 0
     """Scores before this step were measured on other validation data."""
     output_dir: str | None = None
     """As config.yaml was given it. Where that still stands, it means this folder, wherever it is now."""
     tokenizer: dict[str, str] = field(default_factory=dict)
     """A digest of each file in tokenizer/."""
+    held_out: list[list[int]] = field(default_factory=list)
+    """For each source of `data.train`, the indices of the rows that `data.val_size` held out."""
+    scores: dict[str, Score] = field(default_factory=dict)
+    """The objective's own."""
+    steps_per_epoch: int | None = None
+    """None for a stream."""
     format_version: int = RECORD_VERSION
     ltune_version: str = __version__
+
+
+def file_digests(folder: Path) -> dict[str, str]:
+    """Line ends aside, which git may change."""
+    files = (path for path in folder.glob("*") if path.is_file())
+    return {path.name: xxhash.xxh3_64_hexdigest(path.read_bytes().replace(b"\r\n", b"\n")) for path in files}
 
 
 class RunFolder:
@@ -78,6 +95,10 @@ class RunFolder:
         self.predictions = self.path / "predictions.jsonl"
         self.report = self.path / "report.html"
 
+    @classmethod
+    def of_checkpoint(cls, path: Path) -> "RunFolder":
+        return cls(path.resolve().parent.parent)
+
     @property
     def evaluations(self) -> Path:
         """Not among the `parts`, since nothing in it is ever replaced by another's scores."""
@@ -87,26 +108,41 @@ class RunFolder:
     def lock(self) -> Path:
         return self.path / ".lock"
 
+    @property
+    def status(self) -> Path:
+        return self.path / "status.json"
+
     def training_rows(self, weights: str) -> Path:
         """Those with the highest loss under the weights of this digest."""
         return self.evaluations / f"training-rows-{weights}.json"
 
-    def checkpoint(self, step: int) -> Path:
-        return self.checkpoints / f"step-{step:06d}.ckpt"
+    def checkpoint(self, step: int, kind: Kind = "step") -> Path:
+        return self.checkpoints / f"{kind}-{step:06d}.ckpt"
 
     @property
     def parts(self) -> list[Path]:
         """All that a run may write, or replace."""
         return [path for path in vars(self).values() if path != self.path]
 
-    def saved_steps(self) -> list[int]:
-        numbers = {path: path.stem.removeprefix("step-") for path in self.checkpoints.glob("step-*.ckpt")}
-        return sorted(int(n) for path, n in numbers.items() if n.isdecimal() and path == self.checkpoint(int(n)))
+    def saved_steps(self, kind: Kind = "step") -> list[int]:
+        numbers = {path: path.stem.removeprefix(f"{kind}-") for path in self.checkpoints.glob(f"{kind}-*.ckpt")}
+        return sorted(int(n) for path, n in numbers.items() if n.isdecimal() and path == self.checkpoint(int(n), kind))
+
+    def newest_step(self) -> int | None:
+        """The latest that has a checkpoint of either kind."""
+        return max(self.saved_steps() + self.saved_steps("clock"), default=None)
+
+    def find_checkpoint(self, ckpt_path: str = "last") -> Path | None:
+        if ckpt_path != "last":
+            return Path(ckpt_path)
+        if self.last.exists():
+            return self.last
+        if steps := self.saved_steps():  # killed between writing the first checkpoint and linking it
+            return self.checkpoint(steps[-1])
+        return None
 
     def tokenizer_digests(self) -> dict[str, str]:
-        """Line ends aside, which git may change."""
-        files = (path for path in self.tokenizer.glob("*") if path.is_file())
-        return {path.name: xxhash.xxh3_64_hexdigest(path.read_bytes().replace(b"\r\n", b"\n")) for path in files}
+        return file_digests(self.tokenizer)
 
     def holds_a_run(self) -> bool:
         """Whether there is anything to lose. A start that failed before its first update leaves nothing."""
@@ -145,10 +181,15 @@ class RunFolder:
                 values["format_version"] <= RECORD_VERSION,
                 f"A newer ltune wrote {self.path}. Upgrade ltune to open it.",
             )
+            values = migrations.record(values)
+            values["scores"] = {name: Score(*fields) for name, fields in values["scores"].items()}
             values["vocabulary"] = Vocabulary.from_dict(values["vocabulary"])
             return RunRecord(**values)
         except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
             raise UserError(f"{self.record} is damaged, or not ltune's ({first_line(error)}). Restore it.") from None
+
+    def update_record(self, **changes: Any) -> None:
+        self.write_record(replace(self.read_record(), **changes))
 
     def write_record(self, record: RunRecord) -> None:
         write_text(self.record, json.dumps(asdict(record) | {"vocabulary": record.vocabulary._asdict()}) + "\n")

@@ -24,21 +24,19 @@ def _reading(path: Path) -> Iterator[None]:
         raise UserError(f"{path} is no longer a table of steps and numbers. Restore it, or delete it.") from None
 
 
-def _evenly(lines: list[str], delimiter: str, most: int) -> list[str]:
+def _evenly(lines: list[str], most: int) -> list[str]:
     """Lines with other empty cells are thinned apart, so that rare ones, such as validation's, all stay."""
     kinds = defaultdict(list)
     for number, line in enumerate(lines):
-        kinds[line.split(delimiter).count("")].append(number)
+        kinds[line.split(",").count("")].append(number)
     kept = (number for numbers in kinds.values() for number in numbers[:: -len(numbers) // most])
     return [lines[number] for number in sorted(kept)]
 
 
 def _cells(text: str, most: int | None = None) -> list[dict[str, str]]:
-    first, last = text.partition("\n")[0], text.rpartition("\n")[2]
-    text += "\n" * all(first.count(mark) <= last.count(mark) for mark in ",;")
-    lines, delimiter = text[: text.rfind("\n") + 1].splitlines(), ";" if "step;" in first else ","
-    reader = csv.DictReader(lines[:1] + _evenly(lines[1:], delimiter, most) if most else lines, delimiter=delimiter)
-    rows = [{name: value.replace(",", ".") for name, value in row.items() if name and value} for row in reader]
+    lines = text[: text.rfind("\n") + 1].splitlines()
+    reader = csv.DictReader(lines[:1] + _evenly(lines[1:], most) if most else lines)
+    rows = [{name: value for name, value in row.items() if name and value} for row in reader]
     for row in filter(None, rows):
         _ = int(row["step"]), [float(value) for value in row.values()]
     return list(filter(None, rows))
@@ -49,9 +47,9 @@ def _numbers(rows: list[dict[str, str]]) -> list[dict[str, float]]:
 
 
 def read_cells(path: Path, most: int | None = None) -> list[dict[str, str]]:
-    """Also as a spreadsheet saves them again. A last line that a crash cut short is left out."""
+    """A last line that a crash cut short is left out."""
     with _reading(path):
-        return _cells(path.read_text(encoding="utf-8-sig") if path.exists() else "", most)
+        return _cells(path.read_text(encoding="utf-8") if path.exists() else "", most)
 
 
 def read_metrics(path: Path, most: int | None = None) -> list[dict[str, float]]:
@@ -68,4 +66,4 @@ def read_latest(path: Path) -> list[dict[str, float]]:
         if (start := path.stat().st_size - _LATEST_BYTES) > len(header):
             file.seek(start)
             file.readline()
-        return _numbers(_cells((header + file.read()).decode("utf-8-sig"), 20))
+        return _numbers(_cells((header + file.read()).decode("utf-8"), 20))

@@ -57,7 +57,7 @@ def check_rows_file(
 
 def set_aside(path: Path, folder: Path | None = None) -> None:
     """Keep a user's version of a file that is about to be written again, in `folder` or else beside it."""
-    names = (f"{path.stem}.edited{f'-{number}' * (number > 1)}{path.suffix}" for number in count(1))
+    names = (f"{path.stem}.edited{f'-{number}' if number > 1 else ''}{path.suffix}" for number in count(1))
     name = next(name for name in names if not path.with_name(name).exists())
     link(path, (folder or path.parent) / name)
     log.warning(f"{path} is not as ltune wrote it. That version is kept as {name}.")

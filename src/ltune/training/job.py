@@ -1,50 +1,56 @@
 """A whole run: every check that needs no weights, then Lightning's `fit`, then the files that the run leaves."""
 
 import logging
-import math
-from collections.abc import Mapping
-from contextlib import nullcontext
-from dataclasses import asdict, replace
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning import Callback, Trainer
+from lightning import Callback
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.callbacks import LambdaCallback
-from torch import Tensor
 
+from ltune.atomic import short_of_space
 from ltune.config import Config
-from ltune.config.length import count_steps
 from ltune.errors import Stopped, UserError, first_line, require
-from ltune.exporting.export import deliver, finish, rehearse
-from ltune.exporting.push import check_access
+from ltune.export.export import deliver, finish
+from ltune.export.push import check_access
+from ltune.hub import identify_adapter
+from ltune.loading.data import restore_split
+from ltune.loading.lineage import inherited_prompts
+from ltune.loading.networks import tuned_weights
 from ltune.model.device import choose_dtype
-from ltune.model.lifecycle import Lifecycle
 from ltune.model.loading.quantizer import quantization_warnings
-from ltune.model.module import TRAINER_KEYS, Module
-from ltune.model.schedule import nothing_to_learn
 from ltune.model.weights import gather_weights
 from ltune.reports.card import read_notes
-from ltune.run import resume
-from ltune.run.checkpoint_io import read_checkpoint
+from ltune.reports.results import with_common_scores
 from ltune.run.folder import RunRecord
-from ltune.run.lineage import inherited_prompts
-from ltune.run.loader import Run
+from ltune.run.locks import turn
 from ltune.run.metrics import read_metrics
 from ltune.run.ownership import inputs_of, spare_inputs
-from ltune.training.checkpoints import Checkpoints
-from ltune.training.metrics import MetricsLog
+from ltune.run.run import Run
+from ltune.run.status import tracking, update_status
+from ltune.training import resume
+from ltune.training.callbacks.agreement import Agreement
+from ltune.training.callbacks.breakdown import Breakdown
+from ltune.training.callbacks.checkpoints import Checkpoints
+from ltune.training.callbacks.metrics import MetricsLog
+from ltune.training.callbacks.pause import Pause, Paused
+from ltune.training.callbacks.preview import Preview
+from ltune.training.callbacks.run_files import RunMetadata, WriteRunFiles, describe_data
+from ltune.training.callbacks.status import NoteStep
+from ltune.training.callbacks.stopping import EarlyEnd
+from ltune.training.callbacks.task_score import TaskScore
+from ltune.training.checkpoint_io import read_checkpoint
+from ltune.training.module import TRAINER_KEYS
 from ltune.training.monitor import Monitor
-from ltune.training.parts import build_data, build_module, check_parts
-from ltune.training.pause import Pause, Paused
-from ltune.training.preview import Preview
+from ltune.training.optim.schedules import nothing_to_learn
+from ltune.training.parts import build_module, check_parts
+from ltune.training.pinning import at_commits, latest_commits
 from ltune.training.resolve import resolve
-from ltune.training.startup import Opening, Papers, describe_data
-from ltune.training.stopping import EarlyEnd
-from ltune.training.task_score import TaskScore
-from ltune.training.trainer import build_trainer, check_monitors, plain_options
+from ltune.training.trainer import add_callbacks, build_trainer, check_monitors, plain_options
 
 log = logging.getLogger(__name__)
 
@@ -61,68 +67,50 @@ class Job:
         written_options: dict[str, Any] | None = None,
         pause_at: int | None = None,
     ) -> None:
-        """`written_options` is the `trainer` section for config.yaml. `pause_at` ends a leg of a sweep's trial."""
-        self._resolved = resolved = resolve(config, trainer_options, ckpt_path, training)
+        """`written_options` is the `trainer` section for config.yaml. `pause_at` ends a segment of a sweep's trial."""
+        resolved = resolve(config, trainer_options, ckpt_path, training)
+        self._commits = resolved.resumed.run["commits"] if resolved.resumed else latest_commits(resolved.config)
+        self._resolved = resolved = replace(resolved, config=at_commits(resolved.config, self._commits))
         self.config, self.folder, self._ckpt_path = resolved.config, resolved.folder, ckpt_path
         self.checkpoint = resolved.resumed.path if resolved.resumed else None
-        self.data, self.module = build_data(self.config), build_module(self.config, trainer_options)
+        self.data, self.module = resolved.build_data(), build_module(self.config, trainer_options)
         self._options = trainer_options | {key: getattr(self.module, key) for key in TRAINER_KEYS}
         self._written_options = written_options or plain_options(self._options)
-        self._weights: Mapping[str, Tensor] | None = None
-        # A subclass's own callbacks would take the place of this one.
-        own: list[Callback] = [Lifecycle()] * (type(self.module).configure_callbacks is not Module.configure_callbacks)
         self.task_score, self._pause_at = TaskScore(self.data) if self.config.data.val_score else None, pause_at
-        own += [self.task_score] if self.task_score else []
-        self.trainer = self._training_trainer(own) if training else self._validating_trainer(own)
-
-    def _training_trainer(self, callbacks: list[Callback]) -> Trainer:
-        metrics = MetricsLog(self.folder.metrics, self.module.terms)
-        self._checkpoints = Checkpoints(
-            self.config, self.folder, self.data, metrics, lambda: self._identity, lambda: self.monitor
-        )
-        opening = Opening(self.folder, self.checkpoint, lambda: self._papers, self._rehearse)
-        options = self._options | self._validation_interval()
-        if self.checkpoint:
-            options["num_sanity_val_steps"] = 0  # the scores before training are on record
-        callbacks = [Preview(self.data, self.folder, metrics.stopwatch), EarlyEnd(), self._checkpoints, *callbacks]
-        callbacks += [Pause(self._pause_at, self._checkpoints)] if self._pause_at else []
-        return build_trainer(
-            self.config, options, callbacks, self.folder.path, [opening, metrics], self._resolved.run_id
-        )
-
-    def _validating_trainer(self, callbacks: list[Callback]) -> Trainer:
-        def put_weights(*_: Any) -> None:
-            if self._weights:
-                self.module.load_state_dict(self._weights)
-
-        callbacks = [*callbacks, LambdaCallback(on_validation_start=put_weights)]
-        return build_trainer(self.config, self._options | {"max_steps": 0}, callbacks, None)
-
-    @property
-    def _steps_per_epoch(self) -> int | None:
-        return None if self.config.data.streaming else len(self.data.epochs(self.module.step_size))
+        self.scores = with_common_scores(self.module.terms.scores)
+        if training:
+            options = self._options | self._validation_interval()
+            if self.checkpoint:
+                options["num_sanity_val_steps"] = 0  # the scores before training are on record
+            self.trainer = build_trainer(self.config, options, self.folder.path, resolved.run_id)
+        else:
+            self.trainer = build_trainer(self.config, self._options | {"max_steps": 0}, None)
 
     @property
     def steps(self) -> int:
         """The updates of the whole run."""
-        trainer = self.trainer
-        return count_steps(trainer.max_steps, trainer.max_epochs, self._steps_per_epoch, trainer.limit_train_batches)
+        return self.data.count_steps(self.trainer, self.module.step_size)
+
+    @property
+    def _task_score_name(self) -> str | None:
+        return self.task_score.name if self.task_score else None
 
     @cached_property
     def monitor(self) -> Monitor:
-        return Monitor.of(self.config.checkpoint, self.task_score.name if self.task_score else None)
+        return Monitor.of(self.config.checkpoint, self._task_score_name, self.scores)
 
     def _validation_interval(self) -> dict[str, None]:
         """A number of steps that no epoch reaches is counted across epochs."""
         interval = self._options.get("val_check_interval")
         require(
             not (self.config.data.streaming and isinstance(interval, float) and 0 < interval < 1),
-            "A stream has no length to take a share of. Give trainer.val_check_interval in steps.",
+            "A stream has no length to take a fraction of. Give trainer.val_check_interval in steps.",
         )
         if not isinstance(interval, int):
             return {}
         self.data.prepare_data()
-        return {"check_val_every_n_epoch": None} if interval > (self._steps_per_epoch or 0) else {}
+        is_reached = not self.config.data.streaming and interval <= len(self.data.epochs(self.module.step_size))
+        return {} if is_reached else {"check_val_every_n_epoch": None}
 
     @property
     def _dtype(self) -> torch.dtype:
@@ -137,52 +125,83 @@ class Job:
         data = self.config.data
         require(data.val or data.val_size, "There is nothing to validate on. Set data.val or data.val_size.")
         require(self.checkpoint or not self._ckpt_path, f"There is no checkpoint in {self.folder.path} to validate.")
+        if run and not self._resolved.resumed:
+            restore_split(self.data, run)
         self._check_before_loading()
+        callbacks: list[Callback] = [self.task_score] if self.task_score else []
         if resumed := self._resolved.resumed:
             current = resume.describe(self._settled, {}, None, self._resolved.adapter_identity)
             resume.check_resume(resumed.run, current, resumed.path, training=False)
         elif run:
-            run.check_held_out(self.data)
-            self._weights = run.weights()
+            weights, module = tuned_weights(run), self.module
+            callbacks.append(LambdaCallback(on_validation_start=lambda *_: module.load_state_dict(weights)))
+        add_callbacks(self.trainer, [self._agreement()], callbacks)
         (scores,) = self.trainer.validate(self.module, datamodule=self.data, ckpt_path=self.checkpoint, verbose=False)
         return dict(scores)
 
     def fit(self) -> Run | None:
         """Returns the finished run, on rank 0, and None for one that is paused."""
-        with self._resolved.scratch or nullcontext():
+        with self._resolved.scratch or nullcontext(), short_of_space(f"to {self.folder.path}"):
             run = self._fit()
-        if self._pause_at and (number := self._checkpoints.stop.number):  # too late to stop this leg, but not the next
-            raise Stopped(number)
         if not self._resolved.scratch:
             return run
         log.info("The trial run went through. With trainer.fast_dev_run, nothing is kept.")
         return None
 
     def _fit(self) -> Run | None:
-        leads = self.trainer.is_global_zero
-        with self.folder.locked() if leads else nullcontext():
-            if leads:
+        with ExitStack() as stack:
+            if self.trainer.is_global_zero:
+                stack.enter_context(self.folder.locked())
                 self._check_folder()
+                stack.enter_context(tracking(self.folder, "fit"))
             self.check()
+            checkpoints = self._add_training_callbacks()
             try:
                 self.trainer.fit(self.module, datamodule=self.data, ckpt_path=self.checkpoint)
+                run = self._export(checkpoints.best_step)
             except Paused:
-                return None
+                update_status(self.folder, state="stopped")
+                run = None
             except MisconfigurationException as error:
                 raise UserError(f"trainer: {first_line(error)}") from None
-            return self._export()
+        if self._pause_at and checkpoints.stop.number:  # too late to stop this segment, but not the next
+            raise Stopped(checkpoints.stop.number)
+        return run
+
+    def _agreement(self) -> Agreement:
+        settings = resume.settings_of(self._settled, plain_options(self._options))
+        return Agreement(self.data, self.checkpoint, settings, self._dtype)
+
+    def _add_training_callbacks(self) -> Checkpoints:
+        data, folder = self.data, self.folder
+        metrics = MetricsLog(folder.metrics, self.module.terms)
+        breakdown = Breakdown(data, folder, self.module.step_size)
+        checkpoints = Checkpoints(self.config, folder, data, metrics, breakdown, self._identity, self.monitor)
+        run_files = WriteRunFiles(folder, self.checkpoint, self._metadata if self.trainer.is_global_zero else None)
+        last = [breakdown, Preview(data, folder, metrics.stopwatch), EarlyEnd(), checkpoints]
+        if self.task_score:
+            last.append(self.task_score)
+        if self._pause_at:
+            last.append(Pause(self._pause_at, checkpoints))
+        status = NoteStep(folder, self._resolved.resumed.step if self._resolved.resumed else 0)
+        add_callbacks(self.trainer, [self._agreement(), run_files, status, metrics], last)
+        return checkpoints
 
     def check(self) -> None:
         """All of a `fit` that needs neither the weights nor the folder."""
         self._check_before_loading()
-        check_monitors(self.trainer, self.module, self.task_score.name if self.task_score else None)
+        check_monitors(self.trainer, self.module, self._task_score_name, self.scores)
+        require(
+            self.config.export.weights != "best" or self.trainer.limit_val_batches,
+            "export.weights: best needs validation, and trainer.limit_val_batches is 0. Remove one of them.",
+        )
         if self.monitor != Monitor() and self.config.export.weights == "best":
             log.info(f"Best step   the one with the {self.monitor.mode} of {self.monitor.name}")
         if not self.checkpoint and (reason := nothing_to_learn(self.config.optimizer, self.steps)):
             raise UserError(reason)
         self._check_resume()
         if self.trainer.is_global_zero:
-            _ = self._papers  # which tells the user what will be trained
+            _ = self._metadata  # which tells the user what will be trained
             check_access(self._settled)
 
     def _check_folder(self) -> None:
@@ -195,6 +214,10 @@ class Job:
         require(
             self._ckpt_path or not folder.holds_a_run(),
             f"{folder.path} already holds a run. Add --ckpt_path last to resume it, or choose another --output_dir.",
+        )
+        require(
+            self.checkpoint or not (self._ckpt_path and folder.find_checkpoint(self._ckpt_path)),
+            f"Another run has saved a checkpoint in {folder.path} while this one was starting. Start it again.",
         )
         require(
             self.checkpoint or not (folder.adapter.exists() or folder.model.exists()),
@@ -217,9 +240,8 @@ class Job:
     @cached_property
     def _identity(self) -> dict[str, Any]:
         """What checkpoints say about their run."""
-        adapter = self._resolved.adapter_identity
-        described = resume.describe(self._settled, plain_options(self._options), self.data.fingerprint, adapter)
-        return described | {"id": self._resolved.run_id}
+        described = self._resolved.describe(self._settled, plain_options(self._options), self.data)
+        return described | {"commits": self._commits}
 
     def _check_resume(self) -> None:
         """A resumed run must be the one that its checkpoint describes."""
@@ -236,11 +258,11 @@ class Job:
             epochs in (None, -1) or resumed.epoch <= (epochs or 0),
             f"{resumed.path} has done {resumed.epoch} epochs, more than trainer.max_epochs. Raise it.",
         )
-        resume.check_resume(resumed.run, identity, resumed.path, training=True)
+        self._resolved.check_resume(identity, self.data)
         log.info(f"Resuming after step {resumed.step}, from {resumed.path}.")
 
     @cached_property
-    def _papers(self) -> Papers:
+    def _metadata(self) -> RunMetadata:
         data, inherited = self.data, inherited_prompts(self.config)
         record = RunRecord(
             self._identity["id"],
@@ -251,29 +273,27 @@ class Job:
             data.fingerprint,
             read_notes(self.config),
             output_dir=self.config.output_dir,
+            held_out=data.held_out,
+            scores=self.module.terms.scores,
+            **describe_data(data, self.trainer, self.module.step_size, inherited),
         )
-        describe_data(record, data, self.trainer, self.module.step_size, inherited)
-        return Papers(record, asdict(self._settled) | {"trainer": self._written_options}, inherited)
+        return RunMetadata(record, self._settled, self._written_options, inherited, identify_adapter(self.config))
 
-    def _rehearse(self) -> None:
-        rehearse(Run(self.folder.path, self._settled, replace(self._papers.record)), self.module.network)
-
-    def _export(self) -> Run | None:
-        step, best, leads = self.trainer.global_step, self._checkpoints.best_step, self.trainer.is_global_zero
+    def _export(self, best: int | None) -> Run | None:
+        step, leads = self.trainer.global_step, self.trainer.is_global_zero
         weights = gather_weights(self.module.network, keep=leads)
         if not leads:
             return None
-        norms = [row.get("grad_norm", 0) for row in read_metrics(self.folder.metrics)]
-        require(
-            len(norms) < step or any(map(math.isfinite, norms)),
-            "No update was made, so there is nothing to export. In float16, an update that overflows is skipped: "
-            "train for longer, or use a wider model.dtype.",
-        )
-        if best is not None and self.folder.checkpoint(best).exists():
+        if self.config.export.weights == "best":
+            require(
+                best is not None,
+                f"export.weights is best, but no step has been validated in this search. Step {step:,} is saved: "
+                "resume with --export.weights last, or train on to a validation.",
+            )
+            assert best is not None
             step, weights = best, read_checkpoint(self.folder.checkpoint(best))["state_dict"]
-        elif self.config.export.weights == "best":
-            log.warning("export.weights is best, but no step was validated. The last step is exported.")
-        return finish(Run(self.folder.path, self._settled), self.module.network, weights, step)
+        with turn(self.folder):
+            return finish(Run(self.folder.path, written=self._settled), self.module.network, weights, step)
 
 
 def fit(config: Config, ckpt_path: str | Path | None = None, **trainer: Any) -> Run | None:

@@ -25,8 +25,16 @@ def allow_file_store() -> None:
 
 def _named(name: str, folder: Path, run_id: str | None) -> Logger:
     names = get_args(LoggerName)
-    require(name in names, f"trainer.logger: {name} is not one of {', '.join(names)}.{did_you_mean(name, names)}")
-    require(name == "csv" or _is_installed(name), f"trainer.logger: {name} is not installed. Run: pip install {name}")
+    require(
+        name in names,
+        f"trainer.logger: {name} is not one of {', '.join(names)}.{did_you_mean(name, names)}",
+        "trainer.logger",
+    )
+    require(
+        name == "csv" or _is_installed(name),
+        f"trainer.logger: {name} is not installed. Run: pip install {name}",
+        "trainer.logger",
+    )
     if name == "wandb":
         return WandbLogger(folder.name, folder, id=run_id, project=os.environ.get("WANDB_PROJECT", "ltune"))
     if name == "mlflow":

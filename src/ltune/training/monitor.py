@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 from ltune.config import CheckpointConfig
 from ltune.errors import require
-from ltune.reports.results import SHARES
+from ltune.reports.results import KnownScores, score_named
 
 LOSS = "val/loss"
-_LOWER_IS_BETTER = ("loss", "perplexity", "next_token", "preference", "invalid_label", "undue_call")
 
 Rank = tuple[float, float]
 
@@ -19,20 +18,20 @@ class Monitor(NamedTuple):
     mode: str = "min"
 
     @classmethod
-    def of(cls, options: CheckpointConfig, task_score: str | None) -> "Monitor":
+    def of(cls, options: CheckpointConfig, task_score: str | None, known: KnownScores) -> "Monitor":
         """`task_score` is the name under which `data.val_score` is logged."""
         name = (task_score or LOSS) if options.monitor == "auto" else options.monitor
         if options.mode != "auto":
             return cls(name, options.mode)
-        short = name.removeprefix("val/")
+        best = score_named(name.removeprefix("val/"), known).best or ("max" if name == task_score else None)
         require(
-            short in _LOWER_IS_BETTER or short in SHARES or name == task_score,
+            best,
             f"checkpoint.monitor: ltune cannot tell whether more {name} is better. Set checkpoint.mode to max or min.",
         )
-        return cls(name, "min" if short in _LOWER_IS_BETTER else "max")
+        return cls(name, str(best))
 
     def rank(self, scores: Mapping[str, float]) -> Rank:
-        """The lower, the better. Shares of a few rows are often equal, and then the loss decides."""
+        """The lower, the better. Fractions of a few rows are often equal, and then the loss decides."""
         require(
             self.name in scores,
             f"checkpoint.monitor is {self.name}, but validation logs "

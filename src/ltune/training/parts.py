@@ -8,16 +8,14 @@ import torch
 
 from ltune import plugins
 from ltune.config import Config
-from ltune.config.parts import PREFERENCES, Part, is_path
-from ltune.data.datamodule import DataModule
+from ltune.config.parts import Part, is_path
+from ltune.datamodule import DataModule
 from ltune.model.loading.adapter import check_readable
-from ltune.model.module import TRAINER_KEYS, Module
-from ltune.model.optim import rehearse_optimizer
-from ltune.model.schedule import build_schedule
+from ltune.model.optimizers import dry_run_optimizer
+from ltune.training.module import TRAINER_KEYS, Module
+from ltune.training.optim.schedules import build_schedule
 
 log = logging.getLogger(__name__)
-
-_HIGH_PREFERENCE_LR = 1e-4
 
 
 def build_data(config: Config) -> DataModule:
@@ -49,9 +47,9 @@ def check_parts(module: Module, data: DataModule, device: torch.device, dtype: t
     data.check()
     build_schedule(config.optimizer, 1_000_000)
     if is_path(name := config.objective_part.name):
-        terms.rehearse(name, [data.first_example], data.vocabulary.size)
-    if terms.objective.rows in PREFERENCES and config.optimizer.peak > _HIGH_PREFERENCE_LR:
-        log.warning(f"optimizer.lr is {config.optimizer.lr:g}. Preference training usually wants 5e-6 to 1e-5.")
+        terms.dry_run(name, [data.first_example], data.vocabulary.size)
+    if (usual := terms.objective.learning_rate) and config.optimizer.peak > 20 * usual:
+        log.warning(f"optimizer.lr is {config.optimizer.lr:g}, and {name} usually wants {usual:g} to {2 * usual:g}.")
     skeleton = module.skeleton(data.vocabulary, dtype)
     check_readable(skeleton.model)
-    rehearse_optimizer(config.optimizer, list(skeleton.trainable().values()), device)
+    dry_run_optimizer(config.optimizer, list(skeleton.trainable().values()), device)

@@ -1,7 +1,6 @@
 """Lightning's Trainer from the `trainer` section, with ltune's defaults."""
 
 import logging
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +17,18 @@ from ltune.config import CheckpointConfig, Config
 from ltune.config.length import count_steps
 from ltune.errors import UserError, first_line, require
 from ltune.model.device import PRECISION_OF, choose_dtype
+from ltune.model.hardware import HOST, Mps, default_device, hardware_of
 from ltune.model.loading.base import check_attention
 from ltune.model.loading.sharding import check_shardable
-from ltune.model.module import TRAINER_KEYS, Module
-from ltune.run.checkpoint_io import AtomicCheckpointIO
-from ltune.training import slurm
-from ltune.training.fsdp import Fsdp
+from ltune.reports.results import KnownScores
+from ltune.training.callbacks.metrics import score_names
+from ltune.training.callbacks.progress import Progress
+from ltune.training.checkpoint_io import AtomicCheckpointIO
+from ltune.training.distributed import slurm
+from ltune.training.distributed.fsdp import Fsdp
 from ltune.training.loggers import build_loggers
-from ltune.training.metrics import score_names
+from ltune.training.module import TRAINER_KEYS, Module
 from ltune.training.monitor import Monitor
-from ltune.training.progress import Progress
 
 log = logging.getLogger(__name__)
 
@@ -44,18 +45,13 @@ def _listed(value: Any) -> list[Any]:
 def device_kind(accelerator: Any) -> torch.device:
     """The kind of device that `trainer.accelerator` will come to."""
     wants_gpu = accelerator in ("auto", "gpu", "cuda") or "CUDA" in type(accelerator).__name__
-    if wants_gpu and torch.cuda.is_available():
-        return torch.device("cuda")
+    device = default_device() if wants_gpu else HOST
     wants_mps = accelerator in ("gpu", "mps") or isinstance(accelerator, MPSAccelerator)
-    return torch.device("mps" if wants_mps and MPSAccelerator.is_available() else "cpu")
+    return torch.device("mps") if device == HOST and wants_mps and MPSAccelerator.is_available() else device
 
 
-def _check_mps(config: Config, strategy: Any) -> None:
+def _check_mps(strategy: Any) -> None:
     require(strategy == "auto", "trainer.strategy: MPS is one device. Set it to auto.")
-    require(
-        "bit" not in config.optimizer.name,
-        f"optimizer.name: bitsandbytes cannot run {config.optimizer.name} on MPS. Use adamw.",
-    )
     log.warning("ltune has never run on MPS. `ltune doctor --config` with this config checks that it trains correctly.")
 
 
@@ -74,7 +70,7 @@ def _strategy(choice: Any) -> Any:
     return choice
 
 
-def check_monitors(trainer: Trainer, module: Module, task_score: str | None) -> None:
+def check_monitors(trainer: Trainer, module: Module, task_score: str | None, known: KnownScores) -> None:
     """Lightning would find a wrong name only when it first needs the value, an epoch into the run."""
     data, callbacks = module.config.data, trainer.callbacks  # type: ignore[attr-defined]
     logged = ["lr", "grad_norm", "tokens", "step", "epoch", *score_names(module.terms, False)]
@@ -83,13 +79,16 @@ def check_monitors(trainer: Trainer, module: Module, task_score: str | None) -> 
     options = module.config.checkpoint
     watchers = [callback for callback in callbacks if isinstance(callback, EarlyStopping | ModelCheckpoint)]
     followed = [(f"trainer.callbacks: {type(watcher).__name__} monitors", watcher.monitor) for watcher in watchers]
-    followed += [("checkpoint.monitor is", options.monitor)] * (options.monitor != "auto")
+    if options.monitor != "auto":
+        followed.append(("checkpoint.monitor is", options.monitor))
     # A module or callback of the user's own may log anything.
     if all(type(part).__module__.startswith(("lightning.", "ltune.")) for part in (module, *callbacks)):
-        hint = " A score of answers needs data.val_score." * (not task_score)
+        hint = "" if task_score else " A score of answers needs data.val_score."
         for who, name in followed:
             require(name in (None, *logged), f"{who} {name}, but this run logs {', '.join(logged)}.{hint}")
-    mode = Monitor.of(options if options.monitor in ("auto", task_score) else CheckpointConfig(), task_score).mode
+    mode = Monitor.of(
+        options if options.monitor in ("auto", task_score) else CheckpointConfig(), task_score, known
+    ).mode
     for watcher in watchers:  # whose mode is min unless it is given
         require(
             not task_score or watcher.monitor != task_score or watcher.mode == mode,
@@ -98,15 +97,14 @@ def check_monitors(trainer: Trainer, module: Module, task_score: str | None) -> 
         )
 
 
-def build_trainer(
-    config: Config,
-    options: dict[str, Any],
-    callbacks: list[Callback],
-    root: Path | None,
-    first: Iterable[Callback] = (),
-    run_id: str | None = None,
-) -> Trainer:
-    """`root` is where loggers write by default. The user's callbacks run between `first` and `callbacks`."""
+def add_callbacks(trainer: Trainer, first: list[Callback], last: list[Callback]) -> None:
+    """Around the user's. As Lightning has it, those that save checkpoints run after all others."""
+    callbacks = [*first, *trainer.callbacks, *last]  # type: ignore[attr-defined]
+    trainer.callbacks = sorted(callbacks, key=lambda callback: isinstance(callback, Checkpoint))  # type: ignore[attr-defined]
+
+
+def build_trainer(config: Config, options: dict[str, Any], root: Path | None, run_id: str | None = None) -> Trainer:
+    """With the user's callbacks. `root` is where loggers write by default."""
     options = {
         key: value
         for key, value in options.items()
@@ -133,9 +131,13 @@ def build_trainer(
     if options["accelerator"] == "auto":  # Lightning might choose MPS, which is there for those who ask for it
         options["accelerator"] = device.type
     dtype = choose_dtype(config.model.dtype, options.pop("precision", None), device)
-    check_attention(config.model, device, dtype)
-    if device.type == "mps":
-        _check_mps(config, options.get("strategy", "auto"))
+    check_attention(config.model, hardware_of(device), dtype)
+    require(
+        hardware_of(device).has_8_bit_optimizers or "bit" not in config.optimizer.name,
+        f"optimizer.name: bitsandbytes cannot run {config.optimizer.name} on {device.type.upper()}. Use adamw.",
+    )
+    if isinstance(hardware_of(device), Mps):
+        _check_mps(options.get("strategy", "auto"))
     options["strategy"] = _strategy(options.get("strategy", "auto"))
     if isinstance(options["strategy"], Fsdp):
         check_shardable(config, dtype)
@@ -155,9 +157,9 @@ def build_trainer(
     else:
         options["precision"] = PRECISION_OF[dtype]
 
-    callbacks = [*first, *_listed(options.get("callbacks")), *callbacks]
+    callbacks = _listed(options.get("callbacks"))
     if options.get("enable_progress_bar", True) and not any(isinstance(c, ProgressBar) for c in callbacks):
-        callbacks.insert(len(list(first)), Progress())
+        callbacks.insert(0, Progress())
     folder = options.setdefault("default_root_dir", root)
     options["logger"] = build_loggers(options.get("logger", True), folder, run_id)
     defaults: dict[str, Any] = {"log_every_n_steps": 1, "enable_model_summary": False, "num_sanity_val_steps": -1}

@@ -8,6 +8,6 @@ from ltune.errors import require
 def require_extra(command: str) -> None:
     """Call before importing any module of this package."""
     require(
-        all(map(find_spec, ("fastapi", "python_multipart", "uvicorn"))),
+        all(map(find_spec, ("fastapi", "nbformat", "python_multipart", "uvicorn"))),
         f"`ltune {command}` needs the web extra: pip install 'ltune[web]'",
     )

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import uvicorn
 from starlette.datastructures import Headers
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -44,44 +45,33 @@ class Guard:
         if scope["type"] != "http":
             await self.app(scope, receive, send)
         elif objection := self._objection(Headers(scope=scope)):
-            await self.refusal(*objection)(scope, receive, send)
+            await self.refusal(403, objection)(scope, receive, send)
         else:
             await self._call_with_limit(scope, receive, send)
 
-    @property
-    def _too_large(self) -> tuple[int, str]:
-        return 413, f"The request is larger than the limit of {self.max_body_bytes / 2**20:,.10g} MiB."
-
-    def _objection(self, headers: Headers) -> tuple[int, str] | None:
-        host, origin, length = headers.get("host", ""), headers.get("origin"), headers.get("content-length", "")
+    def _objection(self, headers: Headers) -> str | None:
+        host, origin = headers.get("host", ""), headers.get("origin")
         name = host if host.endswith("]") else host.rsplit(":", 1)[0]
         if is_loopback(self.host) and not is_loopback(name):  # a site can point its own name at 127.0.0.1
-            return 403, "The Host header does not name this machine. Use localhost or 127.0.0.1."
+            return "The Host header does not name this machine. Use localhost or 127.0.0.1."
         if origin is not None and origin.partition("://")[2] != host:
-            return 403, "The request comes from another site's page."
-        return self._too_large if length.isdecimal() and int(length) > self.max_body_bytes else None
+            return "The request comes from another site's page."
+        return None
 
     async def _call_with_limit(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """A chunked body declares no length. Once it passes the limit, the app is told that the client has gone."""
-        size, is_answered = 0, False
+        is_refused = False
 
-        async def counted() -> Message:
-            nonlocal size
-            if size <= self.max_body_bytes:
-                message = await receive()
-                size += len(message.get("body", b""))
-            return message if size <= self.max_body_bytes else {"type": "http.disconnect"}
-
-        async def unless_refused(message: Message) -> None:
-            nonlocal is_answered
-            if size <= self.max_body_bytes:
-                is_answered = True
+        async def reworded(message: Message) -> None:
+            """Starlette's refusal does not name the limit."""
+            nonlocal is_refused
+            if message.get("status") == 413:
+                is_refused, limit = True, f"{self.max_body_bytes / 2**20:,.10g} MiB"
+                await self.refusal(413, f"The request is larger than the limit of {limit}.")(scope, receive, send)
+            elif not is_refused:
                 await send(message)
 
         with suppress(ClientDisconnect):
-            await self.app(scope, counted, unless_refused)
-        if size > self.max_body_bytes and not is_answered:
-            await self.refusal(*self._too_large)(scope, receive, send)
+            await RequestBodyLimitMiddleware(self.app, self.max_body_bytes)(scope, receive, reworded)
 
 
 def listen(host: str, port: int) -> socket.socket:

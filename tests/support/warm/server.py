@@ -8,6 +8,7 @@ import sys
 import threading
 import traceback
 
+from ltune import supervisor
 from ltune.cli.main import main
 
 
@@ -17,13 +18,13 @@ def run(connection):
         os.dup2(stream, number)
     sys.stdout = os.fdopen(1, "w", closefd=False)  # the old one knows whether its former file could seek
     requests = connection.makefile()
-    sys.argv[1:], folder, variables = json.loads(requests.readline())
+    module, sys.argv[1:], folder, variables = json.loads(requests.readline())
     os.chdir(folder)
     os.environ.update(variables)
     connection.sendall(b"%d\n" % os.getpid())
     threading.Thread(target=lambda: (requests.read(), os._exit(1)), daemon=True).start()  # the caller was killed
     try:
-        main()
+        {"ltune": main, "ltune.supervisor": supervisor.main}[module]()
     except SystemExit as end:
         return end.code
     except Exception:
@@ -33,7 +34,7 @@ def run(connection):
 
 
 gc.disable()
-for name in ("ltune.cli.fit", "ltune.inference.evaluate", "transformers.models.llama.modeling_llama"):
+for name in ("ltune.cli.fit", "ltune.evaluation.evaluate", "transformers.models.llama.modeling_llama"):
     importlib.import_module(name)
 gc.freeze()
 signal.signal(signal.SIGCHLD, signal.SIG_IGN)

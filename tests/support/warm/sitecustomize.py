@@ -7,11 +7,11 @@ import socket
 import sys
 
 words = [word for word in sys.orig_argv[1:] if word != "-P"]
-if words[:2] == ["-m", "ltune"] and words[2] != "ui":
+if words[:2] == ["-m", "ltune.supervisor"] or (words[:2] == ["-m", "ltune"] and words[2] != "ui"):
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(os.environ["LTUNE_TEST_WARM"])
     socket.send_fds(connection, [b"."], [0, 1, 2])
-    connection.sendall(json.dumps([words[2:], os.path.realpath("."), dict(os.environ)]).encode() + b"\n")
+    connection.sendall(json.dumps([words[1], words[2:], os.path.realpath("."), dict(os.environ)]).encode() + b"\n")
     answers = connection.makefile()
     fork = int(answers.readline())
     for number in (signal.SIGTERM, signal.SIGINT):

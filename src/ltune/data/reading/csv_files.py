@@ -70,8 +70,10 @@ def _find_layout(source: TextFile, known: frozenset[str], _changed: int) -> _Lay
     header = find_header(str(source.path), rows, known)
     fault = undecoded("".join(header.cells))
     require(not fault, f"{source.path}:{header.line}: {fault}.")
-    second_cells = [row.cells[1] for row in rows if row.line >= header.line and len(row.cells) > 1]
-    return _Layout(separator, header, len(header.cells) > 1 and all(cell.startswith(" ") for cell in second_cells))
+    # Not in every cell: a quoted one may lack it, and the preview splits a cell that spans lines.
+    spaces = [cell.startswith(" ") for row in rows if row.line > header.line for cell in row.cells[1:] if cell]
+    is_spaced = len(header.cells) > 1 and header.cells[1].startswith(" ") and 2 * sum(spaces) >= len(spaces)
+    return _Layout(separator, header, is_spaced)
 
 
 def read_csv(source: TextFile, known: Collection[str]) -> Iterator[Row]:

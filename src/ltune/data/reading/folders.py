@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from ltune.config import Source
+from ltune.data.reading.rows import source_line
 from ltune.data.reading.text_files import COMPRESSIONS
 from ltune.errors import UserError, did_you_mean, require
 
@@ -16,6 +17,9 @@ SUFFIXES = (*JSON, *CSV, ".txt", ".parquet", ".xlsx")
 _FORMATS = f"ltune reads {', '.join(SUFFIXES)}, and text packed as {', '.join(COMPRESSIONS)}"
 _SPLITS = {"train": "train|training", "validation": "validation|valid|dev|val", "test": "test|testing|eval|evaluation"}
 """As the datasets library tells them: a word in a file's or a folder's name, set off by one of -._ or a digit."""
+_OWN_SPLITS = {"train": "train", "val": "validation"}
+_OTHER_TABLES = (".xls", ".xlsm", ".xlsb", ".ods", ".numbers", ".feather", ".avro", ".orc")
+"""Beside data files, these most likely hold more of the data."""
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[sc]e|copying|notice|changelog|citation)([-._ ].*)?\.txt|requirements\.txt|~\$.*|"
     r"(config|dataset_infos?|dataset_dict)\.json"
@@ -35,55 +39,74 @@ def _split_of(relative: Path) -> str | None:
     return None
 
 
+def with_split(source: Source, split: str) -> str:
+    return source_line(source.path, subset=source.subset, revision=source.revision, split=split)
+
+
 def _of_split(source: Source, part: str, splits: dict[Path, str | None]) -> list[Path]:
-    asked, present = source.split, sorted(set(filter(None, splits.values())))
-    if asked and not any(re.fullmatch(words, asked) for words in _SPLITS.values()):  # such as train_sft
+    asked, present = source.split or _OWN_SPLITS[part], sorted(set(filter(None, splits.values())))
+    if asked == "all":
+        return list(splits)
+    if not any(re.fullmatch(words, asked) for words in _SPLITS.values()):  # such as train_sft
         files = [path for path in splits if re.search(rf"(^|[-._ /]){re.escape(asked)}[-._ /0-9]", path.as_posix())]
         require(files, f"data.{part}: no file in {source.path} is named for the split {asked}. Check the spelling.")
         return files
-    wanted = ["validation", "test", None] if part == "val" else ["train", None]
-    if asked:
-        wanted = ["train", None] if _split_of(Path(asked)) == "train" else [_split_of(Path(asked))]
-    for split in wanted:
-        if files := [path for path, found in splits.items() if found == split]:
-            return files
+    wanted = _split_of(Path(asked))
+    named, unnamed = ([path for path, found in splits.items() if found == split] for split in (wanted, None))
+    if named and unnamed and wanted == "train" and not source.split:
+        raise UserError(
+            f"data.{part}: {source.path} has files that are named for training, and others that are named for no "
+            f"split: {some_of(list(map(str, unnamed)))}. List the files to train on, or leave those out:\n"
+            f"  {with_split(source, 'train')}"
+        )
+    if named or (unnamed and (wanted == "train" or not (present or source.split))):
+        return named or unnamed
+    choice = "test" if "test" in present and part == "val" else next(iter(present), "train")
     raise UserError(
-        f"data.{part}: {source.path} has no files of the split {wanted[0]}. It has: {', '.join(present) or 'none'}. "
-        f"Name a file, or choose one, as in {{path: {source.path}, split: {next(iter(present), 'train')}}}."
+        f"data.{part}: {source.path} has no files of the split {wanted}. It has: {', '.join(present) or 'none'}. "
+        f"Name a file, or choose one, as in {with_split(source, choice)}."
     )
 
 
-def find_files(source: Source, part: str, rules: int) -> list[Path]:
-    path = Path(source.path).expanduser()
-    no_split = f"data.{part}: only a folder has splits, and {source.path} is not one. Remove `split`."
+def _refuse_other_splits(source: Source, part: str, pattern: str, splits: dict[Path, str | None]) -> None:
+    """A glob takes the files of another split only if it names that split, as `test-*.csv` does."""
+    allowed = {None, _OWN_SPLITS[part], _split_of(Path(re.sub(r"[*?\[\]]", "-", pattern)))}
+    if others := [str(path) for path, split in splits.items() if split not in allowed]:
+        raise UserError(
+            f"data.{part}: {source.path} matches files that are named for another split: {some_of(others)}. "
+            f"Leave them out with\n  {with_split(source, _OWN_SPLITS[part])}\n"
+            f"or take them with\n  {with_split(source, 'all')}"
+        )
+
+
+def find_files(source: Source, part: str) -> list[Path]:
+    path = source.local_path
     if path.is_file():
         require(suffix_of(path) in SUFFIXES, f"data.{part}: {path} has an unknown format. {_FORMATS}.")
-        require(not source.split, no_split)
+        require(not source.split, f"data.{part}: {source.path} is one file, and has no splits. Remove `split`.")
         return [path]
     if not (path.is_dir() or glob.has_magic(source.path)):
         neighbours = map(str, path.parent.iterdir()) if path.parent.is_dir() else ()
         raise UserError(f"data.{part}: there is no file {path}.{did_you_mean(str(path), neighbours)}")
 
     # A folder that exists is no pattern, though its name may have brackets.
-    root = next(
-        p for p in (path, *path.parents) if p.is_dir() and (rules > 1 or p == path or not glob.has_magic(str(p)))
-    )
+    root = next(p for p in (path, *path.parents) if p.is_dir())
     pattern = "**/*" if root == path else str(path.relative_to(root))
     matches = map(Path, glob.glob(pattern, root_dir=root, recursive=True))  # noqa: PTH207 (it leaves out hidden files)
     found = sorted(match for match in matches if (root / match).is_file())
     files = [file for file in found if suffix_of(file) in SUFFIXES]
-    if rules == 1:
-        files = [f for f in files if f.suffix.lower() not in (".xlsx", ".bz2", ".xz", ".zst")]
-    else:
-        files = [f for f in files if not _ABOUT_THE_DATA.fullmatch(f.name.lower()) and "__MACOSX" not in f.parts]
+    files = [f for f in files if not _ABOUT_THE_DATA.fullmatch(f.name.lower()) and "__MACOSX" not in f.parts]
     require(files, f"data.{part}: {source.path} holds no data files. {_FORMATS}.")
     splits = {file: _split_of(file) for file in files}
-    if root == path and rules > 1:
+    if source.split or root == path:
         files = _of_split(source, part, splits)
     else:
-        require(not source.split, no_split)
-        if len(set(splits.values())) > 1 and {"validation", "test"} & set(splits.values()) and part == "train":
-            log.warning(f"{source.path} also matches files that are named for testing or validation.")
+        _refuse_other_splits(source, part, pattern, splits)
+    if not source.split and (unread := [str(f) for f in found if suffix_of(f) in _OTHER_TABLES]):
+        raise UserError(
+            f"data.{part}: {source.path} also holds tables of an unknown format: {some_of(unread)}. {_FORMATS}. "
+            "Convert them, or name the files to read."
+        )
     if others := sorted(map(str, set(found) - set(files))):
         log.warning(f"{source.path}: left out of data.{part}: {some_of(others)}.")
     return [root / file for file in files]

@@ -18,6 +18,10 @@ class Cells(NamedTuple):
     line: int
     cells: list[str]
 
+    @property
+    def filled(self) -> int:
+        return sum(map(bool, self.cells))
+
     def known_names(self, known: Collection[str]) -> int:
         return len({column_key(cell) for cell in self.cells} & set(known))
 
@@ -33,13 +37,22 @@ def find_header(name: str, rows: list[Cells], known: Collection[str]) -> Cells:
     header = max(rows, key=lambda row: row.known_names(known))
     if not header.known_names(known):
         width = usual_width(rows)[1]
-        header = next((r for r in rows if sum(map(bool, r.cells)) >= max(width - 1, min(width, 2))), rows[0])
+        header = next((r for r in rows if r.filled >= max(width - 1, min(width, 2))), rows[0])
+    elif header.known_names(known) == 1 and header is not rows[0]:
+        above = rows[rows.index(header) - 1]  # a word such as "text" may well be a value
+        require(
+            above.line < header.line - 1 or not 1 < header.filled <= above.filled,
+            f"{name}:{header.line} may be the header, or a row below it. If it is the header, remove the lines above "
+            "it. Otherwise, name the columns in data.columns.",
+        )
     if header is not rows[0]:
         log.warning(f"{name}: the header is on line {header.line}; the lines above it are not data.")
     return header
 
 
-def name_cells(name: str, header: Cells, rows: Iterable[tuple[int, list[str] | BadRow]], advice: str) -> Iterator[Row]:
+def name_cells(
+    name: str, header: Cells, rows: Iterable[tuple[int, list[str] | BadRow]], advice: str = ""
+) -> Iterator[Row]:
     """`advice` is for a row of another width."""
     names = [cell.strip() or f"column {n}" for n, cell in enumerate(header.cells, 1)]
     width = max(n for n, cell in enumerate(header.cells, 1) if cell.strip())

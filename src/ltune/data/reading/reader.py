@@ -15,9 +15,13 @@ from ltune.config import Config, Source
 from ltune.data.reading.rows import BadRow, Row, Tally, Unusable
 from ltune.data.reading.sources import FileTable, Table, open_tables
 from ltune.data.reading.transform import Transformed
-from ltune.data.shapes.detect import SAMPLE_ROWS, detect_shape, known_columns
+from ltune.data.shapes.detect import SAMPLE_ROWS, known_columns
+from ltune.data.shapes.sample import Detect, Sample
 from ltune.data.shapes.shape import Shape
 from ltune.errors import UserError, require
+
+STREAM_ROWS = 10_000
+"""A stream may have no end, so this many rows stand for it."""
 
 
 class Selected(NamedTuple):
@@ -25,23 +29,32 @@ class Selected(NamedTuple):
     index: int  # type: ignore[assignment]
     """The row's index in the whole source."""
     row: Row
+    origin: int
+    """Its index in its table before `data.transform`. Rows that were made from one share it."""
+
+
+def _traced_rows(table: Table) -> Iterator[tuple[int, Row]]:
+    return table.traced_rows() if isinstance(table, Transformed) else enumerate(table.rows())
 
 
 class Reader:
-    def __init__(self, config: Config, source: Source, part: str) -> None:
-        self.source, self._config = source, config
-        self.tables = open_tables(source, part, known_columns(source.columns, config.data.rules_version), config)
+    def __init__(self, config: Config, source: Source, part: str, detect: Detect) -> None:
+        self.source, self._config, self._detect_shape = source, config, detect
+        self.tables = open_tables(source, part, known_columns(source.columns), config)
         self._file_names = [table.name for table in self.tables if isinstance(table, FileTable)]
         if path := config.data.transform:
             can_count = bool(self._file_names) or not config.data.streaming
-            self.tables = [Transformed(table, path, can_count) for table in self.tables]
+            compared = None if can_count else config.data.max_val_examples
+            if config.data.streaming and part == "train":
+                compared = STREAM_ROWS
+            self.tables = [Transformed(table, path, can_count, compared) for table in self.tables]
         self._shapes: dict[int, Shape] = {}
 
     @property
     def files(self) -> list[str]:
         """Those that a folder or a glob came to, by their names within it."""
         names = self._file_names
-        if not names or Path(self.source.path).expanduser().is_file():
+        if not names or self.source.local_path.is_file():
             return []
         root = os.path.commonpath([Path(name).parent for name in names])
         return [os.path.relpath(name, root or ".") for name in names]
@@ -59,7 +72,7 @@ class Reader:
         )
         sound = [row.value for row in sample if isinstance(row.value, dict)]
         if sound:
-            return detect_shape(table.name, sound, self.source.columns, self._config)
+            return self._detect_shape(Sample(table.name, sound, self.source.columns, self._config.data))
         tally = Tally()
         for row in sample:
             assert isinstance(row.value, BadRow)
@@ -69,7 +82,7 @@ class Reader:
     def check(self) -> Tally:
         """The bad rows that show without a tokenizer."""
         tally = Tally()
-        for table, _, (line, value) in self.select():
+        for table, _, (line, value), _ in self.select():
             tally.read += 1
             try:
                 if isinstance(value, BadRow):
@@ -102,11 +115,11 @@ class Reader:
             chosen = self._sample(number, limit - start)
             last = min(limit - start - 1, math.inf if chosen is None else max(chosen, default=-1))
             index = -1
-            for index, row in enumerate(table.rows()):
+            for index, (origin, row) in enumerate(_traced_rows(table)):
                 if index > last:
                     break
                 if chosen is None or index in chosen:
-                    yield Selected(number, start + index, row)
+                    yield Selected(number, start + index, row, origin)
             start += index + 1 if chosen is None else table.size or 0
             if start >= limit:
                 return

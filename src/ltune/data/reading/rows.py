@@ -4,14 +4,20 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from datetime import datetime, time
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from ltune.errors import UserError
+from ltune.config.files import dump_yaml
+from ltune.errors import UserError, require
 
 MAX_ROW_CHARACTERS = 2**24
 MAX_NESTING = 100
 SHOWN_ROWS = 10
+MAX_COMPRESSION_RATIO = 200
+SMALL_BYTES = 2**25
+"""Any file may unpack to this much. Beyond it, `MAX_COMPRESSION_RATIO` holds."""
 
 
 class BadRow(Exception):
@@ -29,8 +35,22 @@ class Unusable(BadRow):
     """A sound row that the settings leave nothing of. It is dropped and counted, and never fails a run."""
 
 
+class ErrorCell(str):
+    """A workbook's #N/A or the like. It makes its row bad only if it is used."""
+
+    fault: BadRow
+
+
 def too_large() -> BadRow:
     return BadRow("row too large", f"the limit is {MAX_ROW_CHARACTERS:,} characters; split it")
+
+
+def check_unpacked(path: Path, size: int, advice: str) -> None:
+    """A small file must not be able to take all memory, or hours."""
+    require(
+        size <= max(SMALL_BYTES, MAX_COMPRESSION_RATIO * path.stat().st_size),
+        f"{path} unpacks to more than {MAX_COMPRESSION_RATIO} times its size, which is the limit. {advice}",
+    )
 
 
 class Row(NamedTuple):
@@ -43,6 +63,16 @@ class Row(NamedTuple):
 def column_key(name: str) -> str:
     """Column names match whatever their case and spacing."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def moment_text(moment: datetime) -> str:
+    """Workbooks and data frames store a date as its midnight."""
+    return moment.date().isoformat() if moment.timetz() == time() else moment.isoformat(" ")
+
+
+def source_line(path: Path | str, **options: str | None) -> str:
+    """A source to paste into a config, quoted as YAML needs it."""
+    return dump_yaml({"path": str(path)} | {key: value for key, value in options.items() if value}, inline=True).strip()
 
 
 def counted(count: int, noun: str) -> str:

@@ -3,13 +3,14 @@
 import inspect
 from collections.abc import Callable, Iterator
 from functools import cache, cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from ltune import plugins
-from ltune.data.reading.rows import BadRow, Row, Unusable
+from ltune.data.reading.rows import BadRow, ErrorCell, Row, Unusable
 from ltune.data.reading.sources import Table
 from ltune.errors import UserError
 
@@ -28,27 +29,38 @@ def _source_digest(function: Callable[..., Any]) -> str:
 class Transformed:
     """A row that becomes several keeps its line in each. A dropped one stays as a fault, to be counted."""
 
-    def __init__(self, table: Table, path: str, can_count: bool) -> None:
+    def __init__(self, table: Table, path: str, can_count: bool, compared_rows: int | None = None) -> None:
+        """`compared_rows` limits the fingerprint to the start of a table that may have no end."""
         self.name, self._table, self._path, self._can_count = table.name, table, path, can_count
+        self._compared_rows = compared_rows
         self._function = plugins.find(path, _KEY)
         plugins.check_call(self._function, _KEY, path, ["row"], {})
 
     def rows(self) -> Iterator[Row]:
-        for line, value in self._table.rows():
-            yield from (
-                Row(line, result) for result in ([value] if isinstance(value, BadRow) else self._results(value))
-            )
+        return (row for _, row in self.traced_rows())
+
+    def traced_rows(self) -> Iterator[tuple[int, Row]]:
+        """Each with the index of the row that it was made from."""
+        for origin, (line, value) in enumerate(self._table.rows()):
+            for result in [value] if isinstance(value, BadRow) else self._results(value):
+                yield origin, Row(line, result)
 
     def _results(self, row: dict[str, Any]) -> list[Any]:
+        errors = [cell for cell in row.values() if isinstance(cell, ErrorCell)]
         try:
             result = self._function(row)
         except Exception as error:
             return [BadRow(f"{_KEY} failed", plugins.fault_in(error))]
-        results = result if isinstance(result, list) else [] if result is None else [result]
+        if result is None:
+            result = []
+        results = result if isinstance(result, list) else [result]
         for each in results:
             if not (isinstance(each, dict) and all(isinstance(name, str) for name in each)):
                 advice = "it must return a dict of columns, a list of them, or None"
                 return [BadRow(f"{_KEY} failed", f"{self._path} gave a {type(each).__name__}; {advice}")]
+            for cell in errors:  # inside another text, it would pass for data
+                if any(cell in str(value).upper() for value in each.values() if not isinstance(value, ErrorCell)):
+                    return [cell.fault]
         return results or [Unusable(f"dropped by {_KEY}")]
 
     @cached_property
@@ -57,10 +69,16 @@ class Transformed:
 
     @cached_property
     def fingerprint(self) -> str:
+        """It covers the rows that come out, since those also depend on whatever the function imports or opens."""
         try:
-            return f"{self._table.fingerprint}:{self._path}:{_source_digest(self._function)}"
+            source = _source_digest(self._function)
         except (OSError, TypeError):
             raise UserError(
                 f"{_KEY}: the source of {self._path} is out of reach, so a change to it would go unnoticed. "
-                "Define it in a file."
+                "Define it in a file.",
+                _KEY,
             ) from None
+        made = xxhash.xxh3_128()
+        for traced in islice(self.traced_rows(), self._compared_rows):
+            made.update(repr(traced).encode(errors="backslashreplace"))
+        return f"{self._table.fingerprint}:{self._path}:{source}:{made.hexdigest()}"

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from ltune.data.shapes.keys import is_harmless, snake
@@ -9,7 +10,7 @@ from ltune.data.shapes.messages import is_message
 from ltune.data.shapes.selectors import cell
 from ltune.errors import UserError
 
-Rows = list[dict[str, Any]]
+RawRows = list[dict[str, Any]]
 CHATS = ("messages", "conversations", "conversation")
 PAIRS = (
     ("instruction", "output"),
@@ -33,14 +34,20 @@ SIDES = (
     ("chosen_response", "rejected_response"),
     ("response_chosen", "response_rejected"),
 )
+REJECTED_BESIDE = ("rejected_messages", "rejected_response")
+"""ms-swift adds one of these to a supervised row, whose own answer is then the chosen one."""
 VERDICTS = ("kto_tag", "label")
+_YAML_WORDS = ("yes", "no", "on", "off", "true", "false", "null")
+
+
+def first_column(names: dict[str, str], keys: Iterable[str]) -> str | None:
+    """`names` maps each `column_key` to its column."""
+    return next((names[key] for key in keys if key in names), None)
 
 
 def choose(source: str, problem: str, readings: list[tuple[dict[str, str], str]]) -> UserError:
     def written(selector: str) -> str:
-        is_word = re.fullmatch(r"[A-Za-z][\w.]*", selector) and not re.fullmatch(
-            "(?i)yes|no|on|off|true|false|null", selector
-        )
+        is_word = re.fullmatch(r"[A-Za-z][\w.]*", selector) and selector.lower() not in _YAML_WORDS
         return selector if is_word else json.dumps(selector, ensure_ascii=False)
 
     lines = "".join(
@@ -48,7 +55,7 @@ def choose(source: str, problem: str, readings: list[tuple[dict[str, str], str]]
         for columns, meaning in readings
     )
     advice = f"Say what to train on, for example:{lines}" if lines else "Name the columns in data.columns."
-    return UserError(f"{source}: {problem} {advice}")
+    return UserError(f"{source}: {problem} {advice}", "data.columns")
 
 
 def joined(*names: str | None) -> str:
@@ -59,7 +66,7 @@ def is_chat(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(map(is_message, value))
 
 
-def is_an_id(path: str, rows: Rows) -> bool:
+def is_an_id(path: str, rows: RawRows) -> bool:
     """By its name, or because each row has a code of its own."""
     values = [str(cell(row, path)) for row in rows]
     are_codes = len(set(values)) == len(values) > 2 and all(re.fullmatch(r"[\w#:/.-]*\d[\w#:/.-]*", v) for v in values)

@@ -1,4 +1,4 @@
-"""Chat messages as OpenAI, ShareGPT, Anthropic, Bedrock, Gemini and Cohere write them, read into one form."""
+"""Chat messages as OpenAI, ShareGPT, Anthropic, Bedrock, Gemini, Cohere and ms-swift write them, read into one form."""
 
 import re
 from dataclasses import dataclass, field
@@ -8,11 +8,13 @@ from ltune.data.reading.rows import BadRow
 from ltune.data.shapes.keys import Fields, Keys, as_flag, is_empty, snake
 from ltune.data.shapes.records import Conversation, Message, as_json, as_list, as_text, parsed
 
+_CALLERS = ("function_call", "tool_call")
+"""Speakers whose content is a call, as JSON."""
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "chatbot", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response"), "tool"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "chatbot", *_CALLERS), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response", "tool_response"), "tool"),
 }
 TRAINING_FLAGS = (
     *("weight", "loss", "loss_weight", "loss_mask", "step_loss_mask", "compute_loss"),
@@ -41,9 +43,35 @@ def is_message(value: Any) -> bool:
     return isinstance(value, dict) and bool({"role", "from"} & set(map(snake, value)))
 
 
+def _speaker(message: dict[str, Any]) -> str:
+    return str(message.get("role", message.get("from"))).strip().lower()
+
+
+def role_of(value: Any) -> str | None:
+    """None for what is no message of a known speaker, such as data that happens to have such a key."""
+    return _ROLES.get(_speaker(value)) if is_message(value) and len(value) > 1 else None
+
+
 def is_turn(value: Any) -> bool:
-    """A message of a known speaker, and so not data that happens to have such a key."""
-    return is_message(value) and str(value.get("role", value.get("from"))).strip().lower() in _ROLES and len(value) > 1
+    return role_of(value) is not None
+
+
+def is_plain_answer(value: Any) -> bool:
+    """The assistant's, and no call."""
+    if role_of(value) != "assistant" or _speaker(value) in _CALLERS:
+        return False
+    return not (value.get("tool_calls") or value.get("function_call"))
+
+
+def split_exchanges(raw_messages: list[Any]) -> list[Any]:
+    """ms-swift also writes a question and its answer as one object, `{"human": ..., "assistant": ...}`."""
+
+    def split(raw: Any) -> list[Any]:
+        if isinstance(raw, dict) and raw.keys() == {"human", "assistant"}:
+            return [{"role": speaker, "content": raw[speaker]} for speaker in ("human", "assistant")]
+        return [raw]
+
+    return [message for raw in raw_messages for message in split(raw)]
 
 
 def _opened(raw: Any, what: str, keys: Keys) -> Fields:
@@ -177,8 +205,8 @@ def _messages(raw: Any, keys: Keys) -> list[tuple[Message, bool]]:
     if value is None and role != "assistant":
         raise BadRow("message without content", f"a {speaker} message has only {', '.join(raw)}")
     calls = [*as_list(fields.take("tool_calls"), "tool_calls"), *filter(None, [fields.take("function_call")])]
-    if speaker == "function_call":
-        value, written = "", parsed(value, "a function_call")
+    if speaker in _CALLERS:
+        value, written = "", parsed(value, f"a {speaker}")
         calls += written if isinstance(written, list) else [written]
     is_list_of_texts = isinstance(value, list) and value and all(isinstance(part, str) for part in value)
     if is_list_of_texts and role in ("assistant", "tool") and "parts" not in raw:
@@ -197,8 +225,22 @@ def _messages(raw: Any, keys: Keys) -> list[tuple[Message, bool]]:
     message |= {key: as_text(value, key) for key in ("name", "tool_call_id") if (value := fields.take(key))}
     is_trained = _is_trained(fields, role, keys)
     fields.close()
-    only_results = content.results and message.keys() == {"role", "content"} and not content.text
-    return [(result, True) for result in content.results] + [(message, is_trained)] * (not only_results)
+    results = [(result, True) for result in content.results]
+    is_only_results = results and message.keys() == {"role", "content"} and not content.text
+    return results if is_only_results else [*results, (message, is_trained)]
+
+
+def _turns(raw_messages: list[Any], keys: Keys) -> list[tuple[Message, bool]]:
+    """A `tool_call` message is part of the assistant's turn before it: its text, or a call in parallel."""
+    turns: list[tuple[Message, bool]] = []
+    for raw in split_exchanges(raw_messages):
+        new = _messages(raw, keys)
+        if _speaker(raw) == "tool_call" and turns and turns[-1][0]["role"] == "assistant":
+            (message, is_trained), (call, call_is_trained) = turns.pop(), new.pop()
+            calls = message.get("tool_calls", []) + call.get("tool_calls", [])
+            new = [(call | message | {"tool_calls": calls}, is_trained and call_is_trained)]
+        turns += new
+    return turns
 
 
 def _link_tool_results(messages: list[Message]) -> None:
@@ -242,7 +284,7 @@ def read_conversation(
     """`system` is used if the messages have none."""
     if is_empty(raw_messages):
         raise BadRow("no messages")
-    turns = [turn for raw in raw_messages for turn in _messages(raw, keys or Keys())]
+    turns = _turns(raw_messages, keys or Keys())
     if system and turns[0][0]["role"] != "system":
         turns.insert(0, ({"role": "system", "content": system}, True))
     messages = [message for message, _ in turns]

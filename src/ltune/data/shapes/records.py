@@ -2,10 +2,11 @@
 
 import json
 import math
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from ltune.data.reading.json_files import SpelledFloat, parse_json
-from ltune.data.reading.rows import BadRow
+from ltune.data.reading.rows import BadRow, ErrorCell, moment_text
 
 Message = dict[str, Any]
 """As chat templates take it: role and content, and perhaps reasoning_content, tool_calls or tool_call_id."""
@@ -34,31 +35,14 @@ class Tokenized(NamedTuple):
     trained: list[bool]
 
 
-class Passage(NamedTuple):
-    """A row for Llama2Vec."""
-
-    text: str
-    summary: str
-    following: str
-
-
-class Pair(NamedTuple):
-    """Two answers to one prompt, or two texts with a common start."""
-
-    chosen: Conversation | Text
-    rejected: Conversation | Text
-
-
-class Labelled(NamedTuple):
-    conversation: Conversation
-    is_good: bool
-
-
-Record = Conversation | Text | Tokenized | Passage | Pair | Labelled
+Record = tuple[Any, ...]
+"""One of the above, or the kind that an `Encoder`'s subclass reads."""
 
 
 def as_text(value: Any, what: str) -> str:
     """A cell as the text that was written. A missing value is empty text."""
+    if isinstance(value, ErrorCell):
+        raise value.fault.with_traceback(None)
     if isinstance(value, str):
         try:
             value.encode()
@@ -67,6 +51,8 @@ def as_text(value: Any, what: str) -> str:
         return value
     if isinstance(value, SpelledFloat):
         return value.spelling
+    if isinstance(value, datetime):
+        return moment_text(value)
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, list | dict | bytes):
@@ -88,6 +74,8 @@ def parsed(value: Any, what: str) -> Any:
     """The value that a CSV cell or an exporter stored as JSON text."""
     if not isinstance(value, str):
         return value
+    if isinstance(value, ErrorCell):
+        raise value.fault.with_traceback(None)
     try:
         return parse_json(value) if value.strip() else None
     except BadRow as fault:

@@ -10,26 +10,23 @@ from ltune.data.shapes.records import as_text
 MISSING = object()
 _FIELD = re.compile(r"""\{(?!\s*(?:\}|["'][^{}]*["']\s*:))([^{}\n]+)\}""")
 """Braces that are empty, or hold a JSON object, are text."""
-_FIELD_OF_FIRST_RULES = re.compile(r"\{(\w[\w .-]*)\}")
 _ESCAPES = {r"\n": "\n", r"\t": "\t", r"\\n": r"\n", r"\\t": r"\t"}
 
 
 @lru_cache(maxsize=256)
-def _pieces(selector: str, rules: int) -> list[str]:
+def _pieces(selector: str) -> list[str]:
     """Text and fields in turn. A shell passes `\\n` on as two characters, so it is read here."""
-    if rules == 1:
-        return _FIELD_OF_FIRST_RULES.split(selector)
     pieces = _FIELD.split(selector)
     pieces[::2] = [re.sub(r"\\\\?[nt]", lambda match: _ESCAPES[match[0]], text) for text in pieces[::2]]
     return pieces
 
 
-def is_pattern(selector: str, rules: int) -> bool:
-    return len(_pieces(selector, rules)) > 1
+def is_pattern(selector: str) -> bool:
+    return len(_pieces(selector)) > 1
 
 
-def names_in(selector: str, rules: int) -> list[str]:
-    return _pieces(selector, rules)[1::2] or [selector]
+def names_in(selector: str) -> list[str]:
+    return _pieces(selector)[1::2] or [selector]
 
 
 def cell(row: dict[str, Any], name: str) -> Any:
@@ -56,10 +53,10 @@ def required(row: dict[str, Any], name: str) -> Any:
     return value
 
 
-def select(row: dict[str, Any], selector: str, rules: int) -> Any:
+def select(row: dict[str, Any], selector: str) -> Any:
     """A column's value, or a pattern filled in one pass, so that braces in cells stay text."""
-    if selector in row or not is_pattern(selector, rules):
+    if selector in row or not is_pattern(selector):
         return required(row, selector)
-    pieces = list(_pieces(selector, rules))
+    pieces = list(_pieces(selector))
     pieces[1::2] = [as_text(required(row, name), name) for name in pieces[1::2]]
     return "".join(pieces) if "".join(pieces[1::2]).strip() else ""

@@ -5,10 +5,18 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from ltune.config.data import NEWEST_RULES
 from ltune.data.reading.rows import BadRow, column_key
-from ltune.data.shapes.first_rules import as_first_seen
-from ltune.data.shapes.keys import Keys, as_flag, is_empty, is_harmless, refusal, snake
+from ltune.data.shapes.keys import (
+    ENDINGS,
+    Keys,
+    as_flag,
+    as_verdict,
+    check_ending,
+    is_empty,
+    is_harmless,
+    refusal,
+    snake,
+)
 from ltune.data.shapes.messages import (
     TRAINING_FLAGS,
     is_content,
@@ -18,17 +26,16 @@ from ltune.data.shapes.messages import (
     read_system,
     unwrap_tools,
 )
-from ltune.data.shapes.records import Conversation, Passage, Record, Text, Tokenized, as_json, as_list, as_text, parsed
+from ltune.data.shapes.records import Conversation, Record, Text, Tokenized, as_json, as_list, as_text, parsed
 from ltune.data.shapes.selectors import is_pattern, names_in, optional, required, select
 from ltune.types import IGNORE
 
-PASSAGE = ("input", "output_summarize", "output_predict")
 CONTEXTS = ("input", "context")
 _MASKS = ("loss_mask", "completion_mask", "assistant_masks")
 _SYSTEMS = ("system", "system_prompt", "system_instruction")
 _TOOLS = ("tools", "functions", "tool_config")
 _PREFERENCE = "it marks preferences. To learn from them, set objective: {}"
-_STOPS = {
+_REFUSED_KEYS = {
     r"(image|video|audio)s?(_(url|path)s?)?|pixel_values|attachments": "ltune trains on text only",
     r"chosen|rejected(_(response|messages))?|(non_)?preferred_output": _PREFERENCE.format("dpo"),
     r"seq_lengths|position_ids": "it packs several examples into the row. Give each a row, and set data.packing",
@@ -37,7 +44,7 @@ _STOPS = {
 }
 
 
-def _filled(value: Any, what: str) -> str:
+def filled(value: Any, what: str) -> str:
     text = as_text(value, f"the {what}")
     if not text.strip():
         raise BadRow(f"empty {what}")
@@ -76,38 +83,44 @@ class Shape:
     is_named: bool = False
     """Whether the user chose the columns. A plain value beside them, such as a weight, is then left on purpose."""
     ignore_keys: tuple[str, ...] = ()
-    rules: int = NEWEST_RULES
+    has_verdicts: bool = False
+    """Whether a `label` may mark an answer as bad although the columns are named."""
 
     def __str__(self) -> str:
         used = ", ".join(f"{role}: {selector!r}" for role, selector in self.columns.items())
         ignored = f"; ignores {', '.join(self.ignored)}" if self.ignored else ""
         return self.name + (f" ({used}{ignored})" if used else "")
 
+    @property
+    def is_text(self) -> bool:
+        """Whether its rows are plain text, which no chat template renders."""
+        return self.name == "text"
+
     @cached_property
     def _taken(self) -> set[str]:
         """The columns that `columns` gives a role, which replaces their usual meaning."""
-        names = [name for selector in self.columns.values() for name in (selector, *names_in(selector, self.rules))]
+        names = [name for selector in self.columns.values() for name in (selector, *names_in(selector))]
         return {snake(part) for name in names for part in (name, name.partition(".")[0])}
 
     def reads(self, column: str, value: Any) -> bool:
         key = snake(column)
         if key in self._taken or self.name == "text":
             return key in self._taken
-        if self.name in ("tokenized", "llama2vec"):
-            return key in ("input_ids", "labels", "attention_mask", *_MASKS, *PASSAGE)
+        if self.name == "tokenized":
+            return key in ("input_ids", "labels", "attention_mask", *_MASKS)
         if key in ("system", "system_prompt", "tools", "functions"):
             return key.startswith(("tools", "functions")) or "system" not in self.columns
         if self.name == "instruction" and key in (*CONTEXTS, "history"):
             return True
         is_list = _is_structured(value) and (key == "documents" or (key == "history" and self.name == "pair"))
-        return self.rules > 1 and (is_list or key in ("system_instruction", "tool_config", "chat_template_kwargs"))
+        return is_list or key in ("system_instruction", "tool_config", "chat_template_kwargs")
 
     def read(self, row: dict[str, Any], system_prompt: str | None) -> Record:
         return self.read_with_rest(row, system_prompt)[0]
 
     def read_with_rest(self, row: dict[str, Any], system_prompt: str | None) -> tuple[Record, set[str]]:
         """Also the keys that were passed over and are news."""
-        keys = Keys(self.ignore_keys, strict=self.rules > 1)
+        keys = Keys(self.ignore_keys)
         row = {
             name: value for name, value in row.items() if snake(name) not in keys.ignore or snake(name) in self._taken
         }
@@ -116,72 +129,71 @@ class Shape:
             if snake(name) in self._taken:
                 continue
             if self.reads(name, value):
-                known[snake(name) if keys.strict else name] = value
+                known[snake(name)] = value
+            elif snake(name) in ENDINGS:
+                if snake(name) != "stopped" or "response" in self._taken:  # not the `reference` beside it
+                    check_ending(name, value)
             elif not is_empty(value) and not (is_harmless(name) and not isinstance(value, list)):
-                if keys.strict and (problem := self._problem(snake(name), value, row)):
+                if problem := self._problem(snake(name), value, row):
                     raise refusal(name, problem)
                 keys.passed_over |= {name} - set(self.ignored)
         for spellings in (_SYSTEMS, _TOOLS):
-            keys.passed_over.update([name for name in spellings if not is_empty(known.get(name))][1:])
+            first, *others = [name for name in spellings if not is_empty(known.get(name))] or [""]
+            for other in (name for name in others if known[name] != known[first]):
+                if other != "tool_config":  # Gemini's only says how tools are to be chosen
+                    raise refusal(other, f"the row also has {first}, which differs")
+                keys.passed_over.add(other)
         return self._record(row, known, system_prompt, keys), keys.passed_over
 
     def _problem(self, key: str, value: Any, row: dict[str, Any]) -> str | None:
         """Why a column that nothing reads could change what is trained."""
-        if key == "kto_tag" or (key == "label" and not self.is_named and str(value).lower() == "false"):
-            return None if as_flag(value) else _PREFERENCE.format("kto")
+        is_verdict = key == "label" and (self.has_verdicts or not self.is_named)
+        if key == "kto_tag" or (is_verdict and as_verdict(value) is False):
+            return None if as_verdict(value) else _PREFERENCE.format("kto")
         if self.is_named and not isinstance(value, bool) and not _is_structured(value):
             return None
         if key in (*TRAINING_FLAGS, "sample_weight", "masked"):
-            return (
-                None
-                if as_flag(value) is (key != "masked")
-                else f"it is {value!r}, and ltune gives all rows one weight. Remove the row"
-            )
-        is_the_chosen = "messages" in self.columns and optional(row, "chosen") == optional(
-            row, self.columns["messages"]
-        )
+            is_usual = as_flag(value) is (key != "masked")
+            return None if is_usual else f"it is {value!r}, and ltune gives all rows one weight. Remove the row"
+        chat = self.columns.get("messages")
+        is_the_chosen = chat and optional(row, "chosen") == optional(row, chat)
         if key.startswith(("chosen", "rejected")) and (is_the_chosen or "chosen" in self._taken):
             return None
         if key == "position_ids" and isinstance(value, list) and value.count(0) < 2:
             return None
-        return next((problem for names, problem in _STOPS.items() if re.fullmatch(names, key)), None)
+        return next((problem for names, problem in _REFUSED_KEYS.items() if re.fullmatch(names, key)), None)
 
     def _record(self, row: dict[str, Any], known: dict[str, Any], system_prompt: str | None, keys: Keys) -> Record:
         """`known` holds the columns that have a meaning by their name."""
-        columns, rules = self.columns, self.rules
+        columns = self.columns
         if self.name == "tokenized":
             return _read_tokenized(row)
-        if self.name == "llama2vec":
-            text, *targets = (as_text(required(row, name), name) for name in PASSAGE)
-            return Passage(_filled(text, "input"), *targets)
         if "text" in columns:
-            return Text(_filled(select(row, columns["text"], rules), "text"))
+            return Text(filled(select(row, columns["text"]), "text"))
         if selector := columns.get("system"):
-            system = select(row, selector, rules) if is_pattern(selector, rules) else optional(row, selector)
+            system = select(row, selector) if is_pattern(selector) else optional(row, selector)
         else:
             system = optional(known, *_SYSTEMS)
         if "messages" in columns:
-            messages = as_list(select(row, columns["messages"], rules), columns["messages"])
+            messages = as_list(select(row, columns["messages"]), columns["messages"])
         else:
             messages = self._history(known) + self._pair(row, known)
         tools = optional(known, *_TOOLS)
-        if rules == 1:
-            system = as_text(system, "the system prompt") or system_prompt or ""
-            return read_conversation(list(map(as_first_seen, messages)), tools, system, keys)
         own = read_system(system, keys)
         conversation = read_conversation(messages, unwrap_tools(tools), own or system_prompt or "", keys)
-        if own and conversation.messages[0]["content"] != own:
-            keys.passed_over.add("system, beside a system message")
+        if own and conversation.messages[0]["content"].strip() != own.strip():
+            if selector:
+                raise BadRow("two system prompts", f"the chat has one of its own beside {selector}. Remove either")
+            name = next(name for name in _SYSTEMS if optional(known, name))
+            raise refusal(name, "the chat has another system message of its own")
         return conversation._replace(variables=self._variables(known) or None)
 
     def _variables(self, known: dict[str, Any]) -> dict[str, Any]:
         variables = parsed(optional(known, "chat_template_kwargs"), "chat_template_kwargs") or {}
         if not isinstance(variables, dict):
             raise BadRow("invalid chat_template_kwargs", 'it must be an object, such as {"enable_thinking": false}')
-        documents = as_list(optional(known, "documents"), "documents")
-        documents = [
-            entry if isinstance(entry, dict) else {"text": as_text(entry, "a document")} for entry in documents
-        ]
+        listed = as_list(optional(known, "documents"), "documents")
+        documents = [entry if isinstance(entry, dict) else {"text": as_text(entry, "a document")} for entry in listed]
         return variables | ({"documents": documents} if documents else {})
 
     def read_prompt(self, row: dict[str, Any]) -> Conversation:
@@ -197,18 +209,18 @@ class Shape:
     def _context(self, known: dict[str, Any]) -> str:
         """The text that follows an instruction."""
         texts = [as_text(optional(known, name), name) for name in CONTEXTS]
-        filled = {text for text in texts if text.strip()}
-        if len(filled) > 1:
+        given = {text for text in texts if text.strip()}
+        if len(given) > 1:
             raise BadRow(
                 "both input and context",
                 r'give their order, as in data.columns: {prompt: "{instruction}\n\n{input}\n\n{context}", '
                 f"response: {self.columns.get('response', 'output')}}}",
             )
-        return filled.pop() if filled else "".join(texts)
+        return given.pop() if given else "".join(texts)
 
     def _history(self, known: dict[str, Any]) -> list[Any]:
         turns = as_list(optional(known, "history"), "history")
-        if self.rules > 1 and all(map(is_message, turns)):
+        if all(map(is_message, turns)):
             return turns
         if not all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
             raise BadRow("invalid history", "it must be a list of messages, or of [instruction, response] pairs")
@@ -216,26 +228,28 @@ class Shape:
         return [{"role": role, "content": text} for turn in turns for role, text in zip(roles, turn, strict=True)]
 
     def _pair(self, row: dict[str, Any], known: dict[str, Any]) -> list[Any]:
-        prompt = select(row, self.columns["prompt"], self.rules)
+        prompt = select(row, self.columns["prompt"])
         if isinstance(prompt, list):  # a history of messages, none of which is the answer
             messages = [message | {"weight": 0} if isinstance(message, dict) else message for message in prompt]
         else:
             parts = as_text(prompt, "the prompt"), self._context(known)
-            messages = [{"role": "user", "content": _filled("\n\n".join(filter(None, parts)), "prompt")}]
+            messages = [{"role": "user", "content": filled("\n\n".join(filter(None, parts)), "prompt")}]
         if "response" not in self.columns:
             return messages
-        response = select(row, self.columns["response"], self.rules)
-        if self.rules > 1 and isinstance(response, dict | list):
+        response = select(row, self.columns["response"])
+        if isinstance(response, dict | list):
             turns = response if isinstance(response, list) else [response]
             if any(map(is_turn, turns)):
                 return messages + turns
             if is_content(response):
                 return [*messages, {"role": "assistant", "content": response}]
             response = as_json(response, "the response")
-        elif isinstance(response, list) and response and isinstance(response[0], dict):
-            return messages + response
-        return [*messages, {"role": "assistant", "content": _filled(response, "response")}]
+        return [*messages, {"role": "assistant", "content": filled(response, "response")}]
 
 
-def column_names(columns: dict[str, str], rules: int) -> set[str]:
-    return {column_key(name) for selector in columns.values() for name in names_in(selector, rules)}
+def system_only(columns: dict[str, str]) -> dict[str, str]:
+    return {role: selector for role, selector in columns.items() if role == "system"}
+
+
+def column_names(columns: dict[str, str]) -> set[str]:
+    return {column_key(name) for selector in columns.values() for name in names_in(selector)}

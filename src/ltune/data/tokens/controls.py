@@ -16,7 +16,7 @@ def _texts(value: Any) -> Iterator[str]:
             yield from _texts(item)
 
 
-class Controls:
+class ControlTokens:
     def __init__(self, stops: list[str], markers: list[str], prompts_are_text: bool) -> None:
         """`prompts_are_text`: the tokenizer itself keeps a marker in a prompt from becoming a token."""
         self._stops, self._prompts_are_text = stops, prompts_are_text

@@ -68,13 +68,15 @@ class Dialogue:
         """One sequence, or one for each answer after which the template rewrites what came before."""
         conversation = self._conversation
         if not conversation.answers(with_context=True):
-            raise BadRow("no answer", "the conversation has no assistant message after a prompt")
+            is_text = [message["role"] for message in conversation.messages] == ["assistant"]
+            advice = ". If it is plain text, set data.columns: {text: messages.0.content}" if is_text else ""
+            raise BadRow("no answer", f"the conversation has no assistant message after a prompt{advice}")
         answers = conversation.answers(with_context=self._everything)
         answers = answers[-1:] if self._options.train_on == "last_response" else answers
         for index in set(answers) - conversation.context_only:
             if not (self.messages[index]["content"].strip() or "tool_calls" in self.messages[index]):
                 raise BadRow("empty response", f"message {index + 1} has no content")
-        if len(answers) > _FEW_ANSWERS and self._options.rules_version > 1:
+        if len(answers) > _FEW_ANSWERS:
             with suppress(_NotLocal):
                 return self._pieces(self._chains(answers), abridges=self._options.truncation == "left")
         return self._pieces({index: [] for index in answers}, abridges=False)
@@ -129,7 +131,7 @@ class Dialogue:
 
     def _pieces(self, chains: dict[int, list[_Link]], abridges: bool) -> list[Piece]:
         messages, options, context_only = self.messages, self._options, self._conversation.context_only
-        stops_early = options.truncation != "left" and options.rules_version > 1
+        stops_early = options.truncation != "left"
         pieces: list[Piece] = []
         last, self.unreached, is_over, stays_over = -1, 0, False, False
         for index, links in chains.items():

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Mapping
 from datetime import date, datetime
 from functools import cached_property
 from typing import NamedTuple
@@ -10,27 +11,22 @@ import xxhash
 
 from ltune.compat import sanitizes_control_tokens
 from ltune.config import Config
-from ltune.config.parts import PREFERENCES
-from ltune.data.reading.rows import BadRow, Row, Unusable
+from ltune.data.reading.rows import BadRow, Row
+from ltune.data.shapes.detect import detect_shape
 from ltune.data.shapes.keys import refusal
-from ltune.data.shapes.preference import EQUAL
-from ltune.data.shapes.records import Conversation, Labelled, Pair, Passage, Record, Text, Tokenized
+from ltune.data.shapes.records import Conversation, Record, Text, Tokenized
 from ltune.data.shapes.shape import Shape
-from ltune.data.tokens.controls import Controls
+from ltune.data.tokens.controls import ControlTokens
 from ltune.data.tokens.dialogue import Dialogue
-from ltune.data.tokens.llama2vec import PassageEncoder
 from ltune.data.tokens.template import ChatTemplate
 from ltune.data.tokens.tokenizer import Tokenizer
-from ltune.data.tokens.truncation import are_equal, as_sequence, truncate
+from ltune.data.tokens.truncation import as_sequence, truncate
 from ltune.errors import require
 from ltune.hub import known_stop_ids, load_architecture, max_positions
-from ltune.plugins import objective_rows
-from ltune.types import REJECTED, Example, Sequence, Vocabulary, shared_length
+from ltune.types import Example, Examples, Score, Sequence, Vocabulary, as_example
 
 _ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
 """A chat model's base stopped on these, and the model often still does."""
-_FIRST_NAMES = {"answers": "next_token", "passages": "llama2vec"}
-"""For these kinds of row, as the checkpoints of streams have them in their digests."""
 _CHARACTERS_FOR_A_TOKEN = 16
 """A generous guess, which is checked."""
 
@@ -45,52 +41,91 @@ class Encoded(NamedTuple):
     """Those of them that would have been trained."""
     passed_over: tuple[str, ...] = ()
     """The row's keys that nothing read."""
-    question: int = 0
+    prompt_hash: int = 0
+
+
+class Balance(NamedTuple):
+    """What a set of examples could teach by accident."""
+
+    line: str
+    warnings: list[str]
+    figures: dict[str, float]
 
 
 class Encoder:
-    """Turns rows into examples. It holds no weights, and can be sent to worker processes."""
+    """Turns rows into examples. It holds no weights, and can be sent to worker processes.
+
+    This one reads texts and answers. An objective with other rows has a subclass.
+    """
+
+    has_answers = True
+    """Whether a row is one text or answer to imitate, and so has a loss of its own."""
+    sides: tuple[str, str] | None = None
+    """What users call the sequences that are imitated and those that are not, if there are both kinds."""
+    is_paired = False
+    """Whether each example has both, which are then cut alike and never parted."""
+    own_tokens: tuple[str, ...] = ()
+    """Added to the tokenizer, and trained."""
+    scores: Mapping[str, Score] = {}
+    """Those of `baselines`."""
+    detect = staticmethod(detect_shape)
 
     def __init__(self, config: Config) -> None:
-        self.config, self.rows = config, objective_rows(config)
-        require(
-            self.rows not in PREFERENCES or config.data.train_on != "all",
-            "data.train_on: all would score the prompts, and preferences are about answers. Remove it.",
-        )
+        self.config = config
+        self.check_options()
         architecture = load_architecture(config.model)
         self.max_positions = max_positions(architecture)
-        self.tokenizer = Tokenizer(config)
+        self.tokenizer = Tokenizer(config, self.own_tokens)
         library = self.tokenizer.library
-        self._model_stops = known_stop_ids(config.model, architecture) or {library.eos_token_id}
-        self._embeddings = max(
+        self.model_stops = known_stop_ids(config.model, architecture) or {library.eos_token_id}
+        self.embeddings = max(
             len(library), 0 if config.model.from_scratch else architecture.get_text_config().vocab_size
         )
         today = config.tokenizer.template_date or date.today().isoformat()
         self.date = today if "strftime_now" in str(library.chat_template) else None
-        self._passages = PassageEncoder(self.tokenizer, config.data) if self.rows == "passages" else None
         self.template = library.chat_template and ChatTemplate(
             self.tokenizer,
             config.tokenizer.chat_template_kwargs,
             datetime.fromisoformat(today),
-            self._model_stops | {library.eos_token_id},
+            self.model_stops | {library.eos_token_id},
         )
+
+    def check_options(self) -> None:
+        """Refuse the keys that would do nothing to these rows."""
+        require(
+            not self.config.data.remove_stop_words,
+            f"data.remove_stop_words has no effect under objective: {self.config.objective_part.name}. Remove it.",
+            "data.remove_stop_words",
+        )
+
+    def baselines(self, examples: Examples) -> dict[str, float]:
+        """What can be scored on these without a model."""
+        return {}
+
+    def balance(self, examples: Examples) -> Balance | None:
+        return None
+
+    def first_side(self, record: Record) -> Record:
+        """The text or conversation in a record that stands for it: for telling twins, and for answering it."""
+        return record
 
     @property
     def fingerprint(self) -> str:
         """Changes whenever the same row could be encoded differently."""
         config, data = self.config, self.config.data
-        rules = "0.1.0" if data.rules_version == 1 else [data.rules_version, data.ignore_keys]  # as streams store it
         parts = [
-            *(rules, self.tokenizer.identity, self.date, config.tokenizer.chat_template_kwargs),
-            *(
-                sorted(self._model_stops),
-                self._embeddings,
-                _FIRST_NAMES.get(self.rows, self.rows),
-                data.remove_stop_words,
-            ),
+            *(type(self).__qualname__, self.tokenizer.identity, self.date, config.tokenizer.chat_template_kwargs),
+            *(sorted(self.model_stops), self.embeddings, data.ignore_keys, data.remove_stop_words),
             *(data.system_prompt, data.cutoff_len, data.truncation, data.train_on, data.packing),
         ]
         return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())
+
+    @property
+    def has_new_template(self) -> bool:
+        """A model that came without this template, or does not stop where it does, was not tuned on it."""
+        if not self.template:
+            return False
+        return not self.tokenizer.has_own_template or self.template.stop_ids[0] not in self.model_stops
 
     def vocabulary(self, has_conversations: bool) -> Vocabulary:
         library = self.tokenizer.library
@@ -98,10 +133,9 @@ class Encoder:
         if self.template and has_conversations:
             stops = [*self.template.stop_ids, *stops]
             markers = self.template.marker_ids
-            # A model that came without this template, or does not stop where it does, was not tuned on it.
-            if not self.tokenizer.has_own_template or stops[0] not in self._model_stops:
+            if self.has_new_template:
                 new |= set(markers) - {library.bos_token_id, library.eos_token_id}
-        stop_ids = tuple(dict.fromkeys([*stops, *sorted(self._model_stops)]))
+        stop_ids = tuple(dict.fromkeys([*stops, *sorted(self.model_stops)]))
         return Vocabulary(
             len(library),
             library.pad_token_id,
@@ -120,41 +154,37 @@ class Encoder:
             encoded = self.encode(record)
         except BadRow as fault:
             return fault
-        example = tuple(s._replace(source=source, line=row.line, follows=n > 0) for n, s in enumerate(encoded.example))
-        return encoded._replace(example=example, passed_over=tuple(passed_over), question=self._question(record))
+        example = as_example(sequence._replace(source=source, line=row.line) for sequence in encoded.example)
+        prompt_hash = self._prompt_hash(self.first_side(record))
+        return encoded._replace(example=example, passed_over=tuple(passed_over), prompt_hash=prompt_hash)
 
-    def _question(self, record: Record) -> int:
+    def _prompt_hash(self, record: Record) -> int:
         """A digest of what the row asks, whatever the run's template and system prompt."""
         match record:
-            case Pair(first) | Labelled(first):
-                return self._question(first)
             case Conversation(messages):
                 own = (m for m in messages if m["role"] != "system" or m["content"] != self.config.data.system_prompt)
                 asked: object = [m["content"] for m in own if m["role"] != "assistant"]
             case Tokenized(ids, trained):
                 asked = ids if all(trained[1:]) else [token for token, t in zip(ids, trained, strict=True) if not t]
-            case _:
-                asked = record.text
+            case Text(text):
+                asked = text
         return xxhash.xxh3_64_intdigest(json.dumps(asked).encode())
 
     def encode(self, record: Record) -> Encoded:
         data, unread = self.config.data, Counter[bool]()
-        if isinstance(record, Passage):
-            assert self._passages
-            return Encoded(*self._passages.encode(record))
-        sequences = self._sequences(record, unread)
+        sequences = self.sequences(record, unread)
         is_whole_text = isinstance(record, Text | Tokenized) and sequences[0].trained[1:].all()
         if data.packing and is_whole_text and len(sequences[0].ids) > 1:
             return Encoded(tuple(sequences))  # packing splits it across rows instead of cutting it
         whole = [sequence for sequence in sequences if sequence.trained.any()]
-        kept = truncate(whole, data, self.tokenizer.library.bos_token_id, isinstance(record, Pair), unread.total())
+        kept = truncate(whole, data, self.tokenizer.library.bos_token_id, self.is_paired, unread.total())
         return Encoded(
             tuple(kept),
             cut=sum(len(s.ids) for s in whole) - sum(len(s.ids) for s in kept) + unread.total(),
             cut_trained=int(sum(s.trained.sum() for s in whole) - sum(s.trained.sum() for s in kept)) + unread[True],
         )
 
-    def _sequences(self, record: Record, unread: Counter[bool]) -> list[Sequence]:
+    def sequences(self, record: Record, unread: Counter[bool]) -> list[Sequence]:
         """Before truncation."""
         match record:
             case Conversation(messages):
@@ -169,53 +199,42 @@ class Encoder:
                 ids = self._document(text if self.config.data.packing else self._shortened(text, unread, True))
                 return [as_sequence(ids, [True] * len(ids))]
             case Tokenized(ids, trained):
-                if ids and not 0 <= min(ids) <= max(ids) < self._embeddings:
-                    raise BadRow("invalid token ids", f"this model's are 0 to {self._embeddings - 1}")
+                if ids and not 0 <= min(ids) <= max(ids) < self.embeddings:
+                    raise BadRow("invalid token ids", f"this model's are 0 to {self.embeddings - 1}")
                 return [as_sequence(ids, trained)]
-            case Labelled(conversation, is_good):
-                return [s._replace(role=0 if is_good else REJECTED) for s in self._sequences(conversation, unread)]
-        assert isinstance(record, Pair)
-        chosen, rejected = (self._sequences(side, unread) for side in record)
-        if are_equal(chosen, rejected):
-            raise Unusable(EQUAL)
-        if isinstance(record.chosen, Text):  # what they have in common is the prompt
-            start = shared_length(chosen[0].ids, rejected[0].ids)
-            if start <= len(self.tokenizer.encode_document("")):
-                raise BadRow("no prompt", "the two texts have no common start. Name the prompt in data.columns")
-            chosen[0].trained[:start] = rejected[0].trained[:start] = False
-        return [*chosen, *(sequence._replace(role=REJECTED) for sequence in rejected)]
+        raise TypeError(f"{type(self).__name__} cannot encode a {type(record).__name__}")
 
     def _shortened(self, text: str, unread: Counter[bool], is_trained: bool) -> str:
         """Without a middle that no cut would keep. `unread` gains an estimate of its tokens."""
         data = self.config.data
         size = max(_CHARACTERS_FOR_A_TOKEN * data.cutoff_len, 2**14)
-        if len(text) < 4 * size or data.rules_version == 1:
+        if len(text) < 4 * size:
             return text
         counts = [len(self.tokenizer.encode(end)) for end in (text[:size], text[-size:])]
         if min(counts) < 2 * data.cutoff_len:
             return text
         unread[is_trained] += (len(text) - 2 * size) * sum(counts) // (2 * size)
         # Templates split an answer at this tag.
-        return text[:size] + "\n</think>\n" * ("</think>" in text[size - 7 : 7 - size]) + text[-size:]
+        middle = "\n</think>\n" if "</think>" in text[size - 7 : 7 - size] else ""
+        return text[:size] + middle + text[-size:]
 
     def _document(self, text: str) -> list[int]:
         """Plain text may hold control tokens on purpose. It ends in one stop token: its own, or EOS."""
-        body, stop = self._controls.without_stops(text) if self.config.data.rules_version > 1 else (text, "")
+        body, stop = self._controls.without_stops(text)
         ids = self.tokenizer.encode_document(body + stop)
         return ids if stop else self.tokenizer.terminated(ids)
 
     @cached_property
-    def _controls(self) -> Controls:
+    def _controls(self) -> ControlTokens:
         library, template = self.tokenizer.library, self.template
-        stop_ids = {*self._model_stops, library.eos_token_id, *(template.stop_ids if template else ())}
+        stop_ids = {*self.model_stops, library.eos_token_id, *(template.stop_ids if template else ())}
         stops = [text for token, text in self.tokenizer.markers.items() if token in stop_ids or text in _ENDS_OF_TEXT]
         markers = [*template.control_tokens, *filter(None, [library.bos_token])] if template else []
-        return Controls(stops or [library.eos_token], markers, sanitizes_control_tokens(library) or not template)
+        return ControlTokens(stops or [library.eos_token], markers, sanitizes_control_tokens(library) or not template)
 
     def dialogue(self, conversation: Conversation) -> Dialogue:
         variables, template = conversation.variables or {}, self.template
-        if self.config.data.rules_version > 1:
-            conversation = self._controls.cleaned(conversation)
+        conversation = self._controls.cleaned(conversation)
         if "documents" in variables and not (template and template.shows_documents):
             raise refusal("documents", "the chat template cannot show them. Put their text in the prompt")
         template = template.with_variables(variables) if template else None

@@ -38,7 +38,12 @@ def _probe_call(mark: str) -> dict[str, Any]:
     return {"id": "call00001", "type": "function", "function": {"name": "look", "arguments": {"key": mark}}}
 
 
-def _stopped_clock(today: datetime) -> str:
+def common_prefix(first: str, second: str) -> str:
+    """It never ends inside a tag."""
+    return re.sub(r"<[^<>\s]*$", "", commonprefix([first, second]))
+
+
+def stopped_clock(today: datetime) -> str:
     """Jinja that shadows `strftime_now`. transformers passes no functions to a template, so it has to be a macro."""
     codes = [f"%{code}" for code in (*"aAbBcdDeFHIjmMpSTuwxXyYzZ", "-d", "-m")]
     filters = "".join(f" | replace({code!r}, {today.strftime(code)!r})" for code in codes)
@@ -67,13 +72,14 @@ class ChatTemplate:
     ) -> None:
         self._tokenizer = tokenizer
         self._variables, self._source = variables, str(tokenizer.library.chat_template)
-        self._clock = _stopped_clock(today) if "strftime_now" in self._source else ""
+        self._clock = stopped_clock(today) if "strftime_now" in self._source else ""
         self._checked: set[Any] = set()
         try:
             self._text_ending = self._find_text_ending({tokenizer.markers.get(token) for token in known_stops})
         except BadRow as fault:
             raise UserError(
-                f"tokenizer.chat_template fails on a plain chat ({fault}). Fix it, or use chatml."
+                f"tokenizer.chat_template fails on a plain chat ({fault}). Fix it, or use chatml.",
+                "tokenizer.chat_template",
             ) from None
         self._call_ending = self._find_call_ending()
 
@@ -104,19 +110,12 @@ class ChatTemplate:
             return _MARK in probe.render([{"role": "user", "content": "a"}], prompt=True)
         return False
 
-    def sample_call(self) -> str:
-        """The span of an answer that only calls a tool."""
-        history, tools = [{"role": "user", "content": "a"}], _probe_tools()
-        answer = {"role": "assistant", "content": "", "tool_calls": [_probe_call(_MARK)]}
-        return self.span(history, answer, tools, self.prompt(history, tools)[0])
-
     def with_variables(self, variables: dict[str, Any]) -> "ChatTemplate":
         """As one row needs it."""
         if not variables:
             return self
-        if taken := variables.keys() & set(signature(self._tokenizer.library.apply_chat_template).parameters) - {
-            "documents"
-        }:
+        reserved = signature(self._tokenizer.library.apply_chat_template).parameters.keys() - {"documents"}
+        if taken := variables.keys() & reserved:
             raise BadRow("invalid chat_template_kwargs", f"{min(taken)} is not a variable of the template")
         template = copy.copy(self)
         template._variables, template._checked = self._variables | variables, set()
@@ -188,7 +187,7 @@ class ChatTemplate:
         _, in_whole, whole = self.render([*marked, answer], tools).rpartition(_SEAM)
         if not (in_prompt and in_whole):
             raise BadRow("the template drops the message before an answer", _OTHER_TEMPLATE)
-        shared = len(re.sub(r"<[^<>\s]*$", "", commonprefix([prompt, whole])))  # never inside a tag
+        shared = len(common_prefix(prompt, whole))
         return prompt[shared:], whole[shared:]
 
     def _check_survival(self, history: list[Message], answer: Message, tools: Tools) -> None:

@@ -13,13 +13,12 @@ from transformers import AutoTokenizer, PreTrainedConfig
 
 from ltune.compat import sanitizes_control_tokens
 from ltune.config import Config
+from ltune.data.tokens.preamble import without_preamble
 from ltune.errors import UserError, did_you_mean, require
 from ltune.hub import fetching, find_file, hub_options
-from ltune.plugins import objective_rows
 
 log = logging.getLogger(__name__)
 
-LLAMA2VEC_TOKENS = [f"<s{number}>" for number in range(1, 17)]
 _BUILT_IN_TEMPLATES = {"plain": [], "chatml": ["<|im_start|>", "<|im_end|>"]}
 
 _PART, _CONTEXT = 2**17, 2**10
@@ -40,11 +39,12 @@ def _template_source(choice: str) -> str | None:
         choice.endswith(".jinja"),
         f"tokenizer.chat_template: {choice} is not plain, chatml, none, a .jinja file or Jinja text."
         + did_you_mean(choice, [*_BUILT_IN_TEMPLATES, "none"]),
+        "tokenizer.chat_template",
     )
     try:
         return Path(choice).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
-        raise UserError(f"tokenizer.chat_template: cannot read {choice}: {error}") from None
+        raise UserError(f"tokenizer.chat_template: cannot read {choice}: {error}", "tokenizer.chat_template") from None
 
 
 def _locate(config: Config) -> tuple[str, str, dict[str, Any]]:
@@ -61,7 +61,8 @@ def _locate(config: Config) -> tuple[str, str, dict[str, Any]]:
 class Tokenizer:
     """A transformers tokenizer (`library`), set up as the config says."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, own_tokens: tuple[str, ...] = ()) -> None:
+        """`own_tokens` are those that the objective adds."""
         options = config.tokenizer
         key, name, arguments = _locate(config)
         revision, cache_dir = arguments.get("revision", "main"), config.model.cache_dir
@@ -74,30 +75,29 @@ class Tokenizer:
         require(
             len(library) > len(library.added_tokens_decoder) + 1,
             f"{key}: {name} holds no tokenizer. Name one in tokenizer.name_or_path.",
+            key,
         )
-        require(library.eos_token, f"{key}: {name} has no EOS token, so the model could never learn to stop.")
+        require(library.eos_token, f"{key}: {name} has no EOS token, so the model could never learn to stop.", key)
         if library.is_fast and not options.use_fast:
             log.warning(f"tokenizer.use_fast is false, but transformers has no slow tokenizer for {name}.")
         self.library: Any = library
 
-        own = library.chat_template
+        own = library.chat_template = without_preamble(library.chat_template)
         if not own and not options.chat_template:
             missed = find_file(name, "chat_template.jinja", revision, cache_dir)
-            require(not missed, f"{key}: the chat template of {name} did not load. Run the command again.")
+            require(not missed, f"{key}: the chat template of {name} did not load. Run the command again.", key)
         choice = options.chat_template or (None if own else "plain")
         if choice:
             library.chat_template = _template_source(choice)
-        if choice in _BUILT_IN_TEMPLATES and self.opening and config.data.rules_version > 1:
+        if choice in _BUILT_IN_TEMPLATES and self.opening:
             library.chat_template = "{{- bos_token }}" + library.chat_template  # as the base was pretrained
         self.has_own_template = library.chat_template == own
         self.template_name = "the tokenizer's" if not choice else "custom" if "{" in choice else choice
 
-        wanted = [*options.add_tokens, *_BUILT_IN_TEMPLATES.get(choice or "", [])]
-        if objective_rows(config) == "passages":
-            wanted += LLAMA2VEC_TOKENS
+        wanted = [*options.add_tokens, *_BUILT_IN_TEMPLATES.get(choice or "", []), *own_tokens]
         pad = {"eos": library.eos_token, "unk": library.unk_token, None: library.pad_token or library.eos_token}
         pad_token = pad.get(options.pad_token, options.pad_token)
-        require(pad_token, f"tokenizer.pad_token: {name} has no unk token. Use eos.")
+        require(pad_token, f"tokenizer.pad_token: {name} has no unk token. Use eos.", "tokenizer.pad_token")
         vocabulary = library.get_vocab()
         library.add_tokens([*wanted, *([] if pad_token in vocabulary else [pad_token])], special_tokens=True)
         library.pad_token = pad_token

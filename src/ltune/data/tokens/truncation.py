@@ -4,21 +4,16 @@ import numpy as np
 
 from ltune.config import DataConfig
 from ltune.data.reading.rows import Unusable
-from ltune.data.shapes.preference import EQUAL
-from ltune.types import REJECTED, Sequence
+from ltune.types import Sequence
 
 _LEAST_PROMPT = 2
 """Room for BOS and one more token."""
 
 
-def as_sequence(ids: list[int], trained: list[bool], role: int = 0) -> Sequence:
+def as_sequence(ids: list[int], trained: list[bool], imitated: bool = True) -> Sequence:
     mask = np.array(trained, np.bool_)
     mask[:1] = False
-    return Sequence(np.array(ids, np.int32), mask, role=role)
-
-
-def are_equal(first: list[Sequence], second: list[Sequence]) -> bool:
-    return len(first) == len(second) and all(np.array_equal(a.ids, b.ids) for a, b in zip(first, second, strict=True))
+    return Sequence(np.array(ids, np.int32), mask, imitated=imitated)
 
 
 def _prompt_overflow(sequences: list[Sequence], cutoff: int) -> int:
@@ -35,7 +30,7 @@ def truncate(
     cutoff = options.cutoff_len
 
     def has_each_side(parts: list[Sequence]) -> bool:
-        return len({part.role for part in parts}) == 1 + is_pair
+        return len({part.imitated for part in parts}) == (2 if is_pair else 1)
 
     if not has_each_side(sequences):
         raise Unusable("nothing to train on")
@@ -50,11 +45,9 @@ def truncate(
         keep = np.arange(len(sequence.ids))[overflow if options.truncation == "left" else 0 :][:cutoff]
         if sequence.ids[0] == bos_id:
             keep[0] = 0
-        short = as_sequence(sequence.ids[keep].tolist(), sequence.trained[keep].tolist(), sequence.role)
+        short = as_sequence(sequence.ids[keep].tolist(), sequence.trained[keep].tolist(), sequence.imitated)
         if short.trained.any():
             kept.append(short)
     if not has_each_side(kept):
         raise Unusable("the prompt fills cutoff_len", f"{longest + unread} tokens with the answer")
-    if is_pair and are_equal(*([s for s in kept if s.role == role] for role in (0, REJECTED))):
-        raise Unusable(f"{EQUAL} within cutoff_len")
     return kept

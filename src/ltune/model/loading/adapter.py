@@ -1,8 +1,8 @@
 """What trains: a new LoRA adapter, an existing one, or every weight."""
 
-import logging
 import re
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +13,12 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
 
-from ltune.compat import keep_head_bias
 from ltune.config import LoraConfig, ModelConfig
 from ltune.errors import UserError, first_line, is_out_of_memory, require
 from ltune.hub import fetching, find_file
-from ltune.model.loading.experts import expert_stacks, showing_shapes, unpack_in_each_call
+from ltune.model.loading.experts import expert_stacks, unpack_in_each_call, with_unpacked_shapes
 from ltune.model.loading.towers import tower_names, tower_parameters, within
 from ltune.types import Vocabulary
-
-log = logging.getLogger(__name__)
 
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 _PEFT_NAMES = {"r": "r", "alpha": "lora_alpha", "bias": "bias", "use_rslora": "use_rslora", "use_dora": "use_dora"}
@@ -38,15 +35,19 @@ def _untrained_ids(model: PreTrainedModel, vocabulary: Vocabulary, known: int) -
     return sorted(ids)
 
 
-def _off_limits(model: PreTrainedModel, options: ModelConfig) -> list[str]:
+def _excluded_modules(model: PreTrainedModel, options: ModelConfig) -> list[str]:
     """Towers, and what only inherits from a linear layer: routers, and layers that multiply in groups."""
     linear = {name: type(layer).__name__ for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
     return tower_names(model, options) + [name for name, kind in linear.items() if re.search("Router|Grouped", kind)]
 
 
+def _leaf_names(paths: Iterable[str]) -> list[str]:
+    return sorted({path.rpartition(".")[2] for path in paths})
+
+
 def _check_names(modules: dict[str, nn.Module], lora: LoraConfig, targets: list[str] | str | None) -> None:
     """PEFT is content when one name of a list matches. Here every name must."""
-    linear = sorted({n.rpartition(".")[2] for n, m in modules.items() if isinstance(m, nn.Linear | Conv1D)})
+    linear = _leaf_names(name for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D))
     if isinstance(targets, str) and targets != "all-linear":
         unmatched = [] if any(re.fullmatch(targets, name) for name in modules) else [targets]
     else:
@@ -58,12 +59,14 @@ def _check_names(modules: dict[str, nn.Module], lora: LoraConfig, targets: list[
         not unmatched,
         f"model.lora.target_modules: nothing matches {', '.join(unmatched)}. This model's linear layers are: "
         f"{', '.join(linear)}.",
+        "model.lora.target_modules",
     )
     for name in lora.modules_to_save:
-        owners = sorted({n.rpartition(".")[2] for n, m in modules.items() if list(m.parameters(recurse=False))})
+        owners = _leaf_names(path for path, module in modules.items() if list(module.parameters(recurse=False)))
         require(
             any(module.endswith(name) for module in modules),
             f"model.lora.modules_to_save: nothing matches {name}. This model's layers are: {', '.join(owners)}.",
+            "model.lora.modules_to_save",
         )
 
 
@@ -73,8 +76,8 @@ def _new_adapter(model: PreTrainedModel, options: ModelConfig, token_ids: list[i
     targets = lora.target_modules
     if isinstance(targets, str) and re.fullmatch(r"\w+(,\s*\w+)*", targets):
         targets = re.split(r",\s*", targets)
-    off_limits = within(barred) if (barred := _off_limits(model, options)) else None
-    names = {m: name for name, m in model.named_modules() if not (off_limits and re.fullmatch(off_limits, name))}
+    excluded = within(skipped) if (skipped := _excluded_modules(model, options)) else None
+    names = {m: name for name, m in model.named_modules() if not (excluded and re.fullmatch(excluded, name))}
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     tied = embeddings.weight is head.weight
 
@@ -88,21 +91,21 @@ def _new_adapter(model: PreTrainedModel, options: ModelConfig, token_ids: list[i
             not (options.quantization and layer is not head and saved_whole(layer))
             or not any(isinstance(inner, nn.Linear | Conv1D) for inner in layer.modules()),
             f"model.lora.modules_to_save: {name} is quantized and cannot be trained whole. Put it in target_modules.",
+            "model.lora.modules_to_save",
         )
     # PEFT's exclusions do not reach the modules that it saves whole.
-    to_save = [names[layer] for layer in names if saved_whole(layer)] if off_limits else list(lora.modules_to_save)
+    to_save = [names[layer] for layer in names if saved_whole(layer)] if excluded else list(lora.modules_to_save)
+    trained_tokens = {names[layer]: token_ids for layer in rows} if token_ids and rows else None
     try:
         _check_names({name: module for module, name in names.items()}, lora, targets)
         config = peft.LoraConfig(
             task_type="CAUSAL_LM",
             target_modules=targets,
             lora_dropout=lora.dropout,
-            exclude_modules=off_limits,
+            exclude_modules=excluded,
             modules_to_save=to_save or None,
             ensure_weight_tying=tied and bool(whole),
-            trainable_token_indices=dict.fromkeys((names[layer] for layer in rows), token_ids)
-            if token_ids and rows
-            else None,
+            trainable_token_indices=trained_tokens,
             fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in names),
             **{theirs: getattr(lora, ours) for ours, theirs in _PEFT_NAMES.items()},
         )
@@ -119,7 +122,13 @@ def _new_adapter(model: PreTrainedModel, options: ModelConfig, token_ids: list[i
                 "PEFT cannot put LoRA on a Mamba layer's out_proj. Name the others:\n  model.lora.target_modules: "
                 f"[{', '.join(sorted(linear - {'out_proj', names[head].rpartition('.')[2]}))}]"
             ) from None
-        raise UserError(f"model.lora: {first_line(error)}") from None
+        if "is not supported" in str(error):
+            kind = first_line(error).removeprefix("Target module ").partition("(")[0]
+            raise UserError(
+                f"model.lora.target_modules names a {kind}, which takes no LoRA. Name linear layers, such as q_proj.",
+                "model.lora.target_modules",
+            ) from None
+        raise UserError(f"model.lora: {first_line(error)}", "model.lora") from None
 
 
 def adapter_folder(options: ModelConfig) -> str:
@@ -129,7 +138,11 @@ def adapter_folder(options: ModelConfig) -> str:
     with fetching("model.adapter.name_or_path", name):
         config = cached_file(name, "adapter_config.json", revision=revision, cache_dir=options.cache_dir)
     weights = (find_file(name, f"adapter_model.{kind}", revision, options.cache_dir) for kind in ("safetensors", "bin"))
-    require(config and any(weights), f"model.adapter: {name} holds no adapter weights. Give a folder that PEFT saved.")
+    require(
+        config and any(weights),
+        f"model.adapter: {name} holds no adapter weights. Give a folder that PEFT saved.",
+        "model.adapter",
+    )
     return str(Path(config).parent)
 
 
@@ -143,7 +156,12 @@ def _adapter_config(options: ModelConfig) -> Any:
     name = options.adapter.name_or_path
     with fetching("model.adapter.name_or_path", name):
         config = peft.PeftConfig.from_pretrained(adapter_folder(options))
-    require(isinstance(config, peft.LoraConfig), f"model.adapter: {name} is not a LoRA adapter.")
+    require(isinstance(config, peft.LoraConfig), f"model.adapter: {name} is not a LoRA adapter.", "model.adapter")
+    require(
+        not config.megatron_config,  # PEFT would import whichever module the file names
+        f"model.adapter: {name} is for Megatron's layers, which ltune cannot load. Use one that PEFT trained plainly.",
+        "model.adapter",
+    )
     return config
 
 
@@ -169,7 +187,8 @@ def load_adapter(model: PreTrainedModel, options: ModelConfig, config: Any = Non
                 raise
             raise UserError(
                 f"model.adapter: {name} does not fit {options.name_or_path} ({first_line(error)[:100]}). "
-                "Name the base that it was trained on."
+                "Name the base that it was trained on.",
+                "model.adapter",
             ) from None
 
 
@@ -177,21 +196,21 @@ def _continued_adapter(model: PreTrainedModel, options: ModelConfig, token_ids: 
     """The adapter keeps its own shape, so a `model.lora` key that asks for another one is refused."""
     assert options.lora
     config, default = _adapter_config(options), LoraConfig()
-    for ours, theirs in (
-        _PEFT_NAMES | {"target_modules": "target_modules", "modules_to_save": "modules_to_save"}
-    ).items():
-        asked, actual = getattr(options.lora, ours), getattr(config, theirs)
-        if isinstance(asked, list):
-            asked, actual = (sorted({name.rpartition(".")[2] for name in names or ()}) for names in (asked, actual))
+    names = _PEFT_NAMES | {"target_modules": "target_modules", "modules_to_save": "modules_to_save"}
+    for ours, theirs in names.items():
+        requested, actual = getattr(options.lora, ours), getattr(config, theirs)
+        if isinstance(requested, list):
+            requested, actual = _leaf_names(requested), _leaf_names(actual or ())
         require(
-            asked in (actual, getattr(default, ours), None),
-            f"model.lora.{ours} is {asked}, but model.adapter has {actual}. Remove the key, "
+            requested in (actual, getattr(default, ours), None),
+            f"model.lora.{ours} is {requested}, but model.adapter has {actual}. Remove the key, "
             "or set model.adapter.merge to true.",
         )
     require(
         not (options.quantization and str(config.init_lora_weights).startswith(_CHANGE_THE_BASE)),
         f"model.adapter was initialized by {config.init_lora_weights}, which changes the base's weights, and so cannot "
         "go on training over quantized ones. Set model.adapter.merge to true.",
+        "model.adapter",
     )
     rows = config.trainable_token_indices or []
     trained = {token for ids in (rows.values() if isinstance(rows, dict) else [rows]) for token in ids}
@@ -199,6 +218,7 @@ def _continued_adapter(model: PreTrainedModel, options: ModelConfig, token_ids: 
         set(token_ids) <= trained or config.modules_to_save,
         f"model.adapter does not train the new tokens {sorted(set(token_ids) - trained)[:5]}. "
         "Set model.adapter.merge to true.",
+        "model.adapter",
     )
     config.lora_dropout, config.inference_mode, config.base_model_name_or_path = options.lora.dropout, False, None
     if model.device.type == "meta":
@@ -207,7 +227,7 @@ def _continued_adapter(model: PreTrainedModel, options: ModelConfig, token_ids: 
     return load_adapter(model, options, config)
 
 
-def misfits(model: peft.PeftModel, weights: dict[str, torch.Tensor]) -> list[str]:
+def load_adapter_weights(model: peft.PeftModel, weights: dict[str, torch.Tensor]) -> list[str]:
     """Load an adapter's saved weights. Returns the keys that found no place, and the places that found no key."""
     loaded = peft.set_peft_model_state_dict(model, weights)
     return [*loaded.unexpected_keys, *(key for key in loaded.missing_keys if "lora_" in key)]
@@ -216,11 +236,12 @@ def misfits(model: peft.PeftModel, weights: dict[str, torch.Tensor]) -> list[str
 def check_readable(skeleton: nn.Module) -> None:
     """PEFT renames keys as it loads them, and for a few architectures it gets its own wrong."""
     if isinstance(skeleton, peft.PeftModel):
-        lost = misfits(skeleton, peft.get_peft_model_state_dict(skeleton, save_embedding_layers=False))
+        lost = load_adapter_weights(skeleton, peft.get_peft_model_state_dict(skeleton, save_embedding_layers=False))
         require(
             not lost,
             f"model.lora.target_modules: PEFT could not load this adapter again, because of {lost[:1]}. "
             "Name other layers, such as [q_proj, k_proj, v_proj, o_proj].",
+            "model.lora.target_modules",
         )
 
 
@@ -229,17 +250,16 @@ def make_trainable(
 ) -> nn.Module:
     """Add the adapter, if any. Whatever trains is float32. `known_tokens` is the base's own vocabulary size."""
     towers = tower_parameters(model, options)
-    with showing_shapes(model):
+    with with_unpacked_shapes(model):
         if options.lora is None:
             model.requires_grad_(True)
         elif options.adapter and not options.adapter.merge:
             model = _continued_adapter(model, options, list(range(known_tokens, vocabulary.size)))
         else:
             if options.adapter:
-                _adapter_config(options)
+                _adapter_config(options)  # a skeleton has not loaded it, so it is checked here
             model = _new_adapter(model, options, _untrained_ids(model, vocabulary, known_tokens))
     unpack_in_each_call(model)
-    keep_head_bias(model.get_output_embeddings())
     for parameter in model.parameters():
         if parameter in towers:
             parameter.requires_grad_(False)

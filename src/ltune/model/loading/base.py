@@ -1,28 +1,43 @@
 """The base model: its weights, quantized or not, with room for every token of the tokenizer."""
 
 import importlib.util
+import os
 import tempfile
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
+from transformers.integrations import hub_kernels
 from transformers.pytorch_utils import Conv1D
 
 from ltune.config import ModelConfig
-from ltune.errors import require
+from ltune.errors import UserError, require
 from ltune.hub import fetching, find_file, hub_options, load_architecture
+from ltune.model.hardware import Hardware
+from ltune.model.host_memory import returning_large_blocks
 from ltune.model.loading import prequantized
 from ltune.model.loading.adapter import adapter_keys, load_adapter
 from ltune.model.loading.cpu_quantizing import quantizing_by_counting
 from ltune.model.loading.generation import saveable
-from ltune.model.loading.quantized import QUANTIZED, adopt_layers, cast_the_rest, product_dtype
-from ltune.model.loading.quantizer import library_config
+from ltune.model.loading.quantized import QUANTIZED, cast_unquantized, replace_bnb_layers
+from ltune.model.loading.quantizer import bnb_config
 from ltune.model.loading.towers import auto_class, decoder_name, is_wrapper
-from ltune.model.memory import returning_large_blocks
 from ltune.types import Vocabulary
 
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
+
+
+def _refuse_hub_kernel(repository: str, **_: Any) -> NoReturn:
+    raise UserError(
+        f"This model would download and run the kernel {repository}, and ltune runs none from the Hub. "
+        "Set model.attention to auto, or use another model."
+    )
+
+
+# transformers' own switch misses the kernels that a model fetches for itself, as RWKV and gpt-oss's attention do.
+if os.environ.get("USE_HUB_KERNELS") == "NO":
+    hub_kernels.get_kernel_hub = _refuse_hub_kernel
 
 
 def _architecture(options: ModelConfig, vocabulary: Vocabulary) -> PreTrainedConfig:
@@ -31,6 +46,7 @@ def _architecture(options: ModelConfig, vocabulary: Vocabulary) -> PreTrainedCon
     if options.from_scratch:
         text.vocab_size, text.eos_token_id = vocabulary.size, vocabulary.stop_ids[0]
         text.bos_token_id, text.pad_token_id = vocabulary.bos_id, None
+    architecture._experts_implementation = None  # a config may name a kernel from the Hub
     if getattr(text, "output_router_logits", False):
         text.output_router_logits = False  # the router's auxiliary loss would depend on the micro-batch
     return architecture
@@ -41,23 +57,26 @@ def _attention(options: ModelConfig, architecture: PreTrainedConfig) -> str | No
     require(
         not (soft_capped and options.attention == "sdpa"),
         "model.attention: sdpa cannot soft-cap as this model does. Use auto.",
+        "model.attention",
     )
     if options.attention == "auto":
         return "eager" if soft_capped else None
     return options.attention
 
 
-def check_attention(options: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
+def check_attention(options: ModelConfig, hardware: Hardware, dtype: torch.dtype) -> None:
     if options.attention != "flash_attention_2":
         return
     require(
         importlib.util.find_spec("flash_attn"),
         "model.attention: flash_attention_2 is not installed. Run `pip install flash-attn --no-build-isolation`, "
         "or use auto.",
+        "model.attention",
     )
     require(
-        device.type == "cuda" and dtype != torch.float32,
-        "model.attention: flash_attention_2 needs a CUDA device and half precision. Use auto.",
+        hardware.has_flash_attention(dtype),
+        "model.attention: flash_attention_2 needs half precision, and a GPU from Ampere on. Use auto.",
+        "model.attention",
     )
 
 
@@ -102,9 +121,8 @@ def resolve_load_as(options: ModelConfig, vocabulary: Vocabulary) -> ModelConfig
     if not (options.adapter and is_wrapper(load_architecture(options))):
         return whole
     prefix = f"base_model.model.{decoder_name(_shapes(whole, vocabulary))}."
-    return (
-        whole if any(key.startswith(prefix) for key in adapter_keys(options)) else replace(options, load_as="causal_lm")
-    )
+    has_whole_keys = any(key.startswith(prefix) for key in adapter_keys(options))
+    return whole if has_whole_keys else replace(options, load_as="causal_lm")
 
 
 def _grow_embeddings(model: PreTrainedModel, size: int) -> None:
@@ -119,7 +137,7 @@ def _grow_embeddings(model: PreTrainedModel, size: int) -> None:
 
 def _pretrained(options: ModelConfig, vocabulary: Vocabulary, **arguments: Any) -> PreTrainedModel:
     architecture = _architecture(options, vocabulary)
-    prequantized.ask_for_plain_weights(architecture)
+    prequantized.request_dequantizing(architecture)
     # If the Hub does not answer, this says so. transformers would report that the model has no weights.
     any(find_file(options.name_or_path, name, options.revision, options.cache_dir) for name in _WEIGHT_FILES)
     with fetching("model.name_or_path", options.name_or_path), returning_large_blocks(), quantizing_by_counting():
@@ -127,6 +145,7 @@ def _pretrained(options: ModelConfig, vocabulary: Vocabulary, **arguments: Any) 
             options.name_or_path,
             config=architecture,
             attn_implementation=_attention(options, architecture),
+            use_kernels=False,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
             **hub_options(options),
@@ -138,17 +157,18 @@ def _pretrained(options: ModelConfig, vocabulary: Vocabulary, **arguments: Any) 
         f"model.name_or_path: {options.name_or_path} has no fitting weights for {', '.join(lacking[:3])}, "
         "which would stay random. Check that it is a causal language model, and that model.config_name_or_path "
         "matches it.",
+        "model.name_or_path",
     )
     if model.can_generate():
         model.generation_config = saveable(model.generation_config)
     if prequantized.stored_quantization(load_architecture(options)):
-        cast_the_rest(model, arguments["dtype"])
+        cast_unquantized(model, arguments["dtype"])
     return model
 
 
 def _save_dequantized(options: ModelConfig, vocabulary: Vocabulary, dtype: torch.dtype, folder: str) -> None:
     model, plain = _pretrained(options, vocabulary, dtype=dtype, device_map={"": "cpu"}), _shapes(options, vocabulary)
-    adopt_layers(model, dtype, dtype)
+    replace_bnb_layers(model, dtype, dtype)
     weights = model.state_dict()
     for name, layer in model.named_modules():
         if isinstance(layer, QUANTIZED):
@@ -158,19 +178,19 @@ def _save_dequantized(options: ModelConfig, vocabulary: Vocabulary, dtype: torch
     plain.save_pretrained(folder, state_dict={name: weights[name] for name in plain.state_dict()})
 
 
-def _save_folded(options: ModelConfig, vocabulary: Vocabulary, dtype: torch.dtype, folder: str) -> None:
-    """Fold before quantizing: added to weights that are already on the 4-bit grid, an adapter is rounded away."""
+def _save_merged(options: ModelConfig, vocabulary: Vocabulary, dtype: torch.dtype, folder: str) -> None:
+    """Merge before quantizing: added to weights that are already on the 4-bit grid, an adapter is rounded away."""
     model = _pretrained(options, vocabulary, dtype=dtype)
     _grow_embeddings(model, vocabulary.size)
     load_adapter(model, options).merge_and_unload().save_pretrained(folder)
 
 
 def load_base(
-    options: ModelConfig, vocabulary: Vocabulary, device: torch.device, dtype: torch.dtype, workbench: torch.device
+    options: ModelConfig, vocabulary: Vocabulary, device: torch.device, dtype: torch.dtype, quantize_on: torch.device
 ) -> PreTrainedModel:
-    """The model that training starts from. An adapter with `merge: true` is already folded in.
+    """The model that training starts from. An adapter with `merge: true` is already merged into it.
 
-    `workbench` is where weights are quantized on their way to `device`.
+    `quantize_on` is where weights are quantized on their way to `device`.
     """
     if options.from_scratch:
         return _from_config(options, vocabulary, dtype=dtype).to(device)
@@ -180,15 +200,17 @@ def load_base(
     if dequantizes or (options.adapter and options.adapter.merge):
         # transformers quantizes only what it reads from disk, so the changed weights go there first.
         with tempfile.TemporaryDirectory(prefix="ltune-", ignore_cleanup_errors=True) as folder:
-            (_save_dequantized if dequantizes else _save_folded)(options, vocabulary, dtype, folder)
+            (_save_dequantized if dequantizes else _save_merged)(options, vocabulary, dtype, folder)
             adapter = options.adapter if dequantizes else None
             changed = replace(options, name_or_path=folder, config_name_or_path=None, adapter=adapter)
-            return load_base(changed, vocabulary, device, dtype, workbench)
+            return load_base(changed, vocabulary, device, dtype, quantize_on)
     arguments: dict[str, Any] = {"dtype": dtype, "device_map": {"": device}}
-    product = product_dtype(options.quantization, dtype)
-    if options.quantization and not as_stored:
-        arguments["quantization_config"] = library_config(_shapes(options, vocabulary), options, product, workbench)
+    quantization, matmul_dtype = options.quantization, dtype
+    if quantization and quantization.compute_dtype != "auto":
+        matmul_dtype = getattr(torch, quantization.compute_dtype)
+    if quantization and not as_stored:
+        arguments["quantization_config"] = bnb_config(_shapes(options, vocabulary), options, matmul_dtype, quantize_on)
     model = _pretrained(options, vocabulary, **arguments)
     _grow_embeddings(model, vocabulary.size)
-    adopt_layers(model, dtype, product)
+    replace_bnb_layers(model, dtype, matmul_dtype)
     return model

@@ -45,7 +45,7 @@ class _Packing(NamedTuple):
             dense.append(bnb.functional.dequantize_4bit(data, state))
         return (dense[0] if len(dense) == 1 else torch.cat(dense)).view(self.shape)
 
-    def outline(self, packed: Tensor) -> Tensor:
+    def placeholder(self, packed: Tensor) -> Tensor:
         """Its shape, dtype and device, in no memory."""
         return packed.new_zeros((), dtype=self.dtype).expand(self.shape)
 
@@ -62,7 +62,7 @@ def pack(owner: nn.Module, name: str, stack: Tensor, kind: str, double_quant: bo
 
 
 @contextmanager
-def _showing(owner: nn.Module, view: Callable[[_Packing, Tensor], Tensor]) -> Iterator[None]:
+def _swapped(owner: nn.Module, view: Callable[[_Packing, Tensor], Tensor]) -> Iterator[None]:
     packings = vars(owner).get(_PACKED, {})
     packed = {name: getattr(owner, name) for name in packings}
     try:
@@ -75,18 +75,18 @@ def _showing(owner: nn.Module, view: Callable[[_Packing, Tensor], Tensor]) -> It
 
 
 @contextmanager
-def showing_shapes(model: nn.Module) -> Iterator[None]:
+def with_unpacked_shapes(model: nn.Module) -> Iterator[None]:
     """For PEFT, which sizes an adapter by the parameter that it adapts."""
     with ExitStack() as stack:
         for module in model.modules():
             if _PACKED in vars(module):
-                stack.enter_context(_showing(module, _Packing.outline))
+                stack.enter_context(_swapped(module, _Packing.placeholder))
         yield
 
 
 def _call(outer: nn.Module, owner: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     def call(*args: Any) -> Any:
-        with _showing(owner, _Packing.unpack):
+        with _swapped(owner, _Packing.unpack):
             return type(outer).forward(outer, *args, **kwargs)
 
     return checkpoint(call, *args, use_reentrant=False) if torch.is_grad_enabled() else call(*args)
@@ -100,7 +100,7 @@ def unpack_in_each_call(model: nn.Module) -> None:
             outer.forward = partial(_call, outer, owner)
 
 
-def unpack_for_good(model: nn.Module) -> None:
+def unpack_permanently(model: nn.Module) -> None:
     """Onto the CPU, a stack at a time."""
     for module in model.modules():
         for name, packing in vars(module).pop(_PACKED, {}).items():

@@ -33,7 +33,7 @@ def forget_quantization(architecture: PreTrainedConfig) -> None:
         vars(part).pop("quantization_config", None)
 
 
-def ask_for_plain_weights(architecture: PreTrainedConfig) -> None:
+def request_dequantizing(architecture: PreTrainedConfig) -> None:
     stored = stored_quantization(architecture)
     if stored and stored["quant_method"] in _DEQUANTIZABLE:
         architecture.quantization_config = stored | {"dequantize": True}
@@ -52,24 +52,21 @@ def check_stored(options: ModelConfig, architecture: PreTrainedConfig) -> None:
     if stored and (method := stored.get("quant_method")) not in (_BITSANDBYTES, *_DEQUANTIZABLE):
         raise UserError(
             f"model.name_or_path: {options.name_or_path} is quantized with {method or 'an unknown method'}, which "
-            f"ltune cannot train. Use {_made_from(options)}: ltune quantizes that itself, with bitsandbytes."
+            f"ltune cannot train. Use {_made_from(options)}: ltune quantizes that itself, with bitsandbytes.",
+            "model.name_or_path",
         )
 
 
 def kept_as_stored(options: ModelConfig, architecture: PreTrainedConfig) -> dict[str, Any] | None:
     """The checkpoint's `quantization_config`, if training is to run on its very weights."""
-    stored, folds = stored_quantization(architecture), options.adapter and options.adapter.merge
-    return (
-        stored
-        if stored and stored.get("quant_method") == _BITSANDBYTES and options.quantization and not folds
-        else None
-    )
+    stored, merges = stored_quantization(architecture), options.adapter and options.adapter.merge
+    is_bitsandbytes = stored and stored.get("quant_method") == _BITSANDBYTES
+    return stored if is_bitsandbytes and options.quantization and not merges else None
 
 
 def effective_quantization(options: ModelConfig) -> QuantizationConfig | None:
     """`model.quantization`, or the checkpoint's own format: quantizing it a second time would only lose more."""
-    stored = options.quantization and kept_as_stored(options, load_architecture(options))
-    if not (stored and options.quantization):
+    if not options.quantization or not (stored := kept_as_stored(options, load_architecture(options))):
         return options.quantization
     kind: Any = "int8" if stored.get("load_in_8bit") else stored.get("bnb_4bit_quant_type", "fp4")
     double_quant = kind != "int8" and stored.get("bnb_4bit_use_double_quant", False)

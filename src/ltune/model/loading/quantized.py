@@ -10,7 +10,6 @@ import bitsandbytes as bnb
 import torch
 from torch import Tensor, nn
 
-from ltune.config import QuantizationConfig
 from ltune.model.device import compute_dtype
 
 
@@ -41,11 +40,11 @@ class Linear8bit(bnb.nn.Linear8bitLt):
         return bnb.functional.int8_vectorwise_dequant(packed.data, self.weight.SCB)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = _DequantizedProduct.apply(_cast(x, self.compute_dtype), self).to(compute_dtype(x))
+        y = _DequantizedMatmul.apply(_cast(x, self.compute_dtype), self).to(compute_dtype(x))
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
 
-class _DequantizedProduct(torch.autograd.Function):
+class _DequantizedMatmul(torch.autograd.Function):
     """Dequantizes again in the backward pass, instead of keeping the weight."""
 
     @staticmethod
@@ -62,18 +61,14 @@ class _DequantizedProduct(torch.autograd.Function):
 QUANTIZED = (Linear4bit, Linear8bit)
 
 
-def product_dtype(options: QuantizationConfig | None, dtype: torch.dtype) -> torch.dtype:
-    return dtype if options is None or options.compute_dtype == "auto" else getattr(torch, options.compute_dtype)
-
-
-def cast_the_rest(model: nn.Module, dtype: torch.dtype) -> None:
+def cast_unquantized(model: nn.Module, dtype: torch.dtype) -> None:
     """transformers leaves the other weights of a quantized checkpoint in their publisher's half precision."""
     for parameter in model.parameters():
         if parameter.dtype in (torch.bfloat16, torch.float16) and not isinstance(parameter, bnb.nn.Params4bit):
             parameter.data = parameter.data.to(dtype)
 
 
-def adopt_layers(model: nn.Module, dtype: torch.dtype, product: torch.dtype) -> None:
+def replace_bnb_layers(model: nn.Module, dtype: torch.dtype, matmul_dtype: torch.dtype) -> None:
     """Give the layers that transformers quantized the forward passes above."""
     for layer in model.modules():
         if isinstance(layer, bnb.nn.Linear4bit):
@@ -85,4 +80,4 @@ def adopt_layers(model: nn.Module, dtype: torch.dtype, product: torch.dtype) -> 
             layer.weight.CB = None  # a second name for the data, which would keep it on the GPU when the model leaves
         else:
             continue
-        layer.compute_dtype = product
+        layer.compute_dtype = matmul_dtype

@@ -43,16 +43,16 @@ def quantized_weights(skeleton: PreTrainedModel, options: ModelConfig) -> list[T
         and "lora_" not in name
         and should_convert_module(name.removesuffix(".base_layer"), skipped)
     ]
-    return linear + list(experts.expert_stacks(skeleton).values()) * quantization.packs_experts
+    return [*linear, *experts.expert_stacks(skeleton).values()] if quantization.packs_experts else linear
 
 
 def quantization_warnings(skeleton: PreTrainedModel, options: ModelConfig) -> list[str]:
     """Where the model will not be stored as `model.quantization` leads one to expect."""
-    asked, used, warnings = options.quantization, effective_quantization(options), []
-    if not (asked and used):
+    requested, used, warnings = options.quantization, effective_quantization(options), []
+    if not (requested and used):
         return []
-    if asked.type != used.type or asked.double_quant > used.double_quant:
-        kind = used.type + " without double_quant" * (asked.type == used.type)
+    if requested.type != used.type or requested.double_quant > used.double_quant:
+        kind = f"{used.type} without double_quant" if requested.type == used.type else used.type
         warnings.append(f"{options.name_or_path} is quantized already, in {kind}. That replaces model.quantization.")
     if not used.packs_experts and (count := sum(p.numel() for p in experts.expert_stacks(skeleton).values())):
         warnings.append(
@@ -62,17 +62,17 @@ def quantization_warnings(skeleton: PreTrainedModel, options: ModelConfig) -> li
     return warnings
 
 
-def library_config(
-    skeleton: PreTrainedModel, options: ModelConfig, dtype: torch.dtype, workbench: torch.device
+def bnb_config(
+    skeleton: PreTrainedModel, options: ModelConfig, dtype: torch.dtype, quantize_on: torch.device
 ) -> BitsAndBytesConfig:
-    """`dtype` is that of the products. 4-bit weights visit `workbench` to be quantized."""
+    """`dtype` is that of the matmuls. 4-bit weights are quantized on `quantize_on`."""
     quantization, skipped = options.quantization, _skipped(skeleton, options)
     assert quantization
     if quantization.type == "int8":
         return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0, llm_int8_skip_modules=skipped)
     return _Settings(
         quantization.packs_experts,
-        str(workbench),
+        str(quantize_on),
         load_in_4bit=True,
         bnb_4bit_quant_type=quantization.type,
         bnb_4bit_use_double_quant=quantization.double_quant,
@@ -83,9 +83,9 @@ def library_config(
 
 @register_quantization_config(_METHOD)
 class _Settings(BitsAndBytesConfig):
-    def __init__(self, packs_experts: bool = False, workbench: str = "cpu", **options: Any) -> None:
+    def __init__(self, packs_experts: bool = False, quantize_on: str = "cpu", **options: Any) -> None:
         super().__init__(**options)
-        self.quant_method, self.packs_experts, self.workbench = _METHOD, packs_experts, workbench
+        self.quant_method, self.packs_experts, self.quantize_on = _METHOD, packs_experts, quantize_on
 
 
 @register_quantizer(_METHOD)
@@ -109,15 +109,15 @@ class _Quantize(ConversionOps):
         results: dict[str, Tensor] = {}
         for name, value in input_dict.items():
             weight = value[0] if isinstance(value, list) else value
-            home, weight = weight.device, weight.to(settings.workbench)
+            device, weight = weight.device, weight.to(settings.quantize_on)
             if self._quantizer.is_packed_stack(model, name):
                 path, _, leaf = name.rpartition(".")
                 owner, kind = model.get_submodule(path), settings.bnb_4bit_quant_type
                 if weight.shape != getattr(owner, leaf).shape:
                     raise ValueError(f"{name} does not have the shape that the config gives it")
                 packed = experts.pack(owner, leaf, weight, kind, settings.bnb_4bit_use_double_quant)
-                results[name] = nn.Parameter(packed.to(home), requires_grad=False)
+                results[name] = nn.Parameter(packed.to(device), requires_grad=False)
             else:
                 (packed,) = self._linear.convert({name: weight}, model=model, full_layer_name=name).values()
-                results[name] = packed if packed.device == home else packed.to(home)
+                results[name] = packed if packed.device == device else packed.to(device)
         return results

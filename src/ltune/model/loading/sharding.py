@@ -7,27 +7,32 @@ import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from ltune.compat import reset_sharded, sharding_integers
+from ltune.compat import sharding_integers
 from ltune.config import Config
 from ltune.errors import require
+from ltune.model import host_memory
+from ltune.model.hardware import HOST
 from ltune.model.loading.prequantized import effective_quantization
 from ltune.model.loading.quantized import Linear4bit
 from ltune.model.loading.towers import tower_parameters
-from ltune.model.memory import free_memory, returning_large_blocks
 from ltune.model.network import Network
-from ltune.model.optim import is_elementwise
+from ltune.model.optimizers import is_elementwise
 from ltune.types import Vocabulary
 
-_HOST_SHARE = 0.7
+_HOST_FRACTION = 0.7
 """Of the free host memory, what the ranks' copies of the model may take. Loading needs some beside them."""
 
 
 def check_shardable(config: Config, dtype: torch.dtype) -> None:
     def refuse(condition: object, what: str, instead: str) -> None:
-        require(not condition, f"trainer.strategy: fsdp cannot run {what}. Use {instead}, or trainer.strategy: ddp.")
+        require(
+            not condition,
+            f"trainer.strategy: fsdp cannot run {what}. Use {instead}, or trainer.strategy: ddp.",
+            "trainer.strategy",
+        )
 
     model, quantization = config.model, effective_quantization(config.model)
     refuse(dtype == torch.float16, "float16", "bfloat16")
@@ -38,19 +43,19 @@ def check_shardable(config: Config, dtype: torch.dtype) -> None:
 
 def loading_turns(model_bytes: int, ranks_on_node: int, free_host_bytes: int) -> int:
     """In how many turns a node's ranks must load, for their copies to fit in its memory."""
-    return math.ceil(ranks_on_node / max(int(_HOST_SHARE * free_host_bytes) // model_bytes, 1))
+    return math.ceil(ranks_on_node / max(int(_HOST_FRACTION * free_host_bytes) // model_bytes, 1))
 
 
 def load_sharded(
     config: Config, vocabulary: Vocabulary, dtype: torch.dtype, model_bytes: int, strategy: ModelParallelStrategy
 ) -> Network:
     """A rank holds the whole model in host memory only from loading it to sharding it, which needs no other rank."""
-    device, host = strategy.root_device, torch.device("cpu")
-    mine = loading_turns(model_bytes, strategy.num_processes, free_memory(host))
-    for turn in range(turns := int(strategy.reduce(torch.tensor(mine, device=device), reduce_op="max"))):
+    device = strategy.root_device
+    needed = loading_turns(model_bytes, strategy.num_processes, host_memory.free())
+    for turn in range(turns := int(strategy.reduce(torch.tensor(needed, device=device), reduce_op="max"))):
         if turn == strategy.local_rank % turns:
-            network = Network.load(config, vocabulary, host, dtype, workbench=device)
-            with returning_large_blocks(), sharding_integers():
+            network = Network.load(config, vocabulary, HOST, dtype, quantize_on=device)
+            with host_memory.returning_large_blocks(), sharding_integers():
                 _shard(network, config, strategy.device_mesh["data_parallel"], device)
                 gc.collect()
         strategy.barrier()
@@ -73,25 +78,19 @@ def _shard(network: Network, config: Config, mesh: DeviceMesh, device: torch.dev
     fully_shard(network, mesh=mesh, mp_policy=policy, reshard_after_forward=True, ignored_params=towers)
 
 
-def recover(network: nn.Module) -> None:
-    """Make a sharded model usable again after a pass that raised."""
-    if isinstance(network, FSDPModule):
-        reset_sharded(network)
-
-
-def local(tensor: Tensor) -> Tensor:
+def local_tensor(tensor: Tensor) -> Tensor:
     """This rank's part, sharing its memory."""
     tensor = tensor.detach()
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def whole(tensor: Tensor) -> Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     """All of it. If it is sharded, every rank must call this."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def sliced_like(tensor: Tensor, model: Tensor) -> Tensor:
-    """A whole tensor, sharded as `model` is. Every rank has it already, so nothing is sent."""
-    if not isinstance(model, DTensor) or tensor.shape != model.shape:
+def sharded_like(tensor: Tensor, like: Tensor) -> Tensor:
+    """A whole tensor, sharded as `like` is. Every rank has it already, so nothing is sent."""
+    if not isinstance(like, DTensor) or tensor.shape != like.shape:
         return tensor
-    return distribute_tensor(tensor, model.device_mesh, model.placements, src_data_rank=None)
+    return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)

@@ -12,7 +12,7 @@ from ltune.model.loading.base import load_base
 from ltune.types import Vocabulary
 
 
-def _around_the_same_weights(model: PreTrainedModel) -> PreTrainedModel:
+def _copy_sharing_weights(model: PreTrainedModel) -> PreTrainedModel:
     """Biases are copied, since an adapter may have trained them."""
     states = [state for layer in model.modules() if (state := getattr(layer, "quant_state", None))]
     matrices = [weight for weight in model.parameters() if weight.ndim > 1]
@@ -29,17 +29,17 @@ class SharedBases:
         vocabulary: Vocabulary,
         device: torch.device,
         dtype: torch.dtype,
-        workbench: torch.device,
+        quantize_on: torch.device,
     ) -> PreTrainedModel:
         """As `load_base`, for models that train no more."""
         if changes_the_base(options):
-            return load_base(options, vocabulary, device, dtype, workbench)
-        folded = options.adapter if options.adapter and options.adapter.merge else None
+            return load_base(options, vocabulary, device, dtype, quantize_on)
+        merged = options.adapter if options.adapter and options.adapter.merge else None
         key = (
             *(options.name_or_path, options.revision, options.config_name_or_path, options.code_revision),
-            *(options.load_as, options.attention, repr(options.quantization), repr(folded)),
+            *(options.load_as, options.attention, repr(options.quantization), repr(merged)),
             *(vocabulary.size, device, dtype),
         )
         if key not in self._loaded:
-            self._loaded[key] = load_base(options, vocabulary, device, dtype, workbench)
-        return _around_the_same_weights(self._loaded[key])
+            self._loaded[key] = load_base(options, vocabulary, device, dtype, quantize_on)
+        return _copy_sharing_weights(self._loaded[key])

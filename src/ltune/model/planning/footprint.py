@@ -4,34 +4,27 @@ from bisect import bisect_right
 from collections import Counter
 from typing import NamedTuple
 
-import torch
 from torch import nn
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
+from ltune.compat import VARLEN_OPTIONS
 from ltune.config import Config
 from ltune.model.batches import Budget
-from ltune.model.dimensions import Dimensions
 from ltune.model.gradient_checkpointing import TILE, Checkpointing
+from ltune.model.hardware import Hardware
+from ltune.model.kernels.fused_lora import is_fusable_mlp
 from ltune.model.loading.experts import expert_stacks
 from ltune.model.loading.prequantized import effective_quantization
 from ltune.model.loading.quantizer import quantized_weights
 from ltune.model.network import Network, SpeedUps
-from ltune.model.optim import state_bytes
-from ltune.model.speed.cross_entropy import chunk_logits
-from ltune.model.speed.fused_lora import is_fusable_mlp
+from ltune.model.optimizers import state_bytes
+from ltune.model.planning.dimensions import Dimensions
 
-_HEAP_SLACK = 1.9
-"""Resident bytes for each byte of activations on a CPU. glibc cannot reuse many of the holes between aligned blocks."""
-_AT_WORK = 3
+_BACKWARD_FACTOR = 3
 """A layer in its backward pass holds this many times what it kept."""
 _HEADROOM = 0.85
-"""The share of free memory that a plan may count on. The rest is for fragmentation."""
-
-
-def preferred_tokens(device: torch.device) -> int:
-    """A larger micro-batch would take more memory and gain little speed."""
-    return 8192 if device.type == "cuda" else 768
+"""The fraction of free memory that a plan may count on. The rest is for fragmentation."""
 
 
 class Footprint(NamedTuple):
@@ -55,12 +48,12 @@ class Footprint(NamedTuple):
 
     def per_token(self, checkpointing: Checkpointing) -> int:
         recomputed, tiled, offloaded = checkpointing
-        at_work = _AT_WORK * (self.layer - self.mlp * tiled) if recomputed else 0
+        in_backward = _BACKWARD_FACTOR * (self.layer - self.mlp if tiled else self.layer) if recomputed else 0
         kept = (self.layers - recomputed + 1) * self.layer if recomputed < self.layers else 0
-        return max(kept, at_work) + (0 if offloaded else recomputed * self.layer_input) + self.logits
+        return max(kept, in_backward) + (0 if offloaded else recomputed * self.layer_input) + self.logits
 
     def activations(self, tokens: int, checkpointing: Checkpointing) -> int:
-        tile = _AT_WORK * self.mlp * min(tokens, TILE) if checkpointing.tiled else 0
+        tile = _BACKWARD_FACTOR * self.mlp * min(tokens, TILE) if checkpointing.tiled else 0
         return self.workspace + tile + tokens * self.per_token(checkpointing)
 
     def most_tokens(self, free: int, checkpointing: Checkpointing) -> int:
@@ -85,7 +78,9 @@ def _dense_copies(skeleton: Network, config: Config) -> int:
     quantization, layers = effective_quantization(config.model), Counter[str]()
     for name, stack in expert_stacks(skeleton).items():
         # With an adapter there are also the stack's sum with it, and that sum's gradient.
-        copies = bool(quantization and quantization.packs_experts) + 2 * (".base_layer." in name)
+        copies = 2 if ".base_layer." in name else 0
+        if quantization and quantization.packs_experts:
+            copies += 1
         layers[name.rpartition(".")[0]] += copies * stack.numel()
     return max([0, *linear, *layers.values()])
 
@@ -94,27 +89,28 @@ def footprint(
     skeleton: Network,
     config: Config,
     speed_ups: SpeedUps,
-    device: torch.device,
+    hardware: Hardware,
     ranks: int,
     sharded: bool,
     trains_token_rows: bool,
     uses_reference: bool = False,
 ) -> Footprint:
-    """`trains_token_rows` is the caller's to say, since only real weights show which markers are untrained."""
-    shards, buckets = (ranks, 0) if sharded else (1, 4 * (ranks > 1))  # DDP keeps a second copy of the gradients
+    """`trains_token_rows` comes from the caller, since only real weights show which markers are untrained."""
+    shards = ranks if sharded else 1
     model, size = skeleton.language_model, skeleton.dtype.itemsize
     shape, head = Dimensions.of(model.config), model.get_output_embeddings()
     trained = sum(p.numel() for p in skeleton.trainable().values())
     # PEFT writes trained rows into a copy of the whole head, and that copy gets a whole gradient.
-    head_copies = 2 * head.weight.numel() * trains_token_rows
+    head_copies = 2 * head.weight.numel() if trains_token_rows else 0
 
-    # The reference's copy of them stays on the host if all weights train.
-    copies = 4 + buckets + 4 * bool(uses_reference and (config.model.lora or device.type == "cpu"))
-    layer, mlp = _layer_bytes(skeleton, config, speed_ups)
+    copies = 8 if ranks > 1 and not sharded else 4  # bytes of gradients, of which DDP keeps a second copy
+    if uses_reference and (config.model.lora or not hardware.has_own_memory):  # or else its weights are on the host
+        copies += 4
+    layer, mlp = _layer_bytes(skeleton, config, speed_ups, hardware)
     logits = 0 if "fused_loss" in speed_ups else 3 * 4 * head.weight.shape[0]
     casts = size * trained if size < 4 and shards == 1 else 0  # autocast's copies of float32 weights
-    chunks = 4 * 4 * chunk_logits(device) if "fused_loss" in speed_ups else 0
-    slack = _HEAP_SLACK if device.type == "cpu" else 1
+    chunks = 4 * 4 * hardware.chunk_logits if "fused_loss" in speed_ups else 0
+    slack = hardware.memory_slack
     return Footprint(
         weights=weight_bytes(skeleton, config) // shards,
         optimizer=int(trained * (copies + state_bytes(config.optimizer))) // shards,
@@ -124,12 +120,12 @@ def footprint(
         mlp=int(slack * mlp),
         layer_input=int(slack * size * shape.hidden),
         logits=logits,
-        choices=skeleton.checkpointing_choices(config, device),
-        shared_cost=0.0 if device.type == "cpu" else 2 * size * shape.hidden / layer,
+        choices=skeleton.checkpointing_choices(config, hardware),
+        shared_cost=0.0 if hardware.has_block_attention else 2 * size * shape.key_width / layer,
     )
 
 
-def _layer_bytes(skeleton: Network, config: Config, speed_ups: SpeedUps) -> tuple[int, int]:
+def _layer_bytes(skeleton: Network, config: Config, speed_ups: SpeedUps, hardware: Hardware) -> tuple[int, int]:
     """What one decoder layer keeps of a token for the backward pass, and its MLP's part of that."""
     size, lora = skeleton.dtype.itemsize, config.model.lora
     _, hidden, query_width, key_width, inner = Dimensions.of(skeleton.language_model.config)
@@ -137,6 +133,11 @@ def _layer_bytes(skeleton: Network, config: Config, speed_ups: SpeedUps) -> tupl
 
     norms = 2 * hidden * (4 + size * (1 if lora else 2))  # the input in float32, and the output
     attention = size * 2 * (query_width + key_width)
+    # transformers copies keys and values for each query head, and so must a variable-length call before torch 2.12.
+    if "flatten" not in speed_ups or ("varlen" in speed_ups and "enable_gqa" not in VARLEN_OPTIONS):
+        attention += size * 2 * (query_width - key_width)
+    elif "varlen" not in speed_ups and not hardware.has_block_attention:  # each segment's output, and all as one row
+        attention += size * query_width
     if any(name.endswith("q_norm") for name, _ in skeleton.named_modules()):
         attention += (size if "fused_layer" in speed_ups else 4) * (query_width + key_width)
     if "fused_layer" in speed_ups and lora:
@@ -148,16 +149,16 @@ def _layer_bytes(skeleton: Network, config: Config, speed_ups: SpeedUps) -> tupl
 
 
 def fit_memory(
-    config: Config, needs: Footprint, free: int, longest: int, device: torch.device
+    config: Config, needs: Footprint, free: int, longest: int, hardware: Hardware
 ) -> tuple[Budget, Checkpointing]:
     """The micro-batch budget, and the fastest checkpointing with which the longest row fits."""
-    asked = config.data.micro_batch_tokens
-    largest = longest if asked == "auto" else max(asked, longest)
+    requested = config.data.micro_batch_tokens
+    largest = longest if requested == "auto" else max(requested, longest)
     fitting = (choice for choice in needs.choices if needs.most_tokens(free, choice) >= largest)
     checkpointing = next(fitting, needs.choices[-1])
-    if asked != "auto":
-        return Budget(asked, asked, config.data.micro_batch_size), checkpointing
+    if requested != "auto":
+        return Budget(requested, requested, config.data.micro_batch_size), checkpointing
     tokens = max(needs.most_tokens(free, checkpointing), 1)
     tokens = 1 << tokens.bit_length() - 1  # a power of two, so that a little more free memory changes nothing
-    preferred = max(preferred_tokens(device), longest)  # that row sets the peak in any case
+    preferred = max(hardware.micro_batch_tokens, longest)  # that row sets the peak in any case
     return Budget(tokens, preferred, config.data.micro_batch_size, needs.shared_cost), checkpointing

@@ -22,7 +22,7 @@ _WIDTH = 3
 
 
 @torch.no_grad()
-def _loss_beside(network: Network, position: int) -> Tensor:
+def _loss_next_to(network: Network, position: int) -> Tensor:
     """A row's loss, when the row after it ends at this position."""
     watched, other = (np.arange(start, start + _WIDTH, dtype=np.int32) for start in (10, 20))
 
@@ -38,7 +38,7 @@ def _loss_beside(network: Network, position: int) -> Tensor:
         return network([Sequence(watched, watched > 10), Sequence(other, other < 0)])["next_token"]
 
 
-def longest_together(network: Network, all_agree: Callable[[bool], bool] = bool) -> int | None:
+def max_batchable_length(network: Network, all_agree: Callable[[bool], bool] = bool) -> int | None:
     """The longest row that leaves the others in its batch as they are, for a network that is `probing`."""
     config, decoder = network.language_model.config, network.decoder
     limit = max_positions(config)
@@ -47,12 +47,12 @@ def longest_together(network: Network, all_agree: Callable[[bool], bool] = bool)
     if not (limit and is_safe and "position_ids" in inspect.signature(decoder.forward).parameters):
         return None
     with without_experts(network):
-        near = _loss_beside(network, _WIDTH - 1)
+        near = _loss_next_to(network, _WIDTH - 1)
 
-        def is_felt(position: int) -> bool:
-            return not all_agree(torch.allclose(_loss_beside(network, position), near, 0, 0, equal_nan=True))
+        def has_effect(position: int) -> bool:
+            return not all_agree(torch.allclose(_loss_next_to(network, position), near, 0, 0, equal_nan=True))
 
-        if not is_felt(limit - 1):
+        if not has_effect(limit - 1):
             return None
-        first = bisect_left(range(limit - 1), True, lo=_WIDTH, key=is_felt)
+        first = bisect_left(range(limit - 1), True, lo=_WIDTH, key=has_effect)
     return min(first, config.get_text_config().max_position_embeddings)  # dynamic scaling sets in too gently to see

@@ -8,6 +8,7 @@ import torch
 from ltune.config import Config
 from ltune.model.batches import Budget
 from ltune.model.gradient_checkpointing import Checkpointing
+from ltune.model.hardware import Hardware
 from ltune.model.network import SpeedUps
 
 
@@ -20,9 +21,8 @@ class Plan(NamedTuple):
         speed_ups = ", ".join(sorted(self.speed_ups)) or "plain path"
         most, preferred = self.budget.tokens, self.budget.preferred
         size = f"about {preferred:,} tokens, at most {most:,}" if preferred < most else f"at most {most:,} tokens"
-        return f"{speed_ups}; micro-batches of {size}" + (
-            f"; {self.checkpointing}" if self.checkpointing.layers else ""
-        )
+        checkpointing = f"; {self.checkpointing}" if self.checkpointing.layers else ""
+        return f"{speed_ups}; micro-batches of {size}{checkpointing}"
 
     def smaller(self, failed_tokens: int, alone: bool, choices: list[Checkpointing]) -> "Plan | None":
         """What to try after a micro-batch ran out of memory. `alone`: it held a single sequence."""
@@ -33,27 +33,23 @@ class Plan(NamedTuple):
         return next((self._replace(checkpointing=choice) for choice in leaner), None)
 
     def to_dict(self) -> dict[str, Any]:
-        values = {"levers": sorted(self.speed_ups), "budget": list(self.budget)}
-        return values | {"checkpointing": bool(self.checkpointing.layers), "recomputed": list(self.checkpointing)}
+        return {
+            "speed_ups": sorted(self.speed_ups),
+            "budget": list(self.budget),
+            "checkpointing": list(self.checkpointing),
+        }
 
     @classmethod
     def from_dict(cls, values: dict[str, Any], layers: int) -> "Plan":
-        """Without `recomputed`, checkpointing is of all the model's `layers`."""
-        checkpointing = Checkpointing(*values.get("recomputed", [layers * values["checkpointing"]]))
-        return cls(frozenset(values["levers"]), Budget(*values["budget"]), checkpointing)
+        """For a model of this many `layers`."""
+        checkpointing = Checkpointing(*values["checkpointing"])
+        checkpointing = checkpointing._replace(layers=min(checkpointing.layers, layers))
+        return cls(frozenset(values["speed_ups"]), Budget(*values["budget"]), checkpointing)
 
 
-def circumstances(config: Config, device: torch.device, dtype: torch.dtype, strategy: str, ranks: int) -> list[Any]:
+def circumstances(config: Config, hardware: Hardware, dtype: torch.dtype, strategy: str, ranks: int) -> list[Any]:
     """What a plan depends on. A stored plan is reused only if none of it has changed."""
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
     model, data = config.model, config.data
-    # A run that began before there were these two keys keeps its plan.
-    speed = {k: v for k, v in asdict(model.speed).items() if v != "auto" or k not in ("fused_layer", "onednn")}
-    options = [
-        speed,
-        model.attention,
-        model.gradient_checkpointing,
-        data.micro_batch_tokens,
-        data.micro_batch_size,
-    ]
-    return [hardware, str(torch.__version__), str(dtype), strategy, ranks, *options]
+    options = asdict(model.speed), model.attention, model.gradient_checkpointing
+    sizes = data.micro_batch_tokens, data.micro_batch_size
+    return [hardware.identity, str(torch.__version__), str(dtype), strategy, ranks, *options, *sizes]

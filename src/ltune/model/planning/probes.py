@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ltune.model.loading.sharding import local
+from ltune.model.kernels.forest import MIN_SHARED
+from ltune.model.loading.sharding import local_tensor
 from ltune.model.network import Network, SpeedUps
-from ltune.model.speed.forest import MIN_SHARED
 from ltune.types import Ids, Sequence
 
 _SHARED = MIN_SHARED + 1
@@ -19,30 +19,31 @@ _SAMPLE = 2**16
 
 
 def probe_sequences(vocabulary_size: int, seed: int = 0) -> list[Sequence]:
-    """Two sequences with a common start and one on its own: every kind of edge that a forest has."""
+    """Two sequences with a common prefix and one on its own: every kind of edge that a forest has."""
     random = np.random.default_rng(seed)
-    start, first, second, alone = (
-        random.integers(vocabulary_size, size=n, dtype=np.int32) for n in (_SHARED, 7, 4, 11)
-    )
-    rows = np.concatenate([start, first]), np.concatenate([start, second]), alone
+    prefix, *ends, alone = (random.integers(vocabulary_size, size=n, dtype=np.int32) for n in (_SHARED, 7, 4, 11))
+    rows = *(np.concatenate([prefix, end]) for end in ends), alone
     return [Sequence(ids, np.arange(len(ids)) > 2) for ids in rows]
 
 
-def crowded_prefix(vocabulary_size: int, seed: int = 0) -> list[Sequence]:
-    """Sequences that are mostly their common start, for the kernel that is used for no others."""
+def long_prefix_sequences(vocabulary_size: int, seed: int = 0) -> list[Sequence]:
+    """Sequences that are mostly their common prefix, for the kernel that is used for no others."""
     random = np.random.default_rng(seed)
-    start, *ends = (random.integers(vocabulary_size, size=n, dtype=np.int32) for n in (2 * _SHARED, 5, 3, 4))
-    return [Sequence(ids, np.arange(len(ids)) > 2) for ids in (np.concatenate([start, end]) for end in ends)]
+    prefix, *ends = (random.integers(vocabulary_size, size=n, dtype=np.int32) for n in (2 * _SHARED, 5, 3, 4))
+    return [Sequence(ids, np.arange(len(ids)) > 2) for ids in (np.concatenate([prefix, end]) for end in ends)]
 
 
 @contextmanager
 def probing(network: Network) -> Iterator[None]:
     """No dropout, and a random LoRA B: at its initial zero, it would hide every error in the adapters."""
-    matrices = [local(p) for name, p in network.trainable().items() if "lora_B" in name or "lora_embedding_A" in name]
+    matrices = [
+        local_tensor(p) for name, p in network.trainable().items() if "lora_B" in name or "lora_embedding_A" in name
+    ]
     originals = [matrix.clone() for matrix in matrices]
     generator = torch.Generator().manual_seed(0)
     for matrix in matrices:
         matrix += 0.01 * torch.randn(matrix.shape, generator=generator).to(matrix.device)
+    network.language_model.use_kernels = False  # permanently: some have no backward pass, and others only in training
     network.eval()
     try:
         with torch.enable_grad():
@@ -70,7 +71,9 @@ def measure(network: Network, speed_ups: SpeedUps, batches: list[list[Sequence]]
         loss = network(batch)["next_token"]
         loss.backward()
         total += loss.detach().cpu()
-    grads = [local(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in network.trainable().values()]
+    grads = [
+        local_tensor(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in network.trainable().values()
+    ]
     return Measurement(total, torch.cat([grad[:: len(grad) // _SAMPLE + 1] for grad in grads]))
 
 
@@ -89,8 +92,8 @@ def without_experts(network: Network) -> Iterator[None]:
 
 
 @torch.no_grad()
-def foresight(network: Network) -> float:
-    """By what share the loss of a row's start moves when its end gets other tokens."""
+def causal_leak(network: Network) -> float:
+    """By what fraction the loss of a row's prefix moves when the tokens after it change."""
     size = network.vocabulary.size
     ids = probe_sequences(size)[0].ids
     is_early = np.arange(len(ids)) < _SHARED

@@ -2,42 +2,59 @@
 
 import asyncio
 import secrets
+import socket
+import time
+from collections.abc import Callable
 from typing import Any
 
-from fastapi import Depends, FastAPI, Request
+import uvicorn
+from fastapi import Depends, FastAPI
+from fastapi import Request as HttpRequest
+from fastapi.sse import EventSourceResponse
 from starlette.exceptions import HTTPException
-from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp
 
 from ltune.errors import did_you_mean
-from ltune.web.guards import Guard
-from ltune.web.serving.answers import Answer, ChatAnswer, TextAnswer
+from ltune.web.guards import Guard, server_of
+from ltune.web.serving.answers import Answer
+from ltune.web.serving.intake import chat_answer, text_answer
 from ltune.web.serving.models import Model
-from ltune.web.serving.orders import Order
-from ltune.web.serving.protocol import ChatRequest, Refusal, TextRequest, read
+from ltune.web.serving.protocol import ChatBody, Kind, Refusal, TextBody, read
 from ltune.web.serving.worker import Worker
 
 MAX_BODY_BYTES = 2 * 2**20
 
 
-def _card(model: Model) -> dict[str, Any]:
-    created = int(model.run.folder.config.stat().st_mtime)
-    return {"id": model.name, "object": "model", "created": created, "owned_by": "ltune"}
+class _Server(uvicorn.Server):
+    def __init__(self, app: ASGIApp, worker: Worker) -> None:
+        super().__init__(server_of(app).config)
+        self._worker = worker
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn would cancel the answers that are under way, and their clients would not learn why."""
+        self._worker.close()
+        await super().shutdown(sockets)
 
 
-async def _cancel_when_gone(request: Request, order: Order) -> None:
+def create_server(models: dict[str, Model], worker: Worker, host: str, key: str | None) -> uvicorn.Server:
+    """It runs until Ctrl-C or SIGTERM, which is raised again once it has shut down."""
+    return _Server(_create_app(models, worker, host, key), worker)
+
+
+async def _cancel_when_gone(http: HttpRequest, answer: Answer) -> None:
     """The server also reports a disconnection once the response is complete."""
-    while (await request.receive())["type"] != "http.disconnect":
+    while (await http.receive())["type"] != "http.disconnect":
         pass
-    order.cancel()
+    answer.cancel()
 
 
-def create_app(models: dict[str, Model], worker: Worker, host: str, key: str | None) -> ASGIApp:
-    cards = {name: _card(model) for name, model in models.items()}
+def _create_app(models: dict[str, Model], worker: Worker, host: str, key: str | None) -> ASGIApp:
+    cards = {name: {"id": name, "object": "model", "created": int(time.time()), "owned_by": "ltune"} for name in models}
     watchers: set[asyncio.Task[None]] = set()
 
-    async def authorize(request: Request) -> None:
-        given = request.headers.get("authorization", "").encode("latin-1")
+    async def authorize(http: HttpRequest) -> None:
+        given = http.headers.get("authorization", "").encode("latin-1")
         if key and not secrets.compare_digest(given, f"Bearer {key}".encode()):
             raise Refusal(
                 401, "The API key is wrong or missing. Send the server's LTUNE_API_KEY.", None, "invalid_api_key"
@@ -49,51 +66,46 @@ def create_app(models: dict[str, Model], worker: Worker, host: str, key: str | N
             raise Refusal(404, f"{problem}{', '.join(models)}.", "model", "model_not_found")
         return models[name]
 
-    async def respond(request: Request, order: Order, answer: Answer) -> Response:
-        worker.submit(order)
-        watchers.add(watcher := asyncio.create_task(_cancel_when_gone(request, order)))
+    async def respond(http: HttpRequest, kind: type[Kind], prepare: Callable[[Model, Kind, Any], Answer]) -> Response:
+        content, loop = await http.body(), asyncio.get_running_loop()
+        body = await asyncio.to_thread(read, kind, content)
+        answer = await asyncio.to_thread(prepare, named(body.model), body, loop)
+        worker.submit(answer.choices)
+        watchers.add(watcher := asyncio.create_task(_cancel_when_gone(http, answer)))
         watcher.add_done_callback(watchers.discard)
-        if order.request.stream:
-            return StreamingResponse(answer.events(), media_type="text/event-stream")
+        if body.stream:
+            return EventSourceResponse(answer.events())
         return JSONResponse(await answer.whole())
 
     app = FastAPI(dependencies=[Depends(authorize)], openapi_url=None)
 
     @app.exception_handler(Refusal)
-    async def refuse(_: Request, refusal: Refusal) -> Response:
+    async def refuse(_: HttpRequest, refusal: Refusal) -> Response:
         return refusal.response()
 
     @app.exception_handler(HTTPException)
-    async def refuse_route(_: Request, error: HTTPException) -> Response:
+    async def refuse_route(_: HttpRequest, error: HTTPException) -> Response:
         routes = "GET /v1/models, POST /v1/chat/completions and POST /v1/completions"
         return Refusal(error.status_code, f"{error.detail}. This server has {routes}.").response()
+
+    @app.exception_handler(Exception)
+    async def fail(_: HttpRequest, error: Exception) -> Response:
+        return Refusal(500, f"The server failed with {type(error).__name__}. Its log has the details.").response()
 
     @app.get("/v1/models")
     async def list_models() -> Response:
         return JSONResponse({"object": "list", "data": list(cards.values())})
 
-    @app.get("/v1/models/{name}")
+    @app.get("/v1/models/{name:path}")
     async def show_model(name: str) -> Response:
         return JSONResponse(cards[named(name).name])
 
     @app.post("/v1/chat/completions")
-    async def complete_chat(request: Request) -> Response:
-        asked = read(ChatRequest, await request.body())
-        if asked.top_logprobs and not asked.logprobs:
-            raise Refusal(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
-        model = named(asked.model)
-        prompt, chat = model.chat_prompt(asked)
-        most = min(filter(None, (asked.max_completion_tokens, asked.max_tokens)), default=None)
-        order = Order(model, asked, prompt, most, asked.top_logprobs if asked.logprobs else None)
-        return await respond(request, order, ChatAnswer(order, chat.tools))
+    async def complete_chat(http: HttpRequest) -> Response:
+        return await respond(http, ChatBody, chat_answer)
 
     @app.post("/v1/completions")
-    async def complete_text(request: Request) -> Response:
-        asked = read(TextRequest, await request.body())
-        model, text = named(asked.model), "".join(asked.prompt)
-        if not (prompt := model.run.encoder.tokenizer.encode_document(text)):
-            raise Refusal(400, "prompt is empty, and this model has no token to start from.", "prompt")
-        order = Order(model, asked, prompt, asked.max_tokens, asked.logprobs)
-        return await respond(request, order, TextAnswer(order, len(text)))
+    async def complete_text(http: HttpRequest) -> Response:
+        return await respond(http, TextBody, text_answer)
 
     return Guard(app, host, MAX_BODY_BYTES, lambda status, message: Refusal(status, message).response())

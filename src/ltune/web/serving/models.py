@@ -1,4 +1,4 @@
-"""The runs that are served, each under its id, and the prompts that they were trained to get."""
+"""The models that are served, each under its id."""
 
 import logging
 import os
@@ -6,19 +6,16 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from ltune.data.reading.rows import BadRow
-from ltune.data.shapes.messages import read_conversation
-from ltune.data.shapes.records import Conversation
-from ltune.errors import UserError, require
-from ltune.inference.engine.engine import shared_start
-from ltune.inference.generate import positions_of
-from ltune.inference.prompts import prompt_ids
-from ltune.inference.replies import Replies
+from ltune.engine.grammars import Grammars
+from ltune.engine.replies import Replies
+from ltune.errors import require
+from ltune.loading.data import load_encoder
+from ltune.loading.networks import load_fast
+from ltune.loading.pretrained import has_base, open_model
+from ltune.model.kernels.dense import Kept
 from ltune.model.loading.sharing import SharedBases
 from ltune.model.network import Network
-from ltune.model.speed.dense import Kept
-from ltune.run.loader import Run
-from ltune.web.serving.protocol import ChatRequest, Refusal
+from ltune.run.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -35,57 +32,43 @@ class Model:
 
     @cached_property
     def replies(self) -> Replies:
-        return Replies(self.run.encoder)
+        return Replies(load_encoder(self.run))
 
-    def start(self) -> list[int]:
-        """What its prompts begin with, unless they bring their own system prompt."""
-        chats = [Conversation([{"role": "user", "content": text}]) for text in "ab"]
-        try:
-            return shared_start([prompt_ids(self.run, chat) for chat in chats])
-        except UserError:  # the template needs more than a message
-            return []
+    @cached_property
+    def grammars(self) -> Grammars:
+        return Grammars(self.replies, self.network.vocabulary.stop_ids)
 
-    def chat_prompt(self, request: ChatRequest) -> tuple[list[int], Conversation]:
-        try:
-            chat = read_conversation(request.messages, request.tools if request.tool_choice == "auto" else None)
-            chat = chat._replace(variables=request.chat_template_kwargs or None)
-            require(
-                self.run.record.is_chat or (len(chat.messages) == 1 and not chat.variables),
-                "This run was trained on plain text, so it continues a single message. Use /v1/completions.",
-            )
-            prompt = prompt_ids(self.run, chat)
-        except (BadRow, UserError) as fault:
-            raise Refusal(400, f"{str(fault).rstrip('.')}.", "messages") from None
-        if chat.tools and not self.replies.reads_calls:
-            problem = "This run's template does not write calls as JSON, so they cannot be parsed. Remove the tools."
-            raise Refusal(400, problem, "tools", "unsupported_parameter")
-        return prompt, chat
+    def encode(self, text: str) -> list[int]:
+        return load_encoder(self.run).tokenizer.encode_document(text)
+
+    def decode(self, ids: list[int]) -> str:
+        return load_encoder(self.run).tokenizer.decode(ids)
 
 
-def open_runs(paths: list[str]) -> dict[str, Run]:
-    """By their ids. It loads no weights."""
-    runs, bases = dict[str, Run](), SharedBases()
+def open_runs(paths: list[str], trust_code: bool = False, quantization: str | None = None) -> dict[str, Run]:
+    """By their ids: a folder's name, or a Hub id. It loads no weights."""
+    runs = dict[str, Run]()
     for path in paths:
-        run = Run(path, bases=bases)
-        name = Path(os.path.normpath(Path.cwd() / path)).name  # a link keeps its own name
+        run, is_folder = open_model(path, quantization, trust_code), Path(path).expanduser().exists()
+        name = Path(os.path.normpath(Path.cwd() / path)).name if is_folder else path  # a link keeps its own name
         require(
             name not in (BASE, *runs),
             f"{path} would be served as {name}, and that id is taken. Rename the folder, or link to it by another.",
         )
-        _ = run.encoder, run.checkpoint  # each says what the folder lacks
+        _ = load_encoder(run), run.checkpoint  # each says what the folder lacks
         runs[name] = run
     return runs
 
 
 def load_models(runs: dict[str, Run], max_length: int) -> dict[str, Model]:
     """`base` is the first run before training, with that run's prompt."""
-    (first_name, first), kept = next(iter(runs.items())), Kept()
-    if len(runs) > 1:
+    (first_name, first), kept, bases = next(iter(runs.items())), Kept(), SharedBases()
+    if len(runs) > 1 and has_base(first):
         log.info(f"{BASE} is the model that {first_name} started from, with that run's template and system prompt.")
     models = {}
-    for name, run in (runs | {BASE: first}).items():
-        network = run.load_fast(tuned=name != BASE)
-        models[name] = Model(name, run, network, min(max_length, positions_of(network)))
+    for name, run in (runs | {BASE: first} if has_base(first) else runs).items():
+        network = load_fast(run, tuned=name != BASE, bases=bases)
+        models[name] = Model(name, run, network, min(max_length, network.max_positions))
     for model in models.values():  # last, so that dense copies take no room that a model needs
         model.network.keep_dense(kept)
     return models

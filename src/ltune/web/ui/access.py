@@ -31,7 +31,8 @@ class Access:
         cookie = f"ltune-{request.url.port or 80}"  # a browser shares cookies between ports
         if self._is_token(request.query_params.get("token", "")):
             address = request.url.remove_query_params("token")
-            response = RedirectResponse(f"/{address.path.lstrip('/')}" + f"?{address.query}" * bool(address.query), 303)
+            path = f"/{address.path.lstrip('/')}"
+            response = RedirectResponse(f"{path}?{address.query}" if address.query else path, 303)
             response.set_cookie(cookie, self.token, httponly=True, samesite="lax")
             return response
         is_known = self._is_token(request.cookies.get(cookie, "")) or request.url.path.startswith("/static/")

@@ -12,15 +12,15 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from ltune import reports
-from ltune.errors import UserError, first_line
+from ltune.errors import UserError, described
 from ltune.web.guards import Guard
 from ltune.web.ui.access import Access
-from ltune.web.ui.analyst import Analyst, Command
 from ltune.web.ui.chat import Chat
-from ltune.web.ui.form import Faults
-from ltune.web.ui.home import Home
+from ltune.web.ui.form import Faults, Parse
 from ltune.web.ui.pages import new, results, runs
 from ltune.web.ui.site import MAX_UPLOAD_BYTES, Site, problem
+from ltune.web.ui.worker import Worker
+from ltune.web.ui.workspace import Workspace
 
 
 async def _explain(request: Request, error: Exception) -> Response:
@@ -30,20 +30,20 @@ async def _explain(request: Request, error: Exception) -> Response:
         fault = error.errors()[0]
         return problem(request, 400, "That cannot be shown", f"{fault['loc'][-1]}: {fault['msg']}.")
     if not isinstance(error, UserError):  # the server goes on to print its traceback
-        cause = f"{type(error).__name__}: {first_line(error)}"
-        return problem(request, 500, "Something went wrong", f"{cause}\nThe terminal of `ltune ui` has the details.")
+        message = f"{described(error)}\nThe terminal of `ltune ui` has the details."
+        return problem(request, 500, "Something went wrong", message)
     by_field = error.by_field if isinstance(error, Faults) else {}
     return problem(request, 400, "That cannot be shown", str(error), **by_field)
 
 
-def build_app(folder: Path, token: str, command: Command, host: str = "127.0.0.1", trust_code: bool = False) -> ASGIApp:
-    home = Home(folder)
-    site = Site(home, trust_code, Analyst(home.path, command), Chat(home.path))
+def build_app(folder: Path, token: str, parse: Parse, host: str = "127.0.0.1", trust_code: bool = False) -> ASGIApp:
+    workspace = Workspace(folder)
+    site = Site(workspace, trust_code, parse, Worker(workspace.path), Chat(workspace.path, trust_code))
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         yield
-        site.analyst.close()
+        site.worker.child.kill()
         site.chat.close()
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)

@@ -1,87 +1,71 @@
-"""The `ltune serve` process behind the chat page. There is one at a time, and it ends when it is no longer used."""
+"""The server behind the chat page, as `ltune serve` has it. There is one at a time, and it ends when it is idle."""
 
 import json
 import os
 import secrets
-import subprocess
-import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
+from functools import cache
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
-from typing import Any, NamedTuple
-from urllib.parse import urlsplit
+from typing import Any
 
-from ltune.errors import UserError
-from ltune.web.ui.jobs import LTUNE
+from ltune.errors import Crashed, UserError
+from ltune.run.run import Run
+from ltune.supervisor import Child
+from ltune.web.guards import listen
 
-_IDLE_SECONDS = 600
+_HOST, _IDLE_SECONDS = "127.0.0.1", 600
+_MAX_LENGTH, _AT_ONCE, _MAX_WAITING = 8192, 32, 128
 
 
-class _Server(NamedTuple):
-    weights: tuple[Path, float]
-    process: subprocess.Popen[str]
-    address: str
+@cache
+def _serving(path: Path, trust_code: bool, key: str) -> int:
+    """In the child. Returns the port."""
+    from ltune.web.serving.app import create_server
+    from ltune.web.serving.models import load_models
+    from ltune.web.serving.worker import Worker
+
+    models, listener = load_models({"tuned": Run(path, trust_code)}, _MAX_LENGTH), listen(_HOST, 0)
+    worker = Worker(models, _AT_ONCE, _MAX_WAITING)
+
+    def work() -> None:
+        with worker.working():
+            create_server(models, worker, _HOST, key).run([listener])
+
+    threading.Thread(target=work, daemon=True).start()
+    return listener.getsockname()[1]
 
 
 class Chat:
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._key = folder, secrets.token_urlsafe()
+    def __init__(self, folder: Path, trust_code: bool) -> None:
+        self._folder, self._trust_code, self._key = folder, trust_code, secrets.token_urlsafe()
         self._loading = threading.Lock()
-        self._server: _Server | None = None
-        self._process: subprocess.Popen[str] | None = None
-        """Also while it loads."""
-        self._idle: threading.Timer | None = None
+        self._child, self._weights = Child(), object()
 
     def close(self) -> None:
-        process, self._process, self._server = self._process, None, None
-        if process:
-            process.kill()
-            process.wait()
+        self._child.kill()
 
-    def _start(self, weights: tuple[Path, float], on_cpu: bool) -> _Server:
-        variables = os.environ | {"LTUNE_API_KEY": self._key} | ({"CUDA_VISIBLE_DEVICES": ""} if on_cpu else {})
-        with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("a+", errors="replace") as errors:
-            (link := Path(scratch, "tuned")).symlink_to(
-                weights[0]
-            )  # its name is the model's id, and a run may be "base"
-            command = [*LTUNE, "serve", str(link), "--port", "0"]
-            self._process = process = subprocess.Popen(
-                command, cwd=self._folder, env=variables, stdout=subprocess.PIPE, stderr=errors, text=True
-            )
-            assert process.stdout
-            with process.stdout as output:
-                if address := output.readline().strip():
-                    return _Server(weights, process, address)
-            process.wait()
-            errors.seek(0)
-            cause = errors.read().rpartition("Error: ")[2].strip()[-2000:]
-        raise UserError(cause if process.returncode > 0 else "The model was unloaded before it was ready. Try again.")
-
-    def load(self, run: Path, changed: float, on_cpu: bool) -> str:
-        """Returns the server's address. `changed` tells one state of the run's weights from the next."""
+    def load(self, path: Path, changed: float, on_cpu: bool) -> int:
+        """Returns the server's port. `changed` tells one state of the run's weights from the next."""
         with self._loading:
-            server = self._server
-            if not server or server.weights != (run, changed) or server.process.poll() is not None:
+            if self._weights != (path, changed) or not self._child.is_running:
                 self.close()
-                self._server = server = self._start((run, changed), on_cpu)
-            if self._idle:
-                self._idle.cancel()
-            self._idle = threading.Timer(_IDLE_SECONDS, self.close)
-            self._idle.daemon = True
-            self._idle.start()
-            return server.address
+                variables = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if on_cpu else {})
+                self._child, self._weights = Child(None, self._folder, variables, _IDLE_SECONDS), (path, changed)
+            try:
+                return self._child.call(_serving, path, self._trust_code, self._key)
+            except Crashed as error:
+                unloaded = "The model was unloaded before it was ready. Try again."
+                raise UserError(str(error) if error.code is None else unloaded) from None
 
-    def answer(self, address: str, request: dict[str, Any]) -> Iterator[bytes]:
+    def answer(self, port: int, request: dict[str, Any]) -> Iterator[bytes]:
         """The server's events, as it sends them. A refusal is raised before the first."""
-        place = urlsplit(address)
-        connection = HTTPConnection(place.netloc)
+        connection = HTTPConnection(_HOST, port)
         headers = {"Authorization": f"Bearer {self._key}", "Content-Type": "application/json"}
         try:
-            connection.request(
-                "POST", f"{place.path}/chat/completions", json.dumps(request | {"stream": True}), headers
-            )
+            connection.request("POST", "/v1/chat/completions", json.dumps(request | {"stream": True}), headers)
             response = connection.getresponse()
         except (OSError, HTTPException):
             raise UserError("The model has been unloaded. Send the message again.") from None
@@ -90,10 +74,8 @@ class Chat:
                 raise UserError(json.load(response)["error"]["message"])
 
         def events() -> Iterator[bytes]:
-            with closing(connection), closing(response):
-                try:
-                    yield from response
-                except (OSError, HTTPException):
-                    return  # the page sees that the last event is missing
+            """If the server ends, the page sees that the last one is missing."""
+            with closing(connection), closing(response), suppress(OSError, HTTPException):
+                yield from response
 
         return events()

@@ -1,29 +1,33 @@
 """The config as a form. Its fields come from `Config` and Lightning's Trainer. An empty one means the default."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass
 from functools import cache
+from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 import yaml
 
 from ltune.config import Config
-from ltune.config.data import NEWEST_RULES, ROLES
+from ltune.config.data import ROLES
 from ltune.config.files import dump_yaml, load_yaml, parse_config
-from ltune.config.parts import OBJECTIVE_ROWS
+from ltune.config.parts import OBJECTIVES
 from ltune.config.root import OptimizerName
 from ltune.config.schema import Key, describe, keys, nest
 from ltune.config.trainer import trainer_defaults, trainer_keys
+from ltune.data.reading.text_files import WrongEncoding
 from ltune.errors import UserError
-from ltune.web.ui.jobs import TOKEN_REFUSAL, has_token
+from ltune.web.ui.logs import HUB_TOKEN, TOKEN_REFUSAL
 
 Texts = Mapping[str, str]
 """What is typed, by the names of the fields."""
+Parse = Callable[[Path], tuple[Config, dict[str, Any]]]
+"""Reads a config file and its `trainer` section, as `ltune fit` does."""
 
 _PROSE = ("data.system_prompt", "tokenizer.chat_template", "export.readme")
-_NAMES = {"objective": tuple(OBJECTIVE_ROWS), "optimizer.name": get_args(OptimizerName)}
+_NAMES = {"objective": tuple(OBJECTIVES), "optimizer.name": get_args(OptimizerName)}
 SWITCHES = {"model.quantization": "none", "model.lora": "none"}
 """Sections that are on by default, with the word that turns each off."""
 
@@ -60,7 +64,7 @@ class Field:
     def read(self, text: str) -> Any:
         if self.is_prose:
             return text
-        is_text = self.takes == "text" or (self.takes == "either" and not re.match(r"\s*([\[{'\"]|null\s*$)", text))
+        is_text = self.takes == "text" or (self.takes == "either" and not re.match(r"\s*([\[{'\"]|-\s|null\s*$)", text))
         if is_text:
             return text.strip()
         try:
@@ -73,7 +77,8 @@ class Field:
         if isinstance(value, str) and (self.takes == "text" or (self.takes == "either" and value[:1] not in "[{'\"")):
             return value
         inline = dump_yaml([value], inline=True).strip()[1:-1]
-        return dump_yaml(value).strip() if "\n" in inline and isinstance(value, list | dict) else inline
+        is_block = isinstance(value, list) or (isinstance(value, dict) and self.takes != "either")  # as `read` tells it
+        return dump_yaml(value).strip() if "\n" in inline and is_block else inline
 
 
 def _members(hint: Any) -> list[Any]:
@@ -83,7 +88,8 @@ def _members(hint: Any) -> list[Any]:
 def _field(key: Key) -> Field:
     members = _members(key.type)
     words = [str(word) for member in members if get_origin(member) is Literal for word in get_args(member)]
-    words += ["true", "false"] * (bool in members)
+    if bool in members:
+        words += ["true", "false"]
     is_closed = all(member is bool or get_origin(member) is Literal for member in members)
     takes: Any = "yaml" if str not in members else "text" if {*members} <= {str, NoneType} else "either"
     return Field(key.name, key.help, key.default, describe(key.type), _NAMES.get(key.name, (*words,)), is_closed, takes)
@@ -141,26 +147,27 @@ def texts_of(values: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
 
 def unsettled(texts: dict[str, str]) -> dict[str, str]:
     """A run writes down what `auto` came to. In a new run, that would stand in the way of other changes."""
-    has_own_warmup = bool(texts.keys() & {"optimizer.warmup_steps", "optimizer.warmup_ratio"})
-    settled = {
-        "data.rules": str(NEWEST_RULES),
-        "model.quantization.experts": str(texts.get("model.quantization") != "int8").lower(),
-        "optimizer.warmup_from_zero": str(has_own_warmup).lower(),
-    }
+    settled = {"model.quantization.experts": str(texts.get("model.quantization") != "int8").lower()}
     return {name: text for name, text in texts.items() if settled.get(name) != text}
 
 
-def values_of(texts: Texts) -> dict[str, Any]:
+def values_of(texts: Texts, is_path: Callable[[str], bool]) -> dict[str, Any]:
     """The nested config that the fields describe, with only the keys that are set."""
     typed = {name: text.replace("\r\n", "\n") for name in fields() if (text := texts.get(name, "")).strip()}
     flat, faults = {}, {}
     for name, text in typed.items():
         try:
-            flat[name] = fields()[name].read(text)
+            is_source = name in ("data.train", "data.val")
+            flat[name] = text.strip() if is_source and is_path(text.strip()) else fields()[name].read(text)
         except UserError as error:
             faults[name] = str(error)
-        if has_token(text):
+        if HUB_TOKEN.search(text):
             faults[name] = TOKEN_REFUSAL
+    if (encoding := texts.get("encoding")) and (source := flat.get("data.train")):
+        if isinstance(source, list):
+            faults["encoding"] = "Give each of several sources its own, as in {path: FILE, encoding: cp1252}."
+        else:
+            flat["data.train"] = (source if isinstance(source, dict) else {"path": source}) | {"encoding": encoding}
     for section, off in SWITCHES.items():
         if (choice := flat.pop(section, None)) == off:
             inside = [name for name in flat if name.startswith(f"{section}.")]
@@ -174,15 +181,16 @@ def values_of(texts: Texts) -> dict[str, Any]:
     return dict(sorted(nest(flat).items(), key=lambda item: order.index(item[0]) if item[0] in order else len(order)))
 
 
-def field_of(message: str, default: str = "") -> str:
-    """The first that a message names. Where it begins with something else, such as a file, `default` goes before."""
-    names = sorted([*fields(), "data.columns", "model.adapter"], key=len, reverse=True)
-    match = re.search(rf"(?<![\w./])({'|'.join(map(re.escape, names))})(?![\w/])", message)
-    if "data.columns" in message and (default or (match and match[1].startswith("data.columns"))):
-        return "data.columns"
-    if not match or (default and match.start() > 0):
-        return default
-    return "model.adapter.name_or_path" if match[1] == "model.adapter" else match[1]
+def faults_of(error: UserError, default: str = "") -> Faults:
+    """Beside the field of its key, or of the key that holds that one."""
+    if isinstance(error, WrongEncoding) and (error.key or default) == "data.train":
+        # The page has a list to choose from, in place of the line that the message would have the user paste.
+        choose = f"{error.place} is not UTF-8. Choose its encoding, and check that the text reads well."
+        return Faults({"encoding": choose if error.place else str(error)})
+    key = "model.adapter.name_or_path" if error.key == "model.adapter" else error.key or default
+    while key and key != "data.columns" and (key not in fields() or key.startswith("data.columns.")):
+        key = key.rpartition(".")[0]
+    return Faults({key or default: str(error)})
 
 
 def config_of(values: dict[str, Any]) -> Config:
@@ -192,4 +200,4 @@ def config_of(values: dict[str, Any]) -> Config:
     try:
         return parse_config(values)
     except UserError as error:
-        raise Faults({field_of(str(error)): str(error)}) from None
+        raise faults_of(error) from None

@@ -7,9 +7,11 @@ from typing import Any
 from ltune.config import Config
 from ltune.errors import UserError
 from ltune.web.ui.form import Faults
-from ltune.web.ui.home import Home
+from ltune.web.ui.workspace import Workspace
 
 REMEDY = "To allow that, start `ltune ui` with --trust_code."
+CARRIED_BYTES = 2 * 2**20
+"""How much of the user's files a notebook takes along."""
 
 
 def _strings(value: Any) -> Iterator[str]:
@@ -34,19 +36,19 @@ def code_in(config: Config, trainer: dict[str, Any]) -> dict[str, str]:
     return found
 
 
-def files_in(config: Config, home: Home) -> list[tuple[str, str]]:
+def files_in(config: Config, workspace: Workspace) -> list[tuple[str, str]]:
     """The keys whose files end up on a page or in a download, with their values. Those may also be Hub ids."""
     template, notes = config.tokenizer.chat_template, config.export.readme
     found = [(f"data.{part}", source.path) for part in ("train", "val") for source in config.data.sources(part)]
     found += [("tokenizer.chat_template", template)] if template and template.endswith(".jinja") else []
-    return found + ([("export.readme", notes)] if notes and home.has(notes) else [])
+    return found + ([("export.readme", notes)] if notes and workspace.has(notes) else [])
 
 
-def check(config: Config, trainer: dict[str, Any], home: Home, trust_code: bool) -> None:
+def check(config: Config, trainer: dict[str, Any], workspace: Workspace, trust_code: bool) -> None:
     faults = {} if trust_code else {key: f"{reason} {REMEDY}" for key, reason in code_in(config, trainer).items()}
-    for key, name in files_in(config, home):
+    for key, name in files_in(config, workspace):
         try:
-            home.locate(name, key)
+            workspace.locate(name, key)
         except UserError as error:
             faults[key] = str(error)
     if faults:

@@ -1,40 +1,32 @@
-"""What the analyst is asked. Only its process imports this module, and with it torch."""
+"""What the worker is asked. Only its process imports this module, and with it torch."""
 
-import io
-import json
-import logging
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import suppress
 from itertools import islice
-from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import model_info
+from huggingface_hub.errors import GatedRepoError
 
 from ltune.config import Config
 from ltune.config.files import dump_yaml
+from ltune.config.presets import presets
 from ltune.data.reading.rows import BadRow
-from ltune.data.reading.sources import open_tables
+from ltune.data.reading.sources import FileTable, is_hub_id, open_tables
 from ltune.data.shapes.detect import known_columns
 from ltune.data.shapes.records import as_json
-from ltune.data.summary import really_dropped
+from ltune.errors import UserError, causes
 from ltune.hub import HTTPError
-from ltune.reports.comparison import compare, comparison_tables
-from ltune.run.loader import Run
-from ltune.web.ui.analyst import Command
+from ltune.reports.summary import really_dropped
+from ltune.training import inspection
+from ltune.web.ui import notebook
+from ltune.web.ui.form import Parse
+from ltune.web.ui.logs import logged_warnings
+from ltune.web.ui.workspace import Workspace
 
 _SHOWN_ROWS, _READ_ROWS = 5, 200
 _SHOWN_COLUMNS, _SHOWN_CHARACTERS = 60, 300
-
-
-@contextmanager
-def _warnings() -> Iterator[list[str]]:
-    logger, handler, found = logging.getLogger("ltune"), BufferingHandler(1000), list[str]()
-    logger.handlers = [handler]
-    yield found
-    found += [record.getMessage() for record in handler.buffer if record.levelno >= logging.WARNING]
 
 
 def _cell(row: dict[str, Any], name: str) -> str:
@@ -43,48 +35,55 @@ def _cell(row: dict[str, Any], name: str) -> str:
         text = value if isinstance(value, str) else as_json(value, name)
     except BadRow as fault:
         text = f"({fault.reason})"
-    return text[:_SHOWN_CHARACTERS] + "…" * (len(text) > _SHOWN_CHARACTERS)
+    return f"{text[:_SHOWN_CHARACTERS]}…" if len(text) > _SHOWN_CHARACTERS else text
 
 
-class Questions:
-    def __init__(self, command: Command) -> None:
-        self._command = command
+def rows(config: Config) -> dict[str, Any]:
+    """The start of the first training source, as it is read before any column has a role."""
+    with logged_warnings():  # `inspect` repeats them
+        table = open_tables(config.data.sources("train")[0], "train", known_columns(None), config)[0]
+        rows = list(islice(table.rows(), _READ_ROWS))
+    columns = list(dict.fromkeys(name for row in rows if isinstance(row.value, dict) for name in row.value))
+    shown = [
+        (line, [_cell(value, name) for name in columns[:_SHOWN_COLUMNS]] if isinstance(value, dict) else str(value))
+        for line, value in rows[:_SHOWN_ROWS]
+    ]
+    return {"name": table.name, "columns": columns, "headings": columns[:_SHOWN_COLUMNS], "rows": shown}
 
-    def rows(self, config: Config) -> dict[str, Any]:
-        """The start of the first training source, as it is read before any column has a role."""
-        source = config.data.sources("train")[0]
-        with _warnings():  # `inspect` repeats them
-            table = open_tables(source, "train", known_columns(None, config.data.rules_version), config)[0]
-            rows = list(islice(table.rows(), _READ_ROWS))
-        columns = list(dict.fromkeys(name for row in rows if isinstance(row.value, dict) for name in row.value))
-        shown = [
-            (line, [_cell(value, name) for name in columns[:_SHOWN_COLUMNS]] if isinstance(value, dict) else str(value))
-            for line, value in rows[:_SHOWN_ROWS]
-        ]
-        return {"name": table.name, "columns": columns, "headings": columns[:_SHOWN_COLUMNS], "rows": shown}
 
-    def inspect(self, values: dict[str, Any]) -> dict[str, Any]:
-        """`ltune inspect --json`, with the warnings that it logs on the way. Held-out rows do not count as dropped."""
-        output, errors = io.StringIO(), io.StringIO()
-        with tempfile.TemporaryDirectory() as scratch, redirect_stdout(output), redirect_stderr(errors):
-            (path := Path(scratch, "config.yaml")).write_text(dump_yaml(values), encoding="utf-8")
-            self._command(["inspect", "--config", str(path), "--json", "--samples", "3"])
-        figures = json.loads(output.getvalue())
-        logged = [line.partition("Warning: ")[2] for line in errors.getvalue().splitlines() if "Warning: " in line[:9]]
-        warnings = list(dict.fromkeys(logged + figures["warnings"]))
-        return figures | {"warnings": warnings, "dropped": really_dropped(figures["dropped"])}
+def as_notebook(values: dict[str, Any], config: Config, workspace: Workspace) -> str:
+    """With what training reads of each local source. A save_to_disk folder stands for itself."""
+    found: dict[str, list[Path]] = {}
+    for part in ("train", "val"):
+        for source in (source for source in config.data.sources(part) if not is_hub_id(source.path)):
+            with logged_warnings():  # `inspect` repeats them
+                tables = open_tables(source, part, (), config)
+            paths = [table.path if isinstance(table, FileTable) else Path(source.path) for table in tables]
+            found[source.path] = list(dict.fromkeys([*found.get(source.path, []), *paths]))
+    return notebook.notebook(values, config, workspace, found)
 
-    def is_gated(self, name: str) -> bool | None:
-        """None if the Hub does not say."""
-        if Path(name).exists():
-            return False
-        with suppress(HTTPError, OSError, ValueError):
-            gated = model_info(name, timeout=5).gated
-            return None if gated is None else bool(gated)
-        return None
 
-    def compare(self, names: list[str]) -> dict[str, Any]:
-        """The tables of `ltune compare`, and its warnings."""
-        with _warnings() as warnings:
-            result = compare([Run(name) for name in names])
-        return result | {"tables": comparison_tables(result, names), "warnings": warnings}
+def inspect(parse: Parse, values: dict[str, Any]) -> dict[str, Any]:
+    """The figures, with the warnings that are logged on the way. Held-out rows do not count as dropped."""
+    with tempfile.TemporaryDirectory() as scratch, logged_warnings() as logged:
+        (path := Path(scratch, "config.yaml")).write_text(dump_yaml(values), encoding="utf-8")
+        figures = inspection.inspect(*parse(path)).figures(samples=3)
+    warnings = list(dict.fromkeys(logged + figures["warnings"]))
+    return figures | {"warnings": warnings, "dropped": really_dropped(figures["dropped"])}
+
+
+def is_gated(name: str) -> bool:
+    if Path(name).exists():
+        return False
+    with suppress(HTTPError, OSError, ValueError):
+        if (gated := model_info(name, timeout=5).gated) is not None:
+            return bool(gated)
+    return any(name in preset.versions and "Gated" in preset.summary for preset in presets().values())
+
+
+def model(parse: Parse, values: dict[str, Any], name: str) -> tuple[dict[str, Any] | UserError, bool]:
+    """Its figures, or why there are none, and whether it is gated."""
+    try:
+        return inspect(parse, values), is_gated(name)
+    except UserError as error:
+        return error, any(isinstance(cause, GatedRepoError) for cause in causes(error)) or is_gated(name)

@@ -4,37 +4,46 @@ import re
 import shlex
 import time
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any
 from urllib.parse import quote, urlencode
 
 from fastapi import Depends, Request
 from fastapi.responses import HTMLResponse, JSONResponse, Response
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
+from jinja2.filters import do_filesizeformat
 
 from ltune.data.reading.folders import SUFFIXES
-from ltune.errors import require
-from ltune.web.ui.analyst import Analyst
+from ltune.data.reading.text_files import COMMON_ENCODINGS
+from ltune.web.ui import commands
 from ltune.web.ui.chat import Chat
-from ltune.web.ui.home import Home
-from ltune.web.ui.status import Status
+from ltune.web.ui.form import Parse
+from ltune.web.ui.run_view import RunView
+from ltune.web.ui.worker import Worker
+from ltune.web.ui.workspace import Workspace
 
 MAX_UPLOAD_BYTES = 512 * 2**20
 
 
 @dataclass(frozen=True)
 class Site:
-    home: Home
+    workspace: Workspace
     trust_code: bool
-    analyst: Analyst
+    parse: Parse
+    worker: Worker
     chat: Chat
 
-    def page(self, template: str, **values: Any) -> HTMLResponse:
-        return HTMLResponse(render(template, home=self.home, **values))
+    @property
+    def trust_flag(self) -> list[str]:
+        """For the commands that load a run."""
+        return ["--trust_code"] if self.trust_code else []
 
-    def submit(self, run: Status, arguments: list[str]) -> None:
-        require(not run.is_locked, f"{run.name} is training. Wait for it, or stop it.")
-        self.chat.close()  # its model would hold memory that the job needs
-        run.job.submit(self.home, arguments)
+    def page(self, template: str, **values: Any) -> HTMLResponse:
+        return HTMLResponse(render(template, workspace=self.workspace, trust_flag=self.trust_flag, **values))
+
+    def submit(self, run: RunView, arguments: list[str]) -> None:
+        self.chat.close()  # its model would hold memory that the command needs
+        commands.submit(self.workspace, run.folder, arguments)
 
 
 def _site(request: Request) -> Site:
@@ -44,19 +53,19 @@ def _site(request: Request) -> Site:
 Here = Annotated[Site, Depends(_site)]
 
 
-def _run(site: Here, path: str) -> Status:
-    return Status(site.home, site.home.run(path))
+def _run(site: Here, path: str) -> RunView:
+    return RunView(site.workspace, site.workspace.run(path))
 
 
 async def _texts(request: Request) -> dict[str, str]:
     return {name: value for name, value in (await request.form(max_files=0)).items() if isinstance(value, str)}
 
 
-TheRun = Annotated[Status, Depends(_run)]
+TheRun = Annotated[RunView, Depends(_run)]
 Typed = Annotated[dict[str, str], Depends(_texts)]
 
 
-def url(route: str, run: Status | None = None, **query: Any) -> str:
+def url(route: str, run: RunView | None = None, **query: Any) -> str:
     return f"{route}?{urlencode(({'path': run.name} if run else {}) | query, doseq=True, errors='replace')}".rstrip("?")
 
 
@@ -67,12 +76,6 @@ def argument(name: str) -> str:
 
 def attachment(name: str) -> dict[str, str]:
     return {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(name, safe='', errors='replace')}"}
-
-
-def _size(count: float) -> str:
-    power = max((int(count).bit_length() - 1) // 10, 0)
-    amount = count / 1024**power
-    return f"{amount:,.{int(power > 0 and amount < 100)}f} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB', 'PiB')[power]}"
 
 
 def _duration(seconds: float) -> str:
@@ -94,8 +97,9 @@ _TEMPLATES = Environment(
     undefined=StrictUndefined,
 )
 _TEMPLATES.globals |= {"url": url, "argument": argument, "suffixes": SUFFIXES, "limit": MAX_UPLOAD_BYTES}
-_TEMPLATES.filters |= {"size": _size, "duration": _duration, "ago": _ago, "count": "{:,}".format, "shell": shlex.join}
-_TEMPLATES.filters["argument"] = argument
+_TEMPLATES.globals["encodings"] = COMMON_ENCODINGS
+_TEMPLATES.filters |= {"size": partial(do_filesizeformat, binary=True), "duration": _duration, "ago": _ago}
+_TEMPLATES.filters |= {"count": "{:,}".format, "shell": shlex.join, "argument": argument}
 
 
 def render(template: str, **values: Any) -> str:
@@ -106,6 +110,6 @@ def render(template: str, **values: Any) -> str:
 def problem(request: Request, status: int, title: str, message: str, **by_field: str) -> Response:
     """A page for a person who has followed a link, and JSON for the script."""
     if "text/html" in request.headers.get("accept", ""):
-        return HTMLResponse(render("problem", home=None, title=title, message=message), status)
+        return HTMLResponse(render("problem", workspace=None, title=title, message=message), status)
     errors = by_field or {"": message}
     return JSONResponse({"errors": {k: text.encode(errors="replace").decode() for k, text in errors.items()}}, status)

@@ -8,15 +8,17 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 import ltune
-from ltune.config.presets import FOLDER
 
 NAME = f"ltune-{ltune.__version__}-py3-none-any.whl"
+_CODE = (".py", ".jinja", ".css", ".js", ".svg")
 _TAGS = "Wheel-Version: 1.0\nGenerator: ltune\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
 
-def _files(folder: Path, prefix: str) -> dict[str, bytes]:
-    paths = (path for path in sorted(folder.rglob("*")) if path.is_file() and "__pycache__" not in path.parts)
-    return {f"{prefix}/{path.relative_to(folder).as_posix()}": path.read_bytes() for path in paths}
+def _package() -> dict[str, bytes]:
+    """The code alone. In a checkout, the user's own files may lie among it, and among the presets."""
+    folder = Path(ltune.__file__).parent
+    paths = (path for path in sorted(folder.rglob("*")) if path.suffix in _CODE and path.is_file())
+    return {path.relative_to(folder.parent).as_posix(): path.read_bytes() for path in paths}
 
 
 def _listing(name: str, content: bytes) -> str:
@@ -26,7 +28,7 @@ def _listing(name: str, content: bytes) -> str:
 
 def wheel() -> bytes:
     info, installed = f"ltune-{ltune.__version__}.dist-info", distribution("ltune")
-    files = _files(Path(ltune.__file__).parent, "ltune") | _files(FOLDER, "ltune/presets")
+    files = _package()
     files |= {f"{info}/{name}": (installed.read_text(name) or "").encode() for name in ("METADATA", "entry_points.txt")}
     files[f"{info}/WHEEL"] = _TAGS.encode()
     files[f"{info}/RECORD"] = ("".join(map(_listing, files, files.values())) + f"{info}/RECORD,,\n").encode()

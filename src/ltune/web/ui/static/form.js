@@ -68,7 +68,7 @@ function showPreview(place, answer, errors) {
 }
 
 const panels = [
-  panel("rows", /^data\.(train|streaming)$/, ["data.train"], "Reading the first rows.", (place, answer) => {
+  panel("rows", /^(data\.train|data\.streaming|encoding)$/, ["data.train"], "Reading the first rows.", (place, answer) => {
     place.innerHTML = answer?.html ?? "";
     offerColumns(answer?.columns ?? []);
   }),

@@ -113,10 +113,15 @@ const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replac
 
 /** The parts of a page that depend on what is typed or ticked. */
 function follow() {
-  if (one("#gguf_type")) one("#gguf_type").disabled = !one("#format").value.startsWith("gguf");
+  if (one("#format")) {
+    one("#gguf_type").disabled = !one("#format").value.startsWith("gguf");
+    one("#allow_mismatch").disabled = one("#format").value !== "gguf";
+  }
   for (const code of all("[data-command]")) {
-    const given = [...new FormData(code.closest("form"))].filter(([, value]) => value.trim());
-    const text = [code.dataset.command, ...given.map(([name, value]) => `--${name} ${quoted(value.trim())}`)].join(" ");
+    const form = code.closest("form"), { encoding, ...given } = Object.fromEntries(new FormData(form));
+    if (encoding && given.data.trim()) given.data = `{"path": ${JSON.stringify(given.data.trim())}, "encoding": "${encoding}"}`;
+    const flag = ([name, value]) => (form.elements[name].type === "checkbox" ? `--${name}` : `--${name} ${quoted(value.trim())}`);
+    const text = [code.dataset.command, ...Object.entries(given).filter(([, value]) => value.trim()).map(flag)].join(" ");
     if (code.textContent !== text) code.textContent = text;
   }
   if (one("#listing")) {
@@ -127,6 +132,24 @@ function follow() {
   }
 }
 
+// The first click of a double click may put another button under the pointer: Cancel after Resume, or Stop after Send.
+document.addEventListener(
+  "click",
+  (event) => {
+    if (event.detail < 2 || !event.target.closest("button")) return;
+    event.preventDefault();
+    event.stopPropagation();
+  },
+  { capture: true },
+);
+// An encoding is one file's. Under the last file's, the next one would be misread without an error.
+document.addEventListener(
+  "input",
+  ({ target }) => {
+    if (target.id === one("#upload")?.dataset.into) one("#encoding").value = "";
+  },
+  { capture: true },
+);
 document.addEventListener("input", follow);
 document.addEventListener("change", ({ target }) => {
   if (target.id !== "upload") return;

@@ -1,0 +1,1 @@
+"""Rows that hold two answers, or one with a label."""

@@ -1,0 +1,1 @@
+"""Generation by continuous batching. `generate.generate` is the way in."""

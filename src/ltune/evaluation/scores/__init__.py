@@ -1,0 +1,1 @@
+"""Scores of generated answers against their references."""

@@ -1,0 +1,1 @@
+"""From a stored run to its network, its tokenizer and its data."""

@@ -1,0 +1,104 @@
+"""What is minimized.
+
+An objective is a weighted sum of terms, and each term is a mean: a sum over sequences, divided by a count that is
+known before the model runs. Sums add up over micro-batches and ranks, so no objective can depend on either.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+from ltune.data.preferences.encode import LabelledEncoder, PairEncoder
+from ltune.data.tokens.encode import Encoder
+from ltune.errors import require
+from ltune.model.output import Output
+from ltune.types import Example, Ids, Score, Sequence
+
+TextKind = Literal["passage", "query"]
+_ENCODERS = {"answers": Encoder, "pairs": PairEncoder, "labelled": LabelledEncoder}
+_PREFERENCE_LR = 5e-6
+
+
+@dataclass(frozen=True)
+class Models:
+    """The model as it is now, and as training found it. Both score any sequences, without dropout or gradients."""
+
+    log_probs: Callable[[list[Sequence]], Tensor]
+    reference_log_probs: Callable[[list[Sequence]], Tensor]
+
+    def __call__(self, sequences: list[Sequence]) -> Tensor:
+        """The log-ratios: how much likelier each is than under the reference."""
+        return -self.reference_log_probs(sequences) + self.log_probs(sequences)
+
+
+class Objective:
+    """A loss. A subclass gives `sums`, and whatever else differs from a mean over the trained tokens."""
+
+    weights: Mapping[str, float] = {"loss": 1.0}
+    """Each term's weight in the loss. A term of weight 0 is only logged. `next_token` is there for the asking."""
+    rows: str | type[Encoder] = "answers"
+    """The data that it learns from: answers, pairs, labelled, or the encoder of rows of its own."""
+    scores: Mapping[str, Score] = {}
+    """How reports show its terms, and which end of each is best. One that is not here goes by its name."""
+    pipeline_tag = "text-generation"
+    """What the trained model is for, as the Hub files it."""
+    coupled: bool = False
+    """Whether `sums` needs all the sequences of an example at once."""
+    uses_reference: bool = False
+    """Whether it needs the log-probabilities of the model as training found it."""
+
+    @classmethod
+    def encoder(cls) -> type[Encoder]:
+        found = _ENCODERS.get(cls.rows) if isinstance(cls.rows, str) else cls.rows
+        require(
+            isinstance(found, type) and issubclass(found, Encoder),
+            f"objective: the rows of {cls.__name__} must be one of {', '.join(_ENCODERS)}, not {cls.rows}.",
+            "objective",
+        )
+        assert found
+        return found
+
+    @property
+    def learning_rate(self) -> float | None:
+        """What `optimizer.lr: auto` comes to for an adapter. None leaves that to the model's width."""
+        return _PREFERENCE_LR if self.encoder().sides else None
+
+    def counts(self, examples: list[Example]) -> dict[str, float]:
+        """What each term is a mean over, in one whole update."""
+        tokens = sum(int(sequence.trained.sum()) for example in examples for sequence in example)
+        return dict.fromkeys(self.weights, tokens)
+
+    def sums(self, output: Output) -> dict[str, Tensor]:
+        """Each term, added up over one micro-batch."""
+        raise NotImplementedError("an objective needs a method sums(self, output)")
+
+    def prepare(self, examples: list[Example], models: Models) -> list[Example] | None:
+        """Called with a whole update before its micro-batches, on every rank, for what depends on all of it.
+
+        It may return other examples to train on instead, such as the same ones with further `extras`.
+        """
+        return None
+
+
+class Embedder(Objective):
+    """One that trains embeddings, which `ltune.embed` gives."""
+
+    pipeline_tag = "feature-extraction"
+
+    def tokens(self, encoder: Encoder, text: str, kind: TextKind) -> Ids:
+        raise NotImplementedError
+
+    def pool(self, states: Tensor) -> Tensor:
+        """[hidden size], from the last layer's [tokens, hidden size]."""
+        raise NotImplementedError
+
+
+class NextToken(Objective):
+    """Cross-entropy on the trained tokens."""
+
+    weights: Mapping[str, float] = {"next_token": 1.0}
+
+    def sums(self, output: Output) -> dict[str, Tensor]:
+        return {}

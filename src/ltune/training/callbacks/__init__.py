@@ -1,0 +1,1 @@
+"""What `fit` adds to Lightning's loop."""

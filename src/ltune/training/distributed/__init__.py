@@ -1,0 +1,1 @@
+"""Several devices and nodes: sharding, launchers, and stopping together."""

@@ -1,0 +1,62 @@
+"""The commands that the pages start. Each is a detached process that waits for its own turn, with no scheduler."""
+
+import faulthandler
+import shlex
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from ltune.atomic import writing
+from ltune.errors import require
+from ltune.run.folder import RunFolder
+from ltune.run.status import Process, Status, is_held, noting_the_end, read_status, update_status, write_status
+from ltune.supervisor import Child, run_command
+from ltune.web.ui.logs import HUB_TOKEN, LOG, TOKEN_REFUSAL
+from ltune.web.ui.workspace import Workspace
+
+_SUBMITTING = threading.Lock()
+
+
+def ahead_of(workspace: Workspace, queued: Status) -> list[Path]:
+    """The runs that are being worked on, and those that were queued earlier."""
+
+    def is_ahead(folder: RunFolder) -> bool:
+        other = read_status(folder)
+        if other and other.is_active and (other.state != "queued" or other.began < queued.began):
+            return True
+        return is_held(folder.lock)
+
+    return [path for path in workspace.runs() if is_ahead(RunFolder(path))]
+
+
+def _run_in_turn(workspace: Workspace, folder: RunFolder, queued: Status) -> None:
+    faulthandler.enable()  # no parent is left to tell of a crash
+    with suppress(KeyboardInterrupt), noting_the_end(folder):
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        while ahead_of(workspace, queued):
+            time.sleep(1)
+        update_status(folder, state="running")
+        print(f"\n$ {shlex.join(['ltune', *queued.arguments])}", file=sys.stderr, flush=True)
+        run_command(queued.arguments)
+
+
+def submit(workspace: Workspace, folder: RunFolder, arguments: list[str]) -> None:
+    """Returns once the command has its place in the queue."""
+    log, name = folder.path / LOG, workspace.name_of(folder.path)
+    with _SUBMITTING, writing(folder.path):
+        status = read_status(folder)
+        is_busy = (status and status.is_active) or is_held(folder.lock)
+        require(not is_busy, f"{name} is busy. Wait for it, or stop it.")
+        require(not any(map(HUB_TOKEN.search, arguments)), TOKEN_REFUSAL)
+        require(workspace.holds(log), f"{log} leads outside {workspace.path}. Remove it.")
+        child = Child(log, workspace.path)
+        try:
+            process = child.call(Process.of)
+            queued = Status(arguments[0], "queued", process, arguments=arguments, log_start=log.stat().st_size)
+            write_status(folder, queued)
+            child.detach(_run_in_turn, workspace, folder, queued)
+        finally:
+            child.kill()  # unless it is detached

@@ -1,0 +1,115 @@
+"""The folder that is served: what lies inside it, its runs and its data files."""
+
+# ruff: noqa: PTH110, PTH111, PTH112, PTH113, PTH207 (pathlib raises for text that cannot be a path)
+
+import filecmp
+import glob
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from itertools import chain, count, islice
+from pathlib import Path
+
+from ltune.atomic import replacing
+from ltune.data.reading.folders import SUFFIXES, suffix_of
+from ltune.errors import require
+from ltune.run.migrations import JOB_FILE
+
+_DEPTH = 4
+_LISTED_FILES = 200
+_MARKS = {"run.json", "status.json", ".lock", JOB_FILE}
+"""A run has the first once it trains. Before that, it has one of the others."""
+
+
+class Workspace:
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser().resolve()
+
+    def holds(self, path: Path) -> bool:
+        """Links are followed. Hidden files, where keys and tokens live, count as outside."""
+        real = Path(os.path.realpath(path))
+        return real.is_relative_to(self.path) and not any(p.startswith(".") for p in real.relative_to(self.path).parts)
+
+    def _from_here(self, name: str) -> Path:
+        return self.path / os.path.expanduser(name)
+
+    def has(self, name: str) -> bool:
+        """Whether any text, as a path from here, leads to something. That may be outside."""
+        return os.path.exists(self._from_here(name))
+
+    def matches(self, name: str) -> Iterator[Path]:
+        """All that a file's name, a folder or a pattern stands for."""
+        name = os.path.expanduser(name)
+        pattern = f"{glob.escape(name)}/**" if os.path.isdir(self.path / name) else name
+        if os.path.isfile(self.path / name):
+            yield self.path / name
+        else:
+            yield from (self.path / match for match in glob.iglob(pattern, root_dir=self.path, recursive=True))
+
+    def locate(self, name: str, key: str) -> Path:
+        """Where a path leads. If it is a folder or a pattern, all that it stands for must be inside."""
+        require("\0" not in name, f"{key}: a path cannot hold a null character.")
+        path = self._from_here(name)
+        require(
+            self.holds(path) and all(map(self.holds, self.matches(name))),
+            f"{key}: {name} is outside {self.path}, hidden, or leads to such a file. "
+            "Use one inside, or start `ltune ui` in a folder above it.",
+        )
+        return path
+
+    def name_of(self, path: Path) -> str:
+        return path.relative_to(self.path).as_posix()
+
+    def _walk(self) -> Iterator[tuple[Path, list[str], bool]]:
+        """Each folder with its files, and whether it is a run."""
+        for folder, folders, files in os.walk(self.path):
+            path, is_run = Path(folder), not _MARKS.isdisjoint(files)
+            is_last = len(path.relative_to(self.path).parts) == _DEPTH or "run.json" in files or "pyvenv.cfg" in files
+            folders[:] = [] if is_last else sorted(name for name in folders if not name.startswith("."))
+            yield path, files, is_run
+
+    def runs(self) -> list[Path]:
+        return [path for path, _, is_run in self._walk() if is_run]
+
+    def can_list(self, path: Path) -> bool:
+        """Whether a run in that place would be found."""
+        above = path.relative_to(self.path).parents
+        return len(above) <= _DEPTH and not any((self.path / folder / "run.json").exists() for folder in above)
+
+    def run(self, name: str) -> Path:
+        path = self.path / name
+        is_run = "\0" not in name and self.holds(path) and any(os.path.lexists(path / mark) for mark in _MARKS)
+        require(is_run, f"There is no run {name} in {self.path}. It may have been moved or deleted.")
+        return path.resolve()
+
+    def data_files(self) -> list[str]:
+        found = (
+            path / name
+            for path, files, is_run in self._walk()
+            if not is_run and "config.json" not in files
+            for name in sorted(files)
+            if suffix_of(Path(name)) in SUFFIXES
+        )
+        return [self.name_of(path) for path in islice(filter(self.holds, found), _LISTED_FILES)]
+
+    def place_for(self, name: str) -> Path:
+        """For a data file that is about to be added."""
+        name = re.sub(r"[\x00-\x1f*?\[\]{}]", "_", re.split(r"[/\\]", name)[-1]).lstrip(". ")
+        require(
+            suffix_of(Path(name)) in SUFFIXES,
+            f"{name or 'That'} is not a data file. ltune reads {', '.join(SUFFIXES)}.",
+        )
+        require(len(name.encode()) <= 200, "The file's name is longer than 200 bytes. Shorten it.")
+        require(self.holds(self.path / "data"), f"{self.path / 'data'} leads outside {self.path}, so nothing is added.")
+        return self.path / "data" / name
+
+    def add(self, source: Path, place: Path) -> str:
+        """Returns its name here. A run may depend on a file that is there, so another of that name gets a number."""
+        stem, dot, suffixes = place.name.partition(".")
+        places = chain([place], (place.with_name(f"{stem}-{n}{dot}{suffixes}") for n in count(2)))
+        place = next(p for p in places if not p.exists() or filecmp.cmp(p, source, shallow=False))
+        if not place.exists():
+            with replacing(place) as partial:
+                shutil.copyfile(source, partial)
+        return self.name_of(place)

@@ -1,7 +1,0 @@
-import pytest
-
-
-@pytest.fixture
-def short_check(monkeypatch):
-    """An export waits for its model to stop, which one with random weights does not."""
-    monkeypatch.setattr("ltune.exporting.merge._STOP_TOKENS", 2)

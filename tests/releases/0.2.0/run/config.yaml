@@ -1,0 +1,146 @@
+model:
+  name_or_path: /tmp/ltune-release/base
+  revision: main
+  code_revision: null
+  config_name_or_path: null
+  load_as: published
+  from_scratch: false
+  trust_remote_code: false
+  cache_dir: null
+  dtype: auto
+  attention: auto
+  gradient_checkpointing: auto
+  quantization:
+    type: nf4
+    double_quant: false
+    compute_dtype: auto
+    experts: true
+  lora:
+    r: 2
+    alpha: 8
+    dropout: 0.0
+    target_modules: all-linear
+    modules_to_save: []
+    bias: none
+    use_rslora: false
+    use_dora: false
+  adapter: null
+  speed:
+    flatten: auto
+    share_prefixes: auto
+    fused_loss: auto
+    fused_lora: auto
+    compile: auto
+    fused_layer: auto
+    onednn: auto
+data:
+  train: /tmp/ltune-release/train.jsonl
+  val: null
+  val_size: 4
+  columns: null
+  system_prompt: Add.
+  cutoff_len: 2048
+  truncation: right
+  train_on: responses
+  packing: false
+  global_batch_size: 4
+  micro_batch_tokens: auto
+  micro_batch_size: null
+  shuffle: true
+  seed: null
+  max_train_examples: null
+  max_val_examples: null
+  streaming: false
+  shuffle_buffer: 2048
+  on_error: fail
+  remove_stop_words: false
+  preprocessing_workers: null
+  cache_dir: null
+  ignore_keys: []
+  transform: null
+  val_score: null
+  val_score_examples: null
+  val_score_tokens: null
+tokenizer:
+  name_or_path: null
+  use_fast: true
+  chat_template: null
+  chat_template_kwargs: {}
+  template_date: null
+  pad_token: null
+  padding_side: right
+  add_tokens: []
+objective: next_token
+optimizer:
+  name: adamw
+  lr: 0.01
+  betas:
+  - 0.9
+  - 0.999
+  eps: 1.0e-08
+  weight_decay: 0.0
+  schedule: cosine
+  schedule_kwargs: {}
+  warmup_ratio: 0.03
+  warmup_steps: null
+  lora_plus_ratio: null
+  warmup_from_zero: false
+  kwargs: {}
+checkpoint:
+  every: 4
+  keep: 2
+  monitor: auto
+  mode: auto
+  minutes: 10.0
+export:
+  weights: last
+  merge: false
+  repo_id: null
+  private: true
+  readme: null
+output_dir: /tmp/ltune-release/run
+seed_everything: 42
+module: null
+datamodule: null
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: auto
+  num_nodes: 1
+  precision: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: 2
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: null
+  log_every_n_steps: null
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: null
+  accumulate_grad_batches: 1
+  gradient_clip_val: 1.0
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
+  logger: false
