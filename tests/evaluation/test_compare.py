@@ -6,7 +6,8 @@ import shutil
 import numpy as np
 import pytest
 
-from ltune.reports.comparison import comparison_tables, paired_interval
+from ltune.reports.comparison import comparison_tables
+from ltune.scores.intervals import paired_interval
 from tests.evaluation.test_scores import answer_with
 from tests.support.runs import Workspace
 

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ltune.evaluation.scores.numbers import final_number
-from ltune.evaluation.scores.tasks import NumberTask, choose_task
+from ltune.scores.numbers import final_number
+from ltune.scores.tasks import NumberTask, choose_task
 
 
 def is_right(answer, reference, is_cut=False):

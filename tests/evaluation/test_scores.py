@@ -6,9 +6,9 @@ import pytest
 
 from ltune.engine.tool_calls import Call
 from ltune.evaluation.outcomes import Outcome
-from ltune.evaluation.scores.calls import calls_agree, score_calls
-from ltune.evaluation.scores.tasks import JsonTask, NumberTask, Task, choose_task
-from ltune.evaluation.scores.text import score_answers
+from ltune.scores.calls import calls_agree, score_calls
+from ltune.scores.tasks import JsonTask, NumberTask, Task, choose_task
+from ltune.scores.text import score_answers
 from tests.support.models import tokenizer
 from tests.support.runs import Workspace, sums
 

@@ -15,10 +15,11 @@ from ltune.engine.generate import complete, generate, running
 from ltune.engine.sampling import Sampling
 from ltune.errors import Stopped
 from ltune.evaluation.prompts import read_prompts
-from ltune.evaluation.scores.text import score_answers, wilson_interval
 from ltune.loading.data import load_encoder
 from ltune.loading.networks import load_fast
 from ltune.run.run import Run
+from ltune.scores.intervals import wilson_interval
+from ltune.scores.text import score_answers
 from tests.support.callbacks import named
 from tests.support.models import tiny
 from tests.support.runs import FULL, Workspace, column, jsonl, sums

@@ -20,8 +20,6 @@ from ltune.evaluation.evaluated_model import EvaluatedModel, Export, example_key
 from ltune.evaluation.outcomes import Labels, Outcome, Problem
 from ltune.evaluation.prompts import Constraint, EvalRow, eval_rows, room_for
 from ltune.evaluation.scorer import Scorer
-from ltune.evaluation.scores.custom import Metric
-from ltune.evaluation.scores.text import wilson_interval
 from ltune.evaluation.training_rows import score_training_rows
 from ltune.loading.data import data_config, load_encoder
 from ltune.loading.pretrained import Pretrained, has_base
@@ -41,6 +39,8 @@ from ltune.run.metrics import read_metrics
 from ltune.run.run import Run
 from ltune.run.stamp import is_current
 from ltune.run.status import update_status
+from ltune.scores.custom import Metric
+from ltune.scores.intervals import wilson_interval
 
 log = logging.getLogger(__name__)
 

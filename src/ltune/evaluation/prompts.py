@@ -46,6 +46,10 @@ class EvalRow(NamedTuple):
     """The row as it is trained."""
 
     @property
+    def place(self) -> str:
+        return f"{self.source}:{self.line}"
+
+    @property
     def columns(self) -> Any:
         """The row in JSON's values. A Parquet cell may be a date or NaN."""
         return json.loads(json.dumps(self.row, default=str), parse_constant=lambda _: None)

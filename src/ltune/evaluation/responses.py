@@ -7,11 +7,11 @@ from ltune.engine.replies import Replies
 from ltune.engine.sampling import Sampling
 from ltune.evaluation.outcomes import Problem, solve
 from ltune.evaluation.prompts import Constraint, EvalRow
-from ltune.evaluation.scores.calls import calls_agree
-from ltune.evaluation.scores.tasks import choose_task
 from ltune.loading.data import load_encoder
 from ltune.model.network import Network
 from ltune.run.run import Run
+from ltune.scores.calls import calls_agree
+from ltune.scores.tasks import choose_task
 
 KEYS = ("line", "prompt", "response", "stopped")
 FURTHER_KEYS = ("sample", "log_prob", "row", "reasoning_content", "tool_calls", "reference", "loss", "correct")

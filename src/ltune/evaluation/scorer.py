@@ -13,11 +13,12 @@ from ltune.engine.replies import Replies, Reply
 from ltune.errors import did_you_mean, require
 from ltune.evaluation.outcomes import Labels, Outcome
 from ltune.evaluation.prompts import EvalRow, earlier_turns, label_spans
-from ltune.evaluation.scores.calls import calls_agree, score_calls
-from ltune.evaluation.scores.custom import Metric
-from ltune.evaluation.scores.tasks import Task, choose_task
-from ltune.evaluation.scores.text import proportion, score_answers
 from ltune.reports.results import with_common_scores
+from ltune.scores.calls import calls_agree, score_calls
+from ltune.scores.custom import Metric
+from ltune.scores.intervals import proportion
+from ltune.scores.tasks import Task, choose_task
+from ltune.scores.text import score_answers
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +60,7 @@ class Scorer:
         for metric in metrics:
             is_taken = metric.name in with_common_scores({}) or names.count(metric.name) > 1
             require(not is_taken, f"{metric.key}: there is a score named {metric.name} already. Rename the function.")
-            metric(expected[0], expected[0], first)  # before weights load
+            metric(expected[0], expected[0], first.row, first.place)  # before weights load
         self.predictions: list[dict[str, Any]] = [
             {"source": row.source, "line": row.line, "prompt": row.text, **_texts("reference", ref), "row": row.columns}
             for row, ref in zip(rows, self._references, strict=True)
@@ -104,7 +105,8 @@ class Scorer:
             if outcome.label is not None:
                 prediction |= {f"{model}_label": outcome.label, f"{model}_confidence": outcome.confidence}
                 scores["likeliest_label"] = outcome.label == reference
-            scores |= {metric.name: metric(answer.text, reference, self.rows[number]) for metric in self._metrics}
+            for metric in self._metrics:
+                scores |= metric(answer.text, reference, self.rows[number].row, self.rows[number].place)
             prediction |= {f"{model}_correct": next(iter(scores.values())), f"{model}_scores": scores}
         return _mean_scores(self.predictions, model) | totals | call_scores
 

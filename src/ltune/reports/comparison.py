@@ -14,10 +14,11 @@ from ltune.data.reading.rows import counted
 from ltune.display import Cells
 from ltune.errors import require
 from ltune.reports.pairing import on_the_same_rows
-from ltune.reports.results import KnownScores, Z, comparison, known_scores, score_named, shortened
+from ltune.reports.results import KnownScores, comparison, known_scores, score_named, shortened
 from ltune.run.config_file import read_values
 from ltune.run.evaluations import Evaluation, evaluations_of
 from ltune.run.run import Run
+from ltune.scores.intervals import Z, paired_interval
 from ltune.types import Score
 
 log = logging.getLogger(__name__)
@@ -26,23 +27,6 @@ _SHOWN_ROWS = 10
 _LEAD = 12
 """Characters that are shown before the first that tells two values apart."""
 _BY_THE_TOKEN = {"loss", "next_token", "perplexity", "token_accuracy"}
-
-
-def paired_interval(first: list[Any], second: list[Any]) -> tuple[float, float] | None:
-    """The 95% interval of the mean of second minus first, over the same rows.
-
-    For right and wrong it is Bonett and Price's, which holds when few rows differ, and otherwise the normal one.
-    """
-    changes = [b - a for a, b in zip(first, second, strict=True)]
-    if {*first, *second} <= {0, 1}:
-        size = len(changes) + 2
-        gained, lost = (changes.count(1) + 1) / size, (changes.count(-1) + 1) / size
-        spread = Z * math.sqrt((gained + lost - (gained - lost) ** 2) / size)
-        return max(gained - lost - spread, -1), min(gained - lost + spread, 1)
-    if len(changes) < 2:
-        return None
-    spread = Z * stdev(changes) / math.sqrt(len(changes))
-    return fmean(changes) - spread, fmean(changes) + spread
 
 
 def _differing_keys(runs: list[Run]) -> dict[str, list[Any]]:

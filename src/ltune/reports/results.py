@@ -32,8 +32,6 @@ _FRACTIONS = {
     "stopped": Score("Stops by itself", "max", True),
 }
 NOT_SAMPLED = "not in the sample"
-Z = 1.959964
-"""Standard deviations on each side of a 95% interval."""
 _SHOWN = 30
 
 

@@ -19,10 +19,10 @@ from ltune.errors import did_you_mean, require
 from ltune.evaluation.outcomes import Labels, Outcome, Problem, solve
 from ltune.evaluation.prompts import EvalRow, eval_rows, room_for
 from ltune.evaluation.scorer import Scorer
-from ltune.evaluation.scores.custom import Metric
 from ltune.model.network import Network
 from ltune.reports.summary import summarize
 from ltune.run.parent import NO_PROMPTS
+from ltune.scores.custom import Metric
 from ltune.training.distributed.fsdp import Fsdp
 
 log = logging.getLogger(__name__)

@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from ltune.engine.tool_calls import Call
-from ltune.evaluation.scores.tasks import json_value
-from ltune.evaluation.scores.text import proportion
+from ltune.scores.intervals import proportion
+from ltune.scores.tasks import json_value
 
 
 def _same(first: list[Any], second: list[Any]) -> bool:

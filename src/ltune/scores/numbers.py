@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import regex
 
-from ltune.evaluation.scores.units import Unit, read_unit
+from ltune.scores.units import Unit, read_unit
 
 _MARK = "####"
 _SECONDS = 5

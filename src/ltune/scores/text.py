@@ -1,9 +1,7 @@
 """Scores of answers as text or as labels, and their intervals."""
 
-import math
 import unicodedata
 from collections import Counter
-from statistics import fmean
 from typing import Any
 
 import regex
@@ -11,23 +9,12 @@ import torch
 from torchmetrics.functional.classification import multiclass_f1_score
 from torchmetrics.functional.text import rouge_score
 
-from ltune.reports.results import Z
+from ltune.scores.intervals import proportion
 
 INVALID = "(not a label)"
 _UNSPACED = r"\p{Ideographic}\p{Hiragana}\p{Katakana}\p{Line_Break=Complex_Context}\p{Other_Symbol}"
 _WORD = regex.compile(rf"[{_UNSPACED}]\p{{Mark}}*|[^\W{_UNSPACED}]+")
 """Where a script has no spaces, as Chinese, Japanese and Thai have none, each character counts as a word."""
-
-
-def wilson_interval(hits: float, total: int) -> tuple[float, float]:
-    """The 95% interval of a proportion. Unlike the normal approximation, it holds near 0 and 1 and for small counts."""
-    centre = (hits + Z**2 / 2) / (total + Z**2)
-    spread = Z * math.sqrt(hits * (total - hits) / total + Z**2 / 4) / (total + Z**2)
-    return (0.0 if hits == 0 else centre - spread), (1.0 if hits == total else centre + spread)
-
-
-def proportion(name: str, hits: list[bool]) -> dict[str, Any]:
-    return {name: fmean(hits), f"{name}_interval": list(wilson_interval(sum(hits), len(hits)))}
 
 
 def _rouge_l(answers: list[str], references: list[str]) -> float:

@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from ltune.config.schema import flatten
-from ltune.evaluation.scores.numbers import are_equal, final_number
+from ltune.scores.numbers import are_equal, final_number
 
 Scores = dict[str, bool | float]
 """One answer's scores. The first that is not the user's own says whether it is right."""
