@@ -5,6 +5,7 @@ python benchmarks/selfcheck.py [--seeds N] [--model NAME]
 
 import argparse
 import tempfile
+from contextvars import ContextVar
 from pathlib import Path
 
 import torch
@@ -14,6 +15,7 @@ from ltune.config import Config, DataConfig, ModelConfig
 from ltune.data.tokens.encode import Encoder
 from ltune.doctor.random_inputs import write_model
 from ltune.doctor.shapes import SMALL
+from ltune.model.hybrids import functions
 from ltune.model.network import Network
 from ltune.model.planning.probes import probing
 from ltune.model.planning.selfcheck import SpeedUpChecker
@@ -44,6 +46,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=100)
     parser.add_argument("--model", default=MODEL, help="One whose fast path is right.")
     options = parser.parse_args()
+    functions.current_row = ContextVar("no row", default=None)  # hybrids then know no borders, and leak a little
     with tempfile.TemporaryDirectory() as scratch:
         for name, shape in (LEAKING | {"Llama": SMALL}).items():
             write_model(Path(scratch, name), shape)

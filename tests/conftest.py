@@ -6,6 +6,7 @@ import os
 import subprocess
 import tempfile
 from contextlib import nullcontext
+from contextvars import ContextVar
 from pathlib import Path
 
 from tests.support.hub import Hub
@@ -84,6 +85,12 @@ def gpu(request):
     """The `Hardware` of each rehearsed GPU, and of the real one."""
     with nullcontext() if request.param == "real" else rehearsing(request.param):
         yield hardware_of(torch.device("cuda", 0) if request.param == "real" else HOST)
+
+
+@pytest.fixture
+def unknown_recurrences(monkeypatch):
+    """Hybrids then leak between flat rows, as one would whose functions ltune does not know."""
+    monkeypatch.setattr("ltune.model.hybrids.functions.current_row", ContextVar("no row", default=None))
 
 
 @pytest.fixture(scope="session")

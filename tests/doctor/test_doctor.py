@@ -99,7 +99,7 @@ def in_process(monkeypatch):
 
 
 def test_a_config_adds_its_model_and_the_benchmark_runs_on_it(work, in_process):
-    config = work.write("mine.yaml", f"{{model: {{name_or_path: {tiny('lfm2')}}}, trainer: {{accelerator: cpu}}}}")
+    config = work.write("mine.yaml", f"{{model: {{name_or_path: {tiny('bloom')}}}, trainer: {{accelerator: cpu}}}}")
     report = json.loads(work.ltune("doctor", "--config", config, "--json", "--benchmark", "--only", "config"))
     assert report["ok"] is True
     assert [(check["name"], check["status"]) for check in report["checks"]] == [

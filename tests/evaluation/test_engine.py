@@ -78,14 +78,25 @@ def assert_reads_as_alone(network, plain, coroutines, tolerance=2e-5, slots=4, m
 
 
 @pytest.mark.parametrize(
-    "architecture", ["llama", "gemma2", "gpt2", "lfm2", *slow("mistral", "mixtral", "phi", "bloom")]
+    "architecture",
+    [
+        "llama",
+        "gemma2",
+        "gpt2",
+        "lfm2",
+        "qwen3_5_text",
+        "gpt_oss",
+        "llama4_text",
+        "bloom",
+        *slow("mistral", "mixtral", "phi"),
+    ],
 )
 def test_every_read_gets_the_logits_of_its_sequence_alone(architecture):
     """Also where the budget holds two or three sequences."""
     for memory in (None, 100_000):
         assert_reads_as_alone(*both(architecture), [wandering(seed) for seed in range(14)], memory=memory)
     with running(both(architecture)[0]) as engine:
-        assert engine.mode == (Mode.PADDED if architecture in ("lfm2", "bloom") else Mode.SHARED)
+        assert engine.mode == (Mode.PADDED if architecture == "bloom" else Mode.SHARED)
 
 
 def test_a_long_read_is_taken_in_parts():
@@ -110,8 +121,34 @@ def test_short_answers_do_not_attend_as_far_as_a_long_neighbour(monkeypatch):
     assert keys == {(1, 201), (7, 10)}
 
 
+def test_a_hybrid_goes_on_from_shared_states_and_keeps_few():
+    """Three questions behind one system prompt, with four samples of each. A short pass cuts the prompts up."""
+
+    def sample(question, number):
+        seen, ids = [], [*START * 3, *[60 + question] * 20]
+        for _ in range(3):
+            seen.append((asking(ids), (yield asking(ids))))
+            ids = [*ids, 70 + number]
+        return seen
+
+    (network, plain), tokens = both("qwen3_5_text"), []
+    for room in (768, 40):
+        counting = network.decoder.embed_tokens.register_forward_hook(lambda _, ids, __: tokens.append(ids[0].numel()))
+        with pytest.MonkeyPatch.context() as patch, counting:
+            patch.setattr(network.hardware, "engine_tokens", room)
+            assert_reads_as_alone(network, plain, [sample(*divmod(n, 4)) for n in range(12)], slots=12)
+        assert sum(tokens) == 2 * 90 + 3 * 19 + 12 * 3
+        tokens.clear()
+    with running(network, 2) as engine:
+        list(engine.run([sample(question, 0) for question in range(30)]))
+        assert len(engine.flat.states._pools[0]) <= 20
+
+
+WITH_STATES = ["qwen3_5", "mamba2", "bamba", "jamba", "kimi_linear", "olmo_hybrid", "roberta"]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["qwen3", "gemma3_text", "deepseek_v3", "qwen3_5_text", "mamba2", "phi3", "gemma3"])
+@pytest.mark.parametrize("kind", ["qwen3", "gemma3_text", "deepseek_v3", "phi3", "gemma3", "bart", *WITH_STATES])
 def test_other_families(kind):
     targets = {"lora": {"target_modules": ["in_proj"]}} if kind == "mamba2" else {}
     network, plain = (load(shrunk(kind), **targets) for _ in range(2))

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from ltune.config import Config, DataConfig, ModelConfig
+from ltune.config import Config, DataConfig, ModelConfig, SpeedConfig
 from ltune.doctor.random_inputs import add_outliers
 from ltune.engine.generate import running
 from ltune.model.gradient_checkpointing import Checkpointing
@@ -17,9 +17,18 @@ from ltune.model.planning.selfcheck import choose_speed_ups
 from ltune.types import Sequence
 from tests.evaluation.test_engine import assert_reads_as_alone, load, wandering
 from tests.gpus.test_joined_attention import behind_one_prompt
-from tests.model.test_fast_path import FAST, VOCABULARY, assert_agree, build, expected_speed_ups, measured, sequences
+from tests.model.test_fast_path import (
+    FAST,
+    MIXTURES,
+    VOCABULARY,
+    assert_agree,
+    build,
+    expected_speed_ups,
+    measured,
+    sequences,
+)
 from tests.support.models import tiny, with_outliers
-from tests.support.rehearsal import rehearsing
+from tests.support.rehearsal import linear_attention, rehearsing
 from tests.support.runs import relative_error, slow
 
 LIMITS = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -40,6 +49,28 @@ def test_every_family_passes_the_check_and_equals_the_plain_path(gpu, architectu
     built.use(frozenset())
     for result in (fast, lean):
         assert_agree(result, measured(built), 0.1 if half else 1e-4)
+
+
+def test_flash_linear_attention_is_asked_for_and_used_if_it_passes_the_check(caplog):
+    with rehearsing("A100"):
+        own = measured(build("qwen3_5_text", HOST, torch.bfloat16))
+        assert "pip install flash-linear-attention" in caplog.text
+        caplog.clear()
+        with linear_attention.installed() as kernel:
+            built = build("qwen3_5_text", HOST, torch.bfloat16)
+            kernel.reset_mock()
+            assert_agree(measured(built), own, LIMITS[torch.bfloat16])
+            assert (kernel.call_count, caplog.messages) == (3, [])  # for roots, children and grandchildren
+            kernel.side_effect = RuntimeError("Triton cannot compile it")
+            assert build("qwen3_5_text", HOST, torch.bfloat16).speed_ups == built.speed_ups - {"fla"}
+
+
+@pytest.mark.parametrize("architecture", ["gpt_oss", "llama4_text", "lfm2", "qwen3_5_text"])
+def test_the_engine_is_flat_for_sinks_chunks_and_hybrids(gpu, architecture, caplog):
+    """Without a choice of experts, which rounding could change."""
+    folder = tiny(architecture, **{"num_experts_per_tok": 4} if architecture in MIXTURES else {})
+    assert engine_error(load(folder, gpu.device, gpu.dtype), folder) < 2 * LIMITS[gpu.dtype]
+    assert not [message for message in caplog.messages if "pip install" not in message]
 
 
 def gradients(device, dtype, rows, **options):
@@ -120,7 +151,7 @@ def test_heads_that_the_kernel_cannot_take_are_attended_to_all_the_same():
 @pytest.mark.parametrize(("name", "route"), [("T4", "efficient"), ("A100", "flash"), ("H100", "flash")])
 def test_a_row_of_a_model_that_runs_padded_takes_a_kernel_with_no_plan_and_no_square(name, route):
     with rehearsing(name) as calls:
-        built = build("lfm2", HOST, hardware_of(HOST).dtype)
+        built = build("llama", HOST, hardware_of(HOST).dtype, speed=SpeedConfig(flatten=False))
         calls.clear()
         built(sequences()[:1])
     assert calls.keys() == {route}

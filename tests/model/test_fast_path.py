@@ -45,7 +45,12 @@ FAST = [
     "mixtral",
     "cohere",
     "granite",
+    "lfm2",
+    "qwen3_5_text",
+    "gpt_oss",
+    "llama4_text",
 ]
+MIXTURES = ["mixtral", "gpt_oss", "llama4_text"]
 
 
 def expected_speed_ups(architecture):
@@ -64,7 +69,9 @@ def sequences():
 
 
 def build(architecture="llama", device=CPU, dtype=torch.float32, vocabulary=VOCABULARY, **options):
-    config = Config(ModelConfig(str(tiny(architecture)), **options), DataConfig("unused"))
+    """`architecture` may be a model's folder."""
+    folder = tiny(architecture) if isinstance(architecture, str) else architecture
+    config = Config(ModelConfig(str(folder), **options), DataConfig("unused"))
     built = Network.load(config, vocabulary, device, dtype)
     torch.manual_seed(0)
     for name, parameter in built.trainable().items():
@@ -87,12 +94,12 @@ def reference(built, architecture, nf4, dora=False):
         tiny(architecture), quantization_config=quantization, attn_implementation="eager"
     )
     for name, stack in model.named_parameters():
-        if nf4 and ".experts." in name:
+        if nf4 and ".experts." in name and stack.ndim == 3:
             stack.data = dequantize_4bit(*quantize_4bit(stack.data, quant_type="nf4"))
     if isinstance(built.model, peft.PeftModel):
-        model = peft.get_peft_model(
-            model, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", use_dora=dora)
-        )
+        routers = ["router"] if architecture == "llama4_text" else None
+        lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", exclude_modules=routers, use_dora=dora)
+        model = peft.get_peft_model(model, lora)
     assert not model.load_state_dict(built.trainable(), strict=False).unexpected_keys
 
     def padded(rows, value):
@@ -124,7 +131,7 @@ def test_loss_and_gradients_equal_the_plain_libraries(monkeypatch, architecture,
         assert_agree(measured(built), expected)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "phi", "gemma2", "gpt2"])
+@pytest.mark.parametrize("architecture", ["llama", "phi", "gemma2", "gpt2", "lfm2", "qwen3_5_text", "gpt_oss"])
 def test_full_fine_tuning_equals_the_plain_library(architecture):
     built = build(architecture, quantization=None, lora=None)
     assert built.speed_ups == SPEED_UPS - {"fused_lora"}
@@ -137,6 +144,7 @@ def test_dora_equals_the_plain_libraries():
 
 
 @pytest.mark.parametrize("architecture", ["bloom", "lfm2"])
+@pytest.mark.usefixtures("unknown_recurrences")
 def test_a_model_that_would_leak_falls_back_and_is_still_right(architecture, caplog):
     built = build(architecture)
     assert built.speed_ups == {"fused_loss", "fused_lora"} | ONEDNN
@@ -220,6 +228,7 @@ def test_the_check_catches_a_planted_leak(monkeypatch, caplog):
 
 
 @pytest.mark.parametrize("model_type", ["lfm2", "qwen3_5_text", "llama"])
+@pytest.mark.usefixtures("unknown_recurrences")
 def test_in_bfloat16_a_small_leak_is_found_and_a_right_path_passes_on_every_probe(model_type):
     config = Config(ModelConfig(str(shrunk(model_type))), DataConfig("unused"))
     built = Network.load(config, VOCABULARY, CPU, torch.bfloat16)

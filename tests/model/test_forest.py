@@ -2,13 +2,14 @@
 
 import numpy as np
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ltune.model.batches import Budget, assign_to_ranks, split
-from ltune.model.kernels.attention import Layout, attend
+from ltune.model.kernels.attention import VARLEN, Layout, attend
 from ltune.model.kernels.forest import build_forest
 from ltune.types import Sequence, count_tokens
+from tests.support.rehearsal import kernels
 
 
 def rows_of(pieces, most=8):
@@ -34,26 +35,42 @@ def test_each_sequence_sees_exactly_itself(sequences, min_shared):
         assert len(forest.ids) == len({tuple(ids[: n + 1]) for ids in sequences for n in range(len(ids))})
 
 
-@given(rows, st.sampled_from([None, 3]), st.sampled_from([None, 2.0]), st.sampled_from(["blocks", "sdpa", "eager"]))
-def test_attention_equals_that_of_each_sequence_alone(sequences, window, softcap, kernel):
-    forest = build_forest(sequences, True, min_shared=1)
+@settings(max_examples=150)
+@given(
+    rows,
+    st.sampled_from([(None, None), (3, None), (None, 3)]),
+    st.sampled_from([None, None, 2.0]),
+    st.booleans(),
+    st.sampled_from(["blocks", "sdpa", "eager", *VARLEN]),
+)
+def test_attention_equals_that_of_each_sequence_alone(sequences, reach, softcap, has_sinks, kernel):
+    with torch.library._scoped_library("aten", "IMPL") as operators:
+        kernels.install(operators)
+        assert_attends_as_alone(build_forest(sequences, True, min_shared=1), *reach, softcap, has_sinks, kernel)
+
+
+def assert_attends_as_alone(forest, window, chunk, softcap, has_sinks, kernel):
     torch.manual_seed(0)
     q, k, v = (torch.randn(1, heads, len(forest.ids), 8, requires_grad=True) for heads in (4, 2, 2))
-    output, _ = attend(None, q, k, v, Layout(forest, q.device, kernel, window), scaling=0.5, softcap=softcap)
-    ours, theirs = [], []
+    sinks = torch.randn(4, requires_grad=True) if has_sinks else torch.full([4], -torch.inf)
+    layout = Layout(forest, q.device, kernel, window, chunk)
+    output, _ = attend(None, q, k, v, layout, scaling=0.5, softcap=softcap, s_aux=sinks if has_sinks else None)
+    ours, theirs, inputs = [], [], (q, k, v, sinks)[: 3 + has_sinks]
     for slots in forest.slots:
         scores = 0.5 * q[0][:, slots] @ k[0][:, slots].repeat_interleave(2, 0).mT
-        back = torch.arange(len(slots))[:, None] - torch.arange(len(slots))
+        at = torch.arange(len(slots))
+        back, chunks = at[:, None] - at, at // (chunk or 999)
         scores = (softcap * torch.tanh(scores / softcap) if softcap else scores).masked_fill(
-            (back < 0) | (back >= (window or 999)), -torch.inf
+            (back < 0) | (back >= (window or 999)) | (chunks[:, None] != chunks), -torch.inf
         )
-        theirs.append((scores.softmax(-1) @ v[0][:, slots].repeat_interleave(2, 0)).transpose(0, 1))
+        weights = torch.cat([scores, sinks[:, None, None].expand(-1, len(slots), 1)], 2).softmax(2)[..., :-1]
+        theirs.append((weights @ v[0][:, slots].repeat_interleave(2, 0)).transpose(0, 1))
         ours.append(output[0, slots])
     ours, theirs = torch.cat(ours), torch.cat(theirs)
     torch.testing.assert_close(ours, theirs)
     upstream = torch.randn_like(ours)
     torch.testing.assert_close(
-        *(torch.autograd.grad(result, (q, k, v), upstream) for result in (ours, theirs)), atol=1e-4, rtol=1e-4
+        *(torch.autograd.grad(result, inputs, upstream) for result in (ours, theirs)), atol=1e-4, rtol=1e-4
     )
 
 

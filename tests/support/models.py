@@ -30,6 +30,7 @@ _TEXT = [
 ] * 4
 _ROTARY = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 _LLAMA = _ROTARY | {"intermediate_size": 96, "num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 2048}
+_MIXTURE = _LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2}
 ARCHITECTURES = {
     "llama": _LLAMA,
     "mistral": _LLAMA | {"sliding_window": 12},
@@ -54,11 +55,18 @@ ARCHITECTURES = {
     },
     "qwen2": _LLAMA,
     "qwen3": _LLAMA,
-    "mixtral": _LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "mixtral": _MIXTURE,
     "cohere": _LLAMA | {"logit_scale": 0.3},
     "granite": _LLAMA | {"logits_scaling": 3.0},
     "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 4},
     "lfm2": _LLAMA | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "qwen3_5_text": _LLAMA
+    | {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    | {"linear_key_head_dim": 16, "linear_value_head_dim": 8},
+    "gpt_oss": _MIXTURE | {"sliding_window": 12, "rope_parameters": {"rope_type": "default"}},
+    "llama4_text": _MIXTURE
+    | {"intermediate_size_mlp": 96, "no_rope_layer_interval": 2, "attention_chunk_size": 12}
+    | {"floor_scale": 8, "attn_scale": 0.5},
 }
 
 
@@ -103,6 +111,10 @@ def tiny(architecture="llama", chat=True, sentencepiece=False, outliers=False, *
         for name, parameter in model.named_parameters():
             if name.endswith("bias"):
                 torch.nn.init.normal_(parameter, std=0.1)
+            if name.endswith("sinks"):
+                torch.nn.init.normal_(parameter, mean=2)
+            if name.endswith("A_log"):  # or a state would be forgotten within a token or two
+                parameter.data = torch.linspace(-5, 1, len(parameter))
             if outliers:
                 add_outliers(name, parameter.data, config.head_dim)
     model.save_pretrained(folder)

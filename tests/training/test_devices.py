@@ -53,8 +53,12 @@ CASES = {
         "data.val": "passages.jsonl",
         "model.name_or_path": str(tiny("gemma")),
     },
-    # Its attention declines in mid-pass, it has a tower, and its experts are packed.
+    # It has a tower, and its experts are packed.
     "llama4": SGD | {"model.name_or_path": str(shrunk("llama4"))},
+    "hybrid": SGD | {"model.name_or_path": str(tiny("qwen3_5_text")), "model.gradient_checkpointing": True},
+    "sinks": SGD | FULL | {"model.name_or_path": str(tiny("gpt_oss"))},
+    # Its attention declines in mid-pass.
+    "declining": SGD | {"model.name_or_path": str(shrunk("inkling_text")), "model.lora.target_modules": ["q_proj"]},
     "kto": SGD | {"objective": "kto", "data.train": "labelled.jsonl", "data.val": "labelled.jsonl", "optimizer.lr": 1},
     "dpo": SGD | FULL | {"objective": "dpo", "data.train": "pairs.jsonl", "data.val": "pairs.jsonl"},
     "plugins": {
@@ -131,7 +135,10 @@ def ranks(request, tmp_path_factory):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize(
     "case",
-    ["lora-clipped", "full", "llama4", "kto", "plugins", *slow("dpo", "lora", "full-clipped", "stream", "llama2vec")],
+    [
+        *("lora-clipped", "full", "llama4", "hybrid", "declining", "kto", "plugins"),
+        *slow("dpo", "lora", "full-clipped", "stream", "llama2vec", "sinks"),
+    ],
 )
 def test_two_ranks_give_one_process_update(ranks, case, strategy):
     one, two = ranks.path / case, ranks.path / f"{case}-{strategy}"
@@ -146,7 +153,7 @@ def test_two_ranks_give_one_process_update(ranks, case, strategy):
     exported = (load_file(next(run.glob("*/*model.safetensors"))) for run in (two, one))
     assert relative_error(*exported) < 1e-5
     speed_ups = json.loads((ranks.path / f"{case}-{strategy}.spy.1").read_text())["speed_ups"]
-    assert ("flatten" in speed_ups) == (case != "llama4")
+    assert ("flatten" in speed_ups) == (case != "declining")
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

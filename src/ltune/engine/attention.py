@@ -19,6 +19,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from ltune.engine.cache import SCRATCH_SLOT, Cache, Indices
 from ltune.model.device import compute_dtype, to_device
 from ltune.model.hardware import Hardware
+from ltune.model.kernels.attention import Reach
 from ltune.model.kernels.lse_attention import Attended, additive_mask, explicit_attention
 from ltune.types import shared_length
 
@@ -81,23 +82,22 @@ class _Call:
     def __init__(self, blocks: list[_Block], positions: Indices, device: torch.device) -> None:
         self.tokens, slots = _padded([block.tokens for block in blocks]), _padded([block.slots for block in blocks])
         self.slots, self.keys = to_device(slots.ravel(), device), slots.shape[1]
-        self._queries = positions[self.tokens] - np.array([[block.first_position] for block in blocks])
-        """Their positions, counted from their block's first key."""
+        self._positions, self._firsts = positions[self.tokens], np.array([[block.first_position] for block in blocks])
         self._lengths = np.array([[len(block.slots)] for block in blocks])
-        self._masks: dict[tuple[int | None, int], Tensor | None] = {}
+        self._masks: dict[tuple[Reach, int], Tensor | None] = {}
 
-    def mask(self, window: int | None, repeats: int, like: Tensor) -> Tensor | None:
+    def mask(self, reach: Reach, repeats: int, like: Tensor) -> Tensor | None:
         """[blocks, 1, queries x repeats, keys], to be added. None if every query sees every key."""
-        if (window, repeats) not in self._masks:
-            last = np.minimum(self._queries, self._lengths - 1)
-            first = self._queries - window + 1 if window else np.zeros_like(last)
+        if (reach, repeats) not in self._masks:
+            last = np.minimum(self._positions - self._firsts, self._lengths - 1)
+            first = reach.first_seen(self._positions) - self._firsts
             mask = None
             if first.max() > 0 or last.min() < self.keys - 1:
                 low, high = to_device(np.stack([first, last]).repeat(repeats, 2), like.device)[:, :, None, :, None]
                 key = torch.arange(self.keys, device=like.device)
                 mask = additive_mask((key < low) | (key > high), like.dtype)
-            self._masks[window, repeats] = mask
-        return self._masks[window, repeats]
+            self._masks[reach, repeats] = mask
+        return self._masks[reach, repeats]
 
 
 class _Part:
@@ -152,7 +152,7 @@ def extending(cache: Cache, chunks: list[Chunk], hardware: Hardware, shares_pref
 
 
 class _Settings(NamedTuple):
-    window: int | None
+    reach: Reach
     scale: float
     softcap: float | None
 
@@ -165,7 +165,7 @@ def _attend_in(call: _Call, q: Tensor, pool: Tensor, settings: _Settings) -> Att
     k, v = pairs[..., :size], pairs[..., size:]
     # The heads that have one key head count as more queries of that head.
     q = q.view(blocks, -1, key_heads, repeats, size).transpose(1, 2).flatten(2, 3)
-    mask = call.mask(settings.window, repeats, q)
+    mask = call.mask(settings.reach, repeats, q)
     if settings.softcap:
         output, log_sum = explicit_attention(q, k, v, mask, settings.scale, settings.softcap)
     else:
@@ -190,18 +190,15 @@ def _selected(attended: Attended, tokens: Tensor) -> Attended:
     return Attended(attended.output.index_select(0, tokens), attended.log_sum.index_select(0, tokens))
 
 
-class _Window(NamedTuple):
-    size: int | None
-
-
 def _attend(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: _Window,
+    attention_mask: Reach,
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """query [1, heads, tokens, size], key and value [1, key heads, tokens, size] -> [1, tokens, heads, size]."""
@@ -209,8 +206,9 @@ def _attend(
     q, k, v = (tensor[0].transpose(0, 1).to(dtype) for tensor in (query, key, value))
     pool = current.cache.store(current.calls, current.written, torch.cat([k, v], 2))
     current.calls += 1
-    q, settings = q.contiguous(), _Settings(attention_mask.size, scaling or q.shape[-1] ** -0.5, softcap)
+    q, settings = q.contiguous(), _Settings(attention_mask, scaling or q.shape[-1] ** -0.5, softcap)
     own = _attend_over(current.own, q, pool, settings)
+    own = own if s_aux is None else own.with_sinks(s_aux)
     if not current.shared:
         return own.output[None], None
     shared, tokens = _attend_over(current.shared, q, pool, settings), current.shared.tokens
@@ -220,4 +218,4 @@ def _attend(
 
 
 AttentionInterface.register(NAME, _attend)
-AttentionMaskInterface.register(NAME, lambda local_size=None, **_: _Window(local_size))
+AttentionMaskInterface.register(NAME, Reach.of)

@@ -7,6 +7,7 @@ always runs. Sequences go by any hashable key.
 import inspect
 from collections.abc import Hashable
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,10 @@ from torch import Tensor
 from ltune.engine import attention
 from ltune.engine.cache import Cache, Path
 from ltune.engine.reads import MOST_ASKED, Read
+from ltune.engine.states import SLOTS_PER_SEQUENCE, States
 from ltune.model.device import to_device
+from ltune.model.hybrids.row import Row, running_on
+from ltune.model.kernels.forest import Segment
 from ltune.model.network import Network
 from ltune.model.planning.dimensions import Dimensions
 
@@ -58,11 +62,20 @@ class Flat:
         self._network, self._model, self._memory = network, _Model(network), memory
         self._shares_prefixes = shares_prefixes
         self.cache = Cache(_cached_bytes(network))
+        self.states = States() if network.has_states else None
         self._paths: dict[Hashable, Path] = {}
 
     def release(self, key: Hashable) -> None:
         if path := self._paths.pop(key, None):
             self.cache.truncate(path, 0)
+        if self.states:
+            self.states.release(key)
+
+    @property
+    def _held(self) -> int:
+        """The tokens in use, and as many more as the sequences' states take the memory of."""
+        states = SLOTS_PER_SEQUENCE * self.states.slot_bytes * len(self._paths) if self.states else 0
+        return self.cache.tokens_in_use + states // self.cache.token_bytes
 
     def _admitted(self, reads: Reads, budget: int) -> list[Hashable]:
         """Those that go on, answers under way first. If they outgrow the budget, the youngest are read again later."""
@@ -70,17 +83,27 @@ class Flat:
         for key in running:
             self.cache.seek(self._paths[key], reads[key].ids[: -reads[key].asked])
         missing = {key: len(reads[key].ids) - len(self._paths[key].ids) for key in running}
-        while len(missing) > 1 and self.cache.tokens_in_use + sum(missing.values()) >= budget:
+        while len(missing) > 1 and self._held + sum(missing.values()) >= budget:
             self.release(missing.popitem()[0])
         return sorted(missing, key=lambda key: missing[key] > 1)
 
     def _admits(self, key: Hashable, read: Read, budget: int) -> bool:
         path = self._paths[key] = Path()
         self.cache.seek(path, read.ids[: -read.asked])
-        needed = self.cache.tokens_in_use + len(read.ids) - len(path.ids) + _HEADROOM * len(self._paths)
+        needed = self._held + len(read.ids) - len(path.ids) + _HEADROOM * len(self._paths)
         if len(self._paths) > 1 and needed >= budget:
             self.release(key)
         return key in self._paths
+
+    def _stop(self, key: Hashable, read: Read) -> int | None:
+        """Where the read's next chunk should end. Its path is moved to that chunk's start. None: it must wait."""
+        if not self.states:
+            return len(read.ids)
+        path = self._paths[key]
+        self.cache.seek(path, read.ids[: -read.asked])  # the chunks before it may have brought its prefix
+        if span := self.states.span(key, read, len(path.ids)):
+            self.cache.truncate(path, span[0])
+        return span[1] if span else None
 
     def step(self, reads: Reads) -> Logits:
         cache, network, budget = self.cache, self._network, self._memory // self.cache.token_bytes
@@ -92,16 +115,21 @@ class Flat:
                 break
             if key not in self._paths and not self._admits(key, read, budget):
                 break
-            ids = read.ids[len(self._paths[key].ids) :]
-            is_whole = len(ids) <= room
-            if ids := ids if is_whole else ids[: min(room, len(ids) - read.asked)]:
-                taken.append((ids, cache.extend(self._paths[key], ids), self._paths[key]))
+            if (stop := self._stop(key, read)) is None:
+                continue
+            start = len((path := self._paths[key]).ids)
+            is_whole = stop - start <= room
+            if ids := read.ids[start : stop if is_whole else min(start + room, len(read.ids) - read.asked)]:
+                taken.append((ids, cache.extend(path, ids), path))
                 room -= len(ids)
+                if self.states:
+                    self.states.add(key, list(path.ids), start, is_shared=is_whole and stop < len(read.ids))
             if not is_whole:
                 break
-            finished.append(key)
-            end = network.hardware.engine_tokens - room
-            columns += range(end - read.asked, end)
+            if stop == len(read.ids):
+                finished.append(key)
+                end = network.hardware.engine_tokens - room
+                columns += range(end - read.asked, end)
         cache.assign_slots(budget)
         chunks = [attention.Chunk(ids, is_new, cache.slots(path)) for ids, is_new, path in taken]
         return finished, self._pass(chunks, columns)
@@ -110,7 +138,12 @@ class Flat:
         network = self._network
         ids = to_device(np.concatenate([chunk.ids for chunk in chunks])[None], network.device)
         extending = attention.extending(self.cache, chunks, network.hardware, self._shares_prefixes)
-        with network.attending(attention.NAME), extending as positions:
+        stops = accumulate(len(chunk.ids) for chunk in chunks)
+        segments = [
+            Segment(stop - len(c.ids), stop, c.start, None, stop) for c, stop in zip(chunks, stops, strict=True)
+        ]
+        stored = self.states.begin_pass(network.device) if self.states else None
+        with network.attending(attention.NAME), extending as positions, running_on(Row(segments, positions, stored)):
             # With a mask given, transformers does not search the positions for packed sequences.
             inputs = {"input_ids": ids, "position_ids": positions[None], "attention_mask": torch.ones_like(ids)}
             logits, _ = self._model.logits(inputs | {"use_cache": False}, columns or [0])

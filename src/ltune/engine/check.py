@@ -94,7 +94,7 @@ def _objection(network: Network, mode: Mode) -> str | None:
 
 
 def _best_mode(network: Network) -> Mode:
-    if "flatten" in network.speed_ups:
+    if "flatten" in network.speed_ups and not network.unsupported_reason("share_prefixes"):
         return Mode.SHARED
     return Mode.SINGLE if SINGLE_ROWS in network.speed_ups else Mode.PADDED
 

@@ -121,8 +121,8 @@ class Engine:
             return []
         logits = passes[0][1] if len(passes) == 1 else torch.cat([logits for _, logits in passes])
         scores = score(logits, [reads[state] for state in finished])
-        # Only the flat cache can drop the tokens of a wrong draft.
-        each = self._network.hardware.cheap_tokens // len(reads)
+        # Only the flat cache can drop the tokens of a wrong draft, and no state can.
+        each = 0 if self.flat.states else self._network.hardware.cheap_tokens // len(reads)
         spare = (max(min(each, self._longest_flat - len(reads[state].ids)) - 1, 0) for state in finished)
         return [(state, own._replace(spare_tokens=n)) for state, own, n in zip(finished, scores, spare, strict=True)]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from contextvars import copy_context
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -75,7 +76,8 @@ def recomputed(forward: Forward, offloaded: bool, /, *args: Any, **kwargs: Any) 
         return forward(*args, **kwargs)
     with _on_the_host() if offloaded else nullcontext():
         # The re-entrant kind would hide the adapters' gradients from DDP.
-        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+        # On a GPU, the second call is on another thread, which would not know the flat row.
+        return checkpoint(partial(copy_context().run, forward, **kwargs), *args, use_reentrant=False)
 
 
 def in_tiles(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:

@@ -20,6 +20,9 @@ from ltune.model import batches
 from ltune.model.device import autocast, compute_dtype, to_device
 from ltune.model.gradient_checkpointing import Checkpointing, choices, decoder_layers, in_tiles, recomputed
 from ltune.model.hardware import Hardware, hardware_of
+from ltune.model.hybrids.fla import FLA
+from ltune.model.hybrids.functions import STATELESS_SCAN, wrap_recurrences
+from ltune.model.hybrids.row import Row, running_on
 from ltune.model.kernels import attention
 from ltune.model.kernels.attention import Declined
 from ltune.model.kernels.compiling import compiled, compiled_norms
@@ -34,18 +37,13 @@ from ltune.model.loading.base import load_base, load_skeleton, resolve_load_as
 from ltune.model.loading.sharing import SharedBases
 from ltune.model.loading.towers import decoder_name
 from ltune.model.output import Output
+from ltune.model.positions import correct_positions, counts_positions
 from ltune.types import Example, Forward, Sequence, Vocabulary
 
 SpeedUps = frozenset[str]
-"""The speed-ups in use: keys of `model.speed`, and `attention.VARLEN` for the CUDA attention kernels."""
+"""The speed-ups in use: keys of `model.speed`, and the CUDA kernels `attention.VARLEN` and `FLA`."""
 SINGLE_ROWS = "single_rows"
 """Among the speed-ups, the opposite of one: the model cannot even be trusted with a padded batch."""
-
-
-def _reset_dynamic_rope(rotary: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-    """Dynamic NTK scaling keeps the frequencies of the longest row so far, until a short one resets them."""
-    arguments = inspect.signature(rotary.forward).bind(*args, **kwargs).arguments
-    rotary.forward(**arguments | {"position_ids": torch.zeros_like(arguments["position_ids"][..., :1])})
 
 
 class Network(nn.Module):
@@ -62,12 +60,14 @@ class Network(nn.Module):
         self._patches: dict[nn.Module, Forward] = {}
         self._dense: dict[nn.Module, Copy] = {}
         self._is_unpatched = False
-        for module in model.modules():
-            if "dynamic" in str(getattr(module, "rope_type", "")):
-                module.register_forward_pre_hook(_reset_dynamic_rope, with_kwargs=True)
+        correct_positions(model)
         self._eager = config.model.attention == "eager"
         self._decoder_name = decoder_name(self.language_model)
         self.layers = tuple(decoder_layers(self.language_model, self.decoder))
+        self.recurrences = wrap_recurrences(self.decoder)
+        """The names of transformers' convolutions and scans, as far as this model has them."""
+        self.has_states = bool(self.recurrences) or any(map(counts_positions, self.decoder.modules()))
+        """Whether a token needs more of those before it than their keys and values."""
         self._plain_attention = self._attending.config._attn_implementation
         self._takes_positions = "position_ids" in inspect.signature(self.language_model.forward).parameters
 
@@ -148,6 +148,8 @@ class Network(nn.Module):
         match speed_up:
             case "flatten" if not (text.is_backend_compatible() or text._can_set_attn_implementation()):
                 return "its attention cannot be replaced"
+            case "share_prefixes" if STATELESS_SCAN in self.recurrences:
+                return "its Mamba layers cannot go on from a prefix's state"
             case "fused_loss" if isinstance(model.get_output_embeddings(), LoraLayer):
                 return "its output layer has an adapter"
             case "fused_lora" if not any(map(is_fusable, model.modules())):
@@ -306,7 +308,8 @@ class Network(nn.Module):
             return slots, self._states(inputs)
         forest = build_forest([sequence.ids for sequence in sequences], "share_prefixes" in self.speed_ups)
         ids, positions = (to_device(row[None], self.device, torch.long) for row in (forest.ids, forest.positions))
-        with attention.attending(forest, self.device, self._attention_kernel):
+        row = Row(forest.segments, positions[0], uses_fla=FLA in self.speed_ups)
+        with attention.attending(forest, self.device, self._attention_kernel), running_on(row):
             # With a mask given, transformers does not search the positions for packed sequences.
             inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids)}
             return forest.slots, self._states(inputs)

@@ -9,6 +9,8 @@ a checkpointed layer runs again. There are three kernels:
 - CUDA, half precision: one variable-length FlashAttention call, and a second for long shared prefixes.
 - CPU: FlashAttention in blocks, one for each segment and one for all the descendants of a shared prefix.
 - Otherwise (dropout, a window that the kernel lacks, soft-capping, float32 on a GPU, a T4): a call for each segment.
+
+Under chunked attention, a segment is cut where a chunk ends, and each piece is given only its chunk's keys.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,10 +18,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from itertools import pairwise
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
@@ -29,7 +33,7 @@ from ltune.model.device import compute_dtype, to_device
 from ltune.model.kernels.cpu_attention import BlockAttention
 from ltune.model.kernels.cuda_attention import Call, Copies, JoinedAttention, plan_calls
 from ltune.model.kernels.forest import Forest
-from ltune.model.kernels.lse_attention import additive_mask, explicit_attention
+from ltune.model.kernels.lse_attention import CpuAttentionWithSinks, additive_mask, explicit_attention
 
 NAME = "ltune_forest"
 _POSITIONS = ("position_ids", "cache_position")
@@ -42,6 +46,33 @@ class Declined(Exception):
     """A speed-up does not apply to this model."""
 
 
+class Reach(NamedTuple):
+    """How far back one kind of layer sees: a window's length, or to the start of the token's chunk."""
+
+    window: int | None = None
+    chunk: int | None = None
+
+    @classmethod
+    def of(cls, mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> "Reach":
+        """From what transformers gives a mask function."""
+        if not local_size:
+            return cls()
+        pairs = (local_size, local_size - 1), (local_size - 1, 0), (local_size, 0)
+        try:
+            seen = [bool(mask_function(*torch.tensor([0, 0, query, key]))) for query, key in pairs]
+        except (RuntimeError, IndexError):
+            seen = []
+        if seen[1:] != [True, False]:
+            raise Declined("its local attention is neither a sliding window nor in chunks")
+        return cls(window=local_size) if seen[0] else cls(chunk=local_size)
+
+    def first_seen(self, positions: Any) -> Any:
+        """For a position or an array of them. It may be negative."""
+        if self.window:
+            return positions - self.window + 1
+        return positions - positions % self.chunk if self.chunk else positions * 0
+
+
 @dataclass
 class Layout:
     """A forest as one kind of layer sees it. What is derived from it is made once, for all those layers."""
@@ -50,32 +81,53 @@ class Layout:
     device: torch.device
     kernel: Kernel
     window: int | None = None
+    chunk: int | None = None
     _masks: dict[tuple[int, int], Tensor] = field(default_factory=dict, init=False)
 
     @cached_property
+    def _pieces(self) -> list[tuple[int, NDArray[np.int64]]]:
+        """Runs of queries, each with its length and the slots that any of it sees. Those end with its own."""
+        reach, pieces = Reach(self.window, self.chunk), []
+        for segment in self.forest.segments:
+            visible = self.forest.visible(segment)
+            cuts = range(reach.first_seen(segment.depth), len(visible), self.chunk)[1:] if self.chunk else ()
+            for start, stop in pairwise([segment.depth, *cuts, len(visible)]):
+                pieces.append((stop - start, visible[max(reach.first_seen(start), 0) : stop]))
+        return pieces
+
+    @cached_property
     def query_lengths(self) -> list[int]:
-        return [segment.stop - segment.start for segment in self.forest.segments]
+        return [length for length, _ in self._pieces]
 
     @cached_property
     def key_lengths(self) -> list[int]:
-        return [segment.depth + segment.stop - segment.start for segment in self.forest.segments]
+        return [len(keys) for _, keys in self._pieces]
 
     @cached_property
     def key_slots(self) -> Tensor | None:
-        """What each segment sees, one segment after another. None if that is just the row."""
+        """What each run sees, one after another. None if that is just the row."""
         if self.key_lengths == self.query_lengths:
             return None
-        return to_device(np.concatenate([self.forest.visible(s) for s in self.forest.segments]), self.device)
+        return to_device(np.concatenate([keys for _, keys in self._pieces]), self.device)
 
     @cached_property
     def offsets(self) -> list[Tensor]:
-        """Where each segment's queries start, and its keys."""
+        """Where each run's queries start, and its keys."""
         lengths = (self.query_lengths, self.key_lengths)
         return [to_device(np.cumsum([0, *part], dtype=np.int32), self.device) for part in lengths]
 
     @cached_property
     def joined_calls(self) -> tuple[Call, Call] | None:
-        return plan_calls(self.forest, self.device) if self.kernel == "varlen_prefixes" and not self.window else None
+        return plan_calls(self.forest, self.device) if self.kernel == "varlen_prefixes" and not self.is_local else None
+
+    @cached_property
+    def single_call(self) -> Call:
+        queries = np.split(np.arange(len(self.forest.ids)), np.cumsum(self.query_lengths[:-1], dtype=int))
+        return Call.of(queries, [keys for _, keys in self._pieces], self.device)
+
+    @property
+    def is_local(self) -> bool:
+        return bool(self.window or self.chunk)
 
     def mask(self, queries: int, keys: int, dtype: torch.dtype) -> Tensor:
         """[queries, keys], to be added to the scores. The queries are the last of the keys."""
@@ -98,25 +150,20 @@ def attending(forest: Forest, device: torch.device, kernel: Kernel) -> Iterator[
         _current.reset(token)
 
 
-def _layout(mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> Layout:
-    layout = _current.get()
-    if not local_size:
-        return layout
-    # Chunked attention has a local size too, but there the first token of a chunk cannot see the one before it.
-    try:
-        slides = bool(mask_function(*torch.tensor([0, 0, local_size, local_size - 1])))
-    except (RuntimeError, IndexError):
-        slides = False
-    if not slides:
-        raise Declined("its local attention is not a sliding window")
-    return replace(layout, window=local_size) if local_size < max(layout.key_lengths) else layout
+def _layout(**arguments: Any) -> Layout:
+    layout, (window, chunk) = _current.get(), Reach.of(**arguments)
+    is_reached = (window or chunk or np.inf) <= layout.forest.positions.max()
+    return replace(layout, window=window, chunk=chunk) if is_reached else layout
 
 
-def _variable_length(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float | None) -> Tensor:
+def _variable_length(
+    q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float | None, sinks: Tensor | None
+) -> Tensor:
     """FlashAttention aligns a segment's queries with the last of its keys, which is what a forest needs."""
     q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (q, k, v))
-    if layout.joined_calls:
-        return JoinedAttention.apply(q, k, v, *layout.joined_calls, scale).unsqueeze(0)
+    if layout.joined_calls or sinks is not None:
+        calls = layout.joined_calls or (layout.single_call, None)
+        return JoinedAttention.apply(q, k, v, *calls, scale, sinks, layout.window).unsqueeze(0)
     if layout.key_slots is not None:
         k, v = Copies.apply(k, layout.key_slots), Copies.apply(v, layout.key_slots)
     query_offsets, key_offsets = layout.offsets
@@ -125,7 +172,14 @@ def _variable_length(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: flo
 
 
 def _by_segment(
-    q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float | None, dropout: float, softcap: float | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layout: Layout,
+    scale: float | None,
+    dropout: float,
+    softcap: float | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     """Each key head is a row of the batch, and its query heads all see a view of it.
 
@@ -135,17 +189,21 @@ def _by_segment(
     if layout.key_slots is not None:
         k, v = Copies.apply(k, layout.key_slots), Copies.apply(v, layout.key_slots)
     q, k, v = q.squeeze(0).unflatten(0, (k.shape[1], -1)), k.transpose(0, 1)[:, None], v.transpose(0, 1)[:, None]
-    outputs = []
+    outputs, scale = [], scale or q.shape[-1] ** -0.5
+    sinks = None if sinks is None else sinks.view(*q.shape[:2], 1)
+    has_kernel = sinks is None or (layout.kernel == "blocks" and not dropout and q.shape[-1] == v.shape[-1])
     parts = q.split(layout.query_lengths, 2), k.split(layout.key_lengths, 2), v.split(layout.key_lengths, 2)
     for queries, *pair in zip(*parts, strict=True):
         keys, values = (tensor.expand(-1, q.shape[1], -1, -1) for tensor in pair)
         shape = queries.shape[2], keys.shape[2]
-        if softcap or layout.kernel == "eager":
-            mask, factor = layout.mask(*shape, q.dtype), scale or q.shape[-1] ** -0.5
-            output, _ = explicit_attention(queries, keys, values, mask, factor, softcap, dropout)
+        is_explicit = softcap or layout.kernel == "eager" or not has_kernel
+        causal = shape[0] == shape[1] <= (layout.window or shape[1]) and not is_explicit
+        bias = None if causal else layout.mask(*shape, q.dtype)
+        if is_explicit:
+            output, _ = explicit_attention(queries, keys, values, bias, scale, softcap, dropout, sinks)
+        elif sinks is not None:
+            output = CpuAttentionWithSinks.apply(queries, keys, values, sinks, bias, scale)
         else:
-            causal = shape[0] == shape[1] <= (layout.window or shape[1])
-            bias = None if causal else layout.mask(*shape, q.dtype)
             output = functional.scaled_dot_product_attention(queries, keys, values, bias, dropout, causal, scale=scale)
         outputs.append(output.permute(2, 0, 1, 3))
     return torch.cat(outputs).flatten(1, 2)[None]
@@ -160,14 +218,18 @@ def attend(
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """query [1, heads, tokens, size], key and value [1, key heads, tokens, size] -> [1, tokens, heads, size]."""
+    """query [1, heads, tokens, size], key and value [1, key heads, tokens, size] -> [1, tokens, heads, size].
+
+    `s_aux` is transformers' name for the sinks, a score for each head.
+    """
     layout = attention_mask
     if not isinstance(layout, Layout):
         raise Declined("it makes its own attention mask")
-    if options.get("s_aux") is not None or options.get("position_bias") is not None:
-        raise Declined("its attention has sinks or a position bias")
+    if options.get("position_bias") is not None:
+        raise Declined("its attention has a position bias")
     # Such an input may matter only in long rows, as the choices of sparse attention do, where no probe would show it.
     if unknown := [name for name, value in options.items() if isinstance(value, Tensor) and name not in _POSITIONS]:
         raise Declined(f"its attention also takes {' and '.join(unknown)}")
@@ -175,10 +237,10 @@ def attend(
     q, k, v = query.to(dtype), key.to(dtype), value.to(dtype)
     if layout.kernel != "eager" and not dropout and not softcap and q.shape[-1] == v.shape[-1]:
         if layout.kernel in VARLEN and (flash_has_windows() or not layout.window):
-            return _variable_length(q, k, v, layout, scaling), None
-        if layout.kernel == "blocks" and not layout.window:
+            return _variable_length(q, k, v, layout, scaling, s_aux), None
+        if layout.kernel == "blocks" and not layout.is_local and s_aux is None:
             return BlockAttention.apply(q, k, v, layout.forest.segments, scaling), None
-    return _by_segment(q, k, v, layout, scaling, dropout, softcap), None
+    return _by_segment(q, k, v, layout, scaling, dropout, softcap, s_aux), None
 
 
 AttentionInterface.register(NAME, attend)

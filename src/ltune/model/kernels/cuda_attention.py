@@ -2,7 +2,7 @@
 
 One variable-length call has every segment attend to all that it sees but its root. A second has all the descendants of
 each root attend to it together. The two are joined through their log-sum-exps, which torch's FlashAttention takes back
-in the backward pass only through the private operators below.
+in the backward pass only through the private operators below. Attention sinks are joined in the same way.
 """
 
 from typing import Any, NamedTuple
@@ -79,32 +79,51 @@ class Copies(torch.autograd.Function):
 
 
 class JoinedAttention(torch.autograd.Function):
-    """q [tokens, heads, size], k and v [tokens, key heads, size] -> [tokens, heads, size]."""
+    """q [tokens, heads, size], k and v [tokens, key heads, size], sinks [heads] -> [tokens, heads, size]."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, near: Call, far: Call, scale: float | None) -> Tensor:
-        rows = far.queries
-        output, total, *state, _ = _forward(q, *near.select(k, v), *near.lengths, 0.0, True, False, scale=scale)
-        part, log_sum, *_ = _forward(q[rows], *far.select(k, v), *far.lengths, 0.0, False, False, scale=scale)
-        # The operator's log-sum-exps are [heads, tokens].
-        joined = Attended(output[rows], total.index_select(1, rows).T).join(Attended(part, log_sum.T))
-        output.index_copy_(0, rows, joined.output)
-        total.index_copy_(1, rows, joined.log_sum.T)
-        ctx.calls, ctx.state, ctx.scale = (near, far), state, scale
-        ctx.save_for_backward(q, k, v, output, total)
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        near: Call,
+        far: Call | None,
+        scale: float | None,
+        sinks: Tensor | None = None,
+        window: int | None = None,
+    ) -> Tensor:
+        """A window is for the first call alone."""
+        options = {"scale": scale} | ({"window_size_left": window - 1, "window_size_right": 0} if window else {})
+        output, total, *state, _ = _forward(q, *near.select(k, v), *near.lengths, 0.0, True, False, **options)
+        if far:
+            rows = far.queries
+            part, log_sum, *_ = _forward(q[rows], *far.select(k, v), *far.lengths, 0.0, False, False, **options)
+            # The operator's log-sum-exps are [heads, tokens].
+            joined = Attended(output[rows], total.index_select(1, rows).T).join(Attended(part, log_sum.T))
+            output.index_copy_(0, rows, joined.output)
+            total.index_copy_(1, rows, joined.log_sum.T)
+        if sinks is not None:
+            total = Attended(output, total.T).with_sinks(sinks).log_sum.T.contiguous()
+        ctx.calls, ctx.state, ctx.options = (near, far), state, options
+        ctx.save_for_backward(q, k, v, sinks, output, total)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         """Given the joined output and log-sum-exp, a call's gradients are its exact part of the whole."""
-        (q, k, v, output, total), (near, far), grad = ctx.saved_tensors, ctx.calls, grad.contiguous()
-        rows = far.queries
+        (q, k, v, sinks, output, total), (near, far), grad = ctx.saved_tensors, ctx.calls, grad.contiguous()
         inputs = grad, q, *near.select(k, v), output, total
-        grad_q, *of_near = _backward(*inputs, *near.lengths, 0.0, True, *ctx.state, scale=ctx.scale)
-        inputs = grad[rows], q[rows], *far.select(k, v), output[rows], total.index_select(1, rows)
-        part, *of_far = _backward(*inputs, *far.lengths, 0.0, False, *ctx.state, scale=ctx.scale)
-        grad_k, grad_v = (
-            _add_up(like.shape, (near.keys, first), (far.keys, second))
-            for like, first, second in zip((k, v), of_near, of_far, strict=True)
-        )
-        return grad_q.index_add_(0, rows, part), grad_k, grad_v, None, None, None
+        grad_q, *of_near = _backward(*inputs, *near.lengths, 0.0, True, *ctx.state, **ctx.options)
+        parts = [(near.keys, of_near)]
+        if far:
+            rows = far.queries
+            inputs = grad[rows], q[rows], *far.select(k, v), output[rows], total.index_select(1, rows)
+            part, *of_far = _backward(*inputs, *far.lengths, 0.0, False, *ctx.state, **ctx.options)
+            grad_q.index_add_(0, rows, part)
+            parts.append((far.keys, of_far))
+        grad_k, grad_v = (_add_up(t.shape, *((keys, own[n]) for keys, own in parts)) for n, t in enumerate((k, v)))
+        grad_sinks = None
+        if sinks is not None and ctx.needs_input_grad[6]:
+            grad_sinks = Attended(output, total.T).sink_gradient(sinks, grad)
+        return grad_q, grad_k, grad_v, None, None, None, grad_sinks, None

@@ -20,6 +20,8 @@ from ltune.config import ModelConfig
 from ltune.config.model import SPEED_NEEDS
 from ltune.errors import UserError, first_line, is_out_of_memory, require
 from ltune.model.hardware import Hardware
+from ltune.model.hybrids.fla import FLA, has_fla
+from ltune.model.hybrids.functions import GATED_DELTA
 from ltune.model.kernels.attention import Declined
 from ltune.model.kernels.compiling import MIN_WORK_TO_COMPILE
 from ltune.model.loading.quantized import QUANTIZED
@@ -35,8 +37,12 @@ TOLERANCE = 1e-4
 _NOISE_MULTIPLE = 4
 _HALF_PRECISION_PROBES = 3
 """Rounding has a long tail, and one probe in a dozen can land in it. A real error shows in every probe."""
-NEEDS = SPEED_NEEDS | {"varlen": ("flatten",), "varlen_prefixes": ("flatten", "share_prefixes", "varlen")}
-_LAYOUT = frozenset({"flatten", "share_prefixes", "varlen"})
+NEEDS = SPEED_NEEDS | {
+    "varlen": ("flatten",),
+    "varlen_prefixes": ("flatten", "share_prefixes", "varlen"),
+    FLA: ("flatten",),
+}
+_LAYOUT = frozenset({"flatten", "share_prefixes", "varlen", FLA})
 _OPTIONAL = ("fused_lora", "fused_layer", "onednn")
 """Where one of these does not apply, that is nothing to warn of."""
 
@@ -60,7 +66,13 @@ def wanted_speed_ups(network: Network, options: ModelConfig, hardware: Hardware,
     has_flash = options.attention != "eager" and hardware.has_flash_attention(network.dtype)
     switches["varlen"] = switches["flatten"] and has_flash
     switches["varlen_prefixes"] = switches["varlen"] and switches["share_prefixes"]
+    switches[FLA] = switches["flatten"] and _gains_from_fla(network, hardware) and has_fla()
     return [name for name, switch in switches.items() if switch]
+
+
+def _gains_from_fla(network: Network, hardware: Hardware) -> bool:
+    """Its kernels need the GPUs and the half precision that FlashAttention does."""
+    return GATED_DELTA in network.recurrences and hardware.has_flash_attention(network.dtype)
 
 
 class Rounding(NamedTuple):
@@ -215,6 +227,8 @@ def choose_speed_ups(
             )
             if not _failed_dependency(speed_up, failures):
                 log.warning(f"Running without {speed_up} on this model: {reason}.")
+    if _gains_from_fla(network, network.hardware) and not has_fla():
+        log.warning("This model's linear attention is faster on a GPU after `pip install flash-linear-attention`.")
     if SINGLE_ROWS in network.speed_ups:
         log.warning("This model's results depend on the other rows of a batch, so each row runs alone.")
     elif length := network.max_batchable_length:
