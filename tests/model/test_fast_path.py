@@ -57,7 +57,8 @@ def expected_speed_ups(architecture):
     """Older versions of transformers cannot replace Falcon's attention."""
     is_fixed = architecture == "falcon" and not FalconForCausalLM._can_set_attn_implementation()
     fused = {"fused_layer"} if architecture in LLAMA_SHAPED else set()
-    return SPEED_UPS - {"flatten", "share_prefixes"} if is_fixed else SPEED_UPS | fused
+    grouped = {"grouped_experts"} if architecture in MIXTURES else set()
+    return SPEED_UPS - {"flatten", "share_prefixes"} if is_fixed else SPEED_UPS | fused | grouped
 
 
 def sequences():

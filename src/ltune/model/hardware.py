@@ -32,6 +32,8 @@ class Hardware:
     """A pass of so few takes as long as one of a single token, since it waits for the weights to be read."""
     chunk_logits = 2**20
     """How many logits exist at once: what a CPU's cache holds, or enough to keep a GPU busy."""
+    expert_weights = 2**22
+    """How many weights of a mixture's experts are dequantized at once, for the same reasons."""
     memory_slack = 1.0
     """The bytes that it takes to hold one byte of activations."""
     has_block_attention = False
@@ -135,6 +137,7 @@ class Cuda(Hardware):
     engine_tokens = 2048
     cheap_tokens = 16
     chunk_logits = 2**26
+    expert_weights = 2**29
 
     def __init__(self, device: torch.device, name: str, is_ampere_or_later: bool) -> None:
         super().__init__(device, name)

@@ -31,6 +31,7 @@ from ltune.model.kernels.dense import Copy, Kept, dense_copies, inference_linear
 from ltune.model.kernels.forest import build_forest
 from ltune.model.kernels.fused_layer import FusedLayer, can_fuse, inference_layers
 from ltune.model.kernels.fused_lora import fused_lora_forwards, gated, is_fusable, is_gated_mlp
+from ltune.model.kernels.grouped_experts import GROUPED_EXPERTS, grouped_forwards
 from ltune.model.kernels.matmuls import Matmul, onednn_matmul, torch_matmul
 from ltune.model.loading.adapter import make_trainable
 from ltune.model.loading.base import load_base, load_skeleton, resolve_load_as
@@ -41,7 +42,7 @@ from ltune.model.positions import correct_positions, counts_positions
 from ltune.types import Example, Forward, Sequence, Vocabulary
 
 SpeedUps = frozenset[str]
-"""The speed-ups in use: keys of `model.speed`, and the CUDA kernels `attention.VARLEN` and `FLA`."""
+"""The speed-ups in use: keys of `model.speed`, `GROUPED_EXPERTS`, and the CUDA kernels `attention.VARLEN` and `FLA`."""
 SINGLE_ROWS = "single_rows"
 """Among the speed-ups, the opposite of one: the model cannot even be trusted with a padded batch."""
 
@@ -150,6 +151,8 @@ class Network(nn.Module):
                 return "its attention cannot be replaced"
             case "share_prefixes" if STATELESS_SCAN in self.recurrences:
                 return "its Mamba layers cannot go on from a prefix's state"
+            case "grouped_experts" if not grouped_forwards(self.decoder):
+                return "it has no stacks of experts"
             case "fused_loss" if isinstance(model.get_output_embeddings(), LoraLayer):
                 return "its output layer has an adapter"
             case "fused_lora" if not any(map(is_fusable, model.modules())):
@@ -182,6 +185,8 @@ class Network(nn.Module):
             patches |= compiled_norms(model)
         if "fused_lora" in speed_ups:
             patches |= fused_lora_forwards(model, self._matmul, compiled(gated) if compiling else gated)
+        if GROUPED_EXPERTS in speed_ups:
+            patches |= grouped_forwards(self.decoder)
         if "fused_layer" in speed_ups:
             patches |= {layer: FusedLayer(layer, self._matmul, compiling, tiled) for layer in self.layers}
         for mlp in filter(is_gated_mlp, self.decoder.modules()) if tiled else ():
@@ -256,7 +261,8 @@ class Network(nn.Module):
     def _inference_forwards(self) -> dict[nn.Module, Forward]:
         linears = inference_linears(self.model, self.dtype, self._matmul, "fused_lora" in self.speed_ups, self._dense)
         layers = self.layers if "fused_layer" in self.speed_ups else ()
-        return inference_layers(layers, linears, self._plain_attention) | linears
+        experts = grouped_forwards(self.decoder) if GROUPED_EXPERTS in self.speed_ups else {}
+        return inference_layers(layers, linears, self._plain_attention) | linears | experts
 
     @contextmanager
     def inference(self, plain: bool = False) -> Iterator[PreTrainedModel]:

@@ -24,6 +24,7 @@ from ltune.model.hybrids.fla import FLA, has_fla
 from ltune.model.hybrids.functions import GATED_DELTA
 from ltune.model.kernels.attention import Declined
 from ltune.model.kernels.compiling import MIN_WORK_TO_COMPILE
+from ltune.model.kernels.grouped_experts import GROUPED_EXPERTS
 from ltune.model.loading.quantized import QUANTIZED
 from ltune.model.network import SINGLE_ROWS, Network, SpeedUps
 from ltune.model.planning import probes
@@ -58,6 +59,8 @@ def wanted_speed_ups(network: Network, options: ModelConfig, hardware: Hardware,
             switches[name] = False
     if switches["onednn"] == "auto":
         switches["onednn"] = switches["compile"] is not True and hardware.gains_from_onednn(network.dtype)
+    is_allowed = options.lora and options.speed.fused_lora  # it is to experts what that one is to linear layers
+    switches[GROUPED_EXPERTS] = is_allowed and not network.unsupported_reason(GROUPED_EXPERTS)
     # After the layers that it compiles, so that a fault of the compiler does not count against them.
     compiling = switches.pop("compile")
     pays_off = hardware.gains_from_compiling and work >= MIN_WORK_TO_COMPILE
