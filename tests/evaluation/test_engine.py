@@ -85,6 +85,7 @@ def assert_reads_as_alone(network, plain, coroutines, tolerance=2e-5, slots=4, m
         "gpt2",
         "lfm2",
         "qwen3_5_text",
+        "gemma4_text",
         "gpt_oss",
         "llama4_text",
         "bloom",
@@ -97,6 +98,12 @@ def test_every_read_gets_the_logits_of_its_sequence_alone(architecture):
         assert_reads_as_alone(*both(architecture), [wandering(seed) for seed in range(14)], memory=memory)
     with running(both(architecture)[0]) as engine:
         assert engine.mode == (Mode.PADDED if architecture == "bloom" else Mode.SHARED)
+
+
+def test_layers_that_reuse_keys_and_values_store_none():
+    with running(both("gemma4_text")[0]) as engine:
+        list(engine.run([wandering(0)]))
+        assert engine.flat.cache.token_bytes == 4 * 2 * 2 * (16 + 32)
 
 
 def test_a_long_read_is_taken_in_parts():

@@ -51,6 +51,12 @@ def test_every_family_passes_the_check_and_equals_the_plain_path(gpu, architectu
         assert_agree(result, measured(built), 0.1 if half else 1e-4)
 
 
+def test_only_the_layers_with_heads_too_wide_for_flash_attention_do_without_it(caplog):
+    with rehearsing("A100"):
+        assert "varlen" in build(tiny("gemma4_text", global_head_dim=512), HOST, torch.bfloat16).speed_ups
+    assert not caplog.messages
+
+
 def test_flash_linear_attention_is_asked_for_and_used_if_it_passes_the_check(caplog):
     with rehearsing("A100"):
         own = measured(build("qwen3_5_text", HOST, torch.bfloat16))

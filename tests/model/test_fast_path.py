@@ -47,6 +47,7 @@ FAST = [
     "granite",
     "lfm2",
     "qwen3_5_text",
+    "gemma4_text",
     "gpt_oss",
     "llama4_text",
 ]

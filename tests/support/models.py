@@ -63,6 +63,10 @@ ARCHITECTURES = {
     "qwen3_5_text": _LLAMA
     | {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 4}
     | {"linear_key_head_dim": 16, "linear_value_head_dim": 8},
+    "gemma4_text": _LLAMA  # as in E2B and E4B, the last layers reuse keys and values, and have wider MLPs
+    | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 12}
+    | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "global_head_dim": 32}
+    | {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 512},
     "gpt_oss": _MIXTURE | {"sliding_window": 12, "rope_parameters": {"rope_type": "default"}},
     "llama4_text": _MIXTURE
     | {"intermediate_size_mlp": 96, "no_rope_layer_interval": 2, "attention_chunk_size": 12}
@@ -115,6 +119,8 @@ def tiny(architecture="llama", chat=True, sentencepiece=False, outliers=False, *
                 torch.nn.init.normal_(parameter, mean=2)
             if name.endswith("A_log"):  # or a state would be forgotten within a token or two
                 parameter.data = torch.linspace(-5, 1, len(parameter))
+            if architecture == "gemma4_text" and name.endswith("k_norm.weight"):  # nothing else scales its scores
+                parameter.data *= len(parameter) ** -0.5
             if outliers:
                 add_outliers(name, parameter.data, config.head_dim)
     model.save_pretrained(folder)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ltune.engine.cache import SCRATCH_SLOT, Cache, Indices
@@ -123,7 +124,8 @@ class _Pass:
     """The indices of one pass, made once for all its layers."""
 
     def __init__(self, cache: Cache, chunks: list[Chunk], hardware: Hardware, shares_prefixes: bool) -> None:
-        self.cache, self.hardware, self.calls, device = cache, hardware, 0, hardware.device
+        self._cache, self.hardware, device = cache, hardware, hardware.device
+        self._calls, self._stored = 0, WeakIdKeyDictionary()
         positions = np.concatenate([np.arange(chunk.start, len(chunk.slots)) for chunk in chunks])
         tokens = np.split(np.arange(len(positions)), np.cumsum([len(chunk.ids) for chunk in chunks[:-1]], dtype=int))
         shared, prefixes = [], np.zeros(len(chunks), np.int64)
@@ -134,7 +136,16 @@ class _Pass:
         own = [_Block(tokens[n], chunk.slots[prefixes[n] :], prefixes[n]) for n, chunk in enumerate(chunks)]
         self.own, self.shared = _Part(own, positions, device), _Part(shared, positions, device) if shared else None
         written = [np.where(chunk.is_new, chunk.slots[chunk.start :], SCRATCH_SLOT) for chunk in chunks]
-        self.positions, self.written = to_device(np.stack([positions, np.concatenate(written)]), device)
+        self.positions, self._written = to_device(np.stack([positions, np.concatenate(written)]), device)
+
+    def store(self, key: Tensor, value: Tensor) -> Tensor:
+        """Returns their pool. Layers that take an earlier layer's keys and values, as in Gemma 4, take its pool too."""
+        stored_value, pool = self._stored.get(key, (None, None))
+        if stored_value is not value:
+            pairs = torch.cat([tensor[0].transpose(0, 1).to(compute_dtype(value)) for tensor in (key, value)], 2)
+            pool = self._cache.store(self._calls, self._written, pairs)
+            self._calls, self._stored[key] = self._calls + 1, (value, pool)
+        return pool
 
 
 _current: ContextVar[_Pass] = ContextVar("pass")
@@ -202,11 +213,9 @@ def _attend(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """query [1, heads, tokens, size], key and value [1, key heads, tokens, size] -> [1, tokens, heads, size]."""
-    current, dtype = _current.get(), compute_dtype(value)
-    q, k, v = (tensor[0].transpose(0, 1).to(dtype) for tensor in (query, key, value))
-    pool = current.cache.store(current.calls, current.written, torch.cat([k, v], 2))
-    current.calls += 1
-    q, settings = q.contiguous(), _Settings(attention_mask, scaling or q.shape[-1] ** -0.5, softcap)
+    current, settings = _current.get(), _Settings(attention_mask, scaling or query.shape[-1] ** -0.5, softcap)
+    pool = current.store(key, value)
+    q = query[0].transpose(0, 1).to(pool.dtype).contiguous()
     own = _attend_over(current.own, q, pool, settings)
     own = own if s_aux is None else own.with_sinks(s_aux)
     if not current.shared:

@@ -8,7 +8,8 @@ a checkpointed layer runs again. There are three kernels:
 
 - CUDA, half precision: one variable-length FlashAttention call, and a second for long shared prefixes.
 - CPU: FlashAttention in blocks, one for each segment and one for all the descendants of a shared prefix.
-- Otherwise (dropout, a window that the kernel lacks, soft-capping, float32 on a GPU, a T4): a call for each segment.
+- Otherwise (dropout, soft-capping, a window or head size that the kernel lacks, float32 on a GPU, a T4): a call for
+  each segment.
 
 Under chunked attention, a segment is cut where a chunk ends, and each piece is given only its chunk's keys.
 """
@@ -19,7 +20,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -36,6 +37,8 @@ from ltune.model.kernels.forest import Forest
 from ltune.model.kernels.lse_attention import CpuAttentionWithSinks, additive_mask, explicit_attention
 
 NAME = "ltune_forest"
+_WIDEST_FLASH_HEAD = 256
+"""Gemma 4's global layers have wider ones, and its other layers do not."""
 _POSITIONS = ("position_ids", "cache_position")
 Kernel = Literal["eager", "sdpa", "blocks", "varlen", "varlen_prefixes"]
 VARLEN: tuple[Kernel, ...] = ("varlen", "varlen_prefixes")
@@ -46,7 +49,19 @@ class Declined(Exception):
     """A speed-up does not apply to this model."""
 
 
-class Reach(NamedTuple):
+class _Mask:
+    """What a model gets in the place of its attention mask."""
+
+    def __getitem__(self, index: Any) -> Self:
+        """Gemma 4 takes the queries that it needs from the mask, before the layers that reuse keys and values."""
+        parts = index if isinstance(index, tuple) else (index,)
+        if not all(isinstance(part, slice) and part in (slice(None), slice(0, None)) for part in parts):
+            raise Declined("it takes a part of its attention mask")
+        return self
+
+
+@dataclass(frozen=True)
+class Reach(_Mask):
     """How far back one kind of layer sees: a window's length, or to the start of the token's chunk."""
 
     window: int | None = None
@@ -74,7 +89,7 @@ class Reach(NamedTuple):
 
 
 @dataclass
-class Layout:
+class Layout(_Mask):
     """A forest as one kind of layer sees it. What is derived from it is made once, for all those layers."""
 
     forest: Forest
@@ -151,9 +166,9 @@ def attending(forest: Forest, device: torch.device, kernel: Kernel) -> Iterator[
 
 
 def _layout(**arguments: Any) -> Layout:
-    layout, (window, chunk) = _current.get(), Reach.of(**arguments)
-    is_reached = (window or chunk or np.inf) <= layout.forest.positions.max()
-    return replace(layout, window=window, chunk=chunk) if is_reached else layout
+    layout, reach = _current.get(), Reach.of(**arguments)
+    is_reached = (reach.window or reach.chunk or np.inf) <= layout.forest.positions.max()
+    return replace(layout, window=reach.window, chunk=reach.chunk) if is_reached else layout
 
 
 def _variable_length(
@@ -236,7 +251,7 @@ def attend(
     dtype = compute_dtype(value)
     q, k, v = query.to(dtype), key.to(dtype), value.to(dtype)
     if layout.kernel != "eager" and not dropout and not softcap and q.shape[-1] == v.shape[-1]:
-        if layout.kernel in VARLEN and (flash_has_windows() or not layout.window):
+        if layout.kernel in VARLEN and q.shape[-1] <= _WIDEST_FLASH_HEAD and (flash_has_windows() or not layout.window):
             return _variable_length(q, k, v, layout, scaling, s_aux), None
         if layout.kernel == "blocks" and not layout.is_local and s_aux is None:
             return BlockAttention.apply(q, k, v, layout.forest.segments, scaling), None
