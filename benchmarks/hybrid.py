@@ -40,7 +40,8 @@ SHAPES = {
 def save_hybrid(folder: Path, shape: str = "qwen3.5") -> int:
     """Returns its number of weights."""
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    ids = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    ids = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id")}
+    ids["pad_token_id"] = None  # its embedding would be zero, and ltune would train that as a new token's
     config = AutoConfig.for_model(**SHAPES[shape], **ids, vocab_size=len(tokenizer), tie_word_embeddings=True)
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config).bfloat16()

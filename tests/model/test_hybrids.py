@@ -1,5 +1,6 @@
 """Convolutions and the gated delta rule on random forests, against each sequence alone and a token at a time."""
 
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 from transformers import AutoModelForCausalLM
+from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from ltune.model.hybrids import delta_rule, fla
 from ltune.model.hybrids.convolution import convolve
@@ -61,6 +63,30 @@ def test_the_delta_rule_goes_on_from_its_own_prefix(rule, sequences):
     with linear_attention.installed():
         shapes = (None, 3, 8), (None, 3, 8), (None, 3, 6), (None, 3), (None, 3)
         assert_as_alone(sequences, lambda *inputs: gated(rule, *inputs), alone, *shapes, tolerance=2e-4)
+
+
+@pytest.mark.parametrize("likeness", [0, 3])
+def test_in_bfloat16_the_delta_rule_is_as_exact_as_that_of_transformers(likeness):
+    """Along a long row, and also where keys are nearly parallel."""
+    generator, length = torch.Generator().manual_seed(0), 2000
+    q, k, v, upstream = torch.randn(4, length, 3, 32, generator=generator).bfloat16()
+    g, beta = torch.randn(2, length, 3, generator=generator)
+    row = Row(build_forest([np.zeros(length, np.int32)], False).segments, torch.arange(length))
+
+    def theirs(*inputs):
+        return modeling_qwen3_5.torch_chunk_gated_delta_rule(*(x[None] for x in inputs), **normalized)[0][0]
+
+    def results(rule, dtype):
+        inputs = [x.clone().requires_grad_() for x in (q.to(dtype), (k + likeness).to(dtype), v.to(dtype), g, beta)]
+        with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
+            output = gated(rule, *inputs)
+        return output.detach(), *torch.autograd.grad(output, inputs, upstream.to(dtype))
+
+    ours, normalized = partial(delta_rule.gated_delta_rule, row), {"use_qk_l2norm_in_kernel": True}
+    for fast, plain, exact in zip(
+        results(ours, torch.bfloat16), results(theirs, torch.bfloat16), results(theirs, torch.float32), strict=True
+    ):
+        assert (fast - exact).norm() < 1.5 * (plain - exact).norm()
 
 
 @pytest.mark.parametrize("architecture", ["lfm2", "qwen3_5_text"])

@@ -1,11 +1,15 @@
-"""The gated delta rule over a forest, in float32 (Yang, Kautz and Hatamizadeh, "Gated Delta Networks").
+"""The gated delta rule over a forest (Yang, Kautz and Hatamizadeh, "Gated Delta Networks").
 
     S <- exp(g) S;   S <- S + beta k (v - k S);   output = q S
 
 Each segment is cut into chunks. What happens within a chunk is a few matmuls, made for all chunks at once. Only the
 states are passed on in a loop, from each chunk to its children, so a shared prefix is computed once.
+
+Norms, decays, the triangular system and the state that is passed on are float32. So are the other matmuls,
+except in training in bfloat16, where they take that type, as flash-linear-attention's do.
 """
 
+import math
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -21,8 +25,8 @@ from ltune.model.kernels.forest import Segment
 _SIZES = (1, 4, 16, 32, 64)
 _STATE_COST = 24
 """Passing a state on takes about as long as so many tokens of a chunk."""
-_FORGOTTEN = -30.0
-"""A smaller logarithm of a decay counts as none at all, which keeps slow subnormal numbers out of the matmuls."""
+_FORGOTTEN = -44.0
+"""A decay below 2 to this power leaves nothing at all, which keeps slow subnormal numbers out of the matmuls."""
 _EPSILON = 1e-6
 
 
@@ -64,18 +68,19 @@ class _Chunks(NamedTuple):
         bounds = [slice(*pair) for pair in pairwise([0, *np.cumsum(np.bincount(levels)).tolist()])]
         return cls(bounds, *(to_device(array, device) for array in (*arrays, ranks[lasts])))
 
-    def gather(self, x: Tensor) -> Tensor:
-        """[tokens, heads, width] -> [chunks, heads, size, width], in float32."""
+    def gather(self, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        """[tokens, heads, width] -> [chunks, heads, size, width]"""
         rows = x.index_select(0, self.slots.flatten()).unflatten(0, self.slots.shape).transpose(1, 2)
-        return rows.new_empty(rows.shape, dtype=torch.float32).copy_(rows)
+        return rows.new_empty(rows.shape, dtype=dtype).copy_(rows)
 
     def scatter(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         rows = x.transpose(1, 2)
         return rows.new_empty(rows.shape, dtype=dtype).copy_(rows).flatten(0, 1).index_select(0, self.places)
 
 
-def _decay(logarithm: Tensor) -> Tensor:
-    return functional.threshold(logarithm, _FORGOTTEN, -torch.inf).exp_()
+def _decay(exponent: Tensor) -> Tensor:
+    """In powers of 2, since a CPU's `exp2` is several times as fast as its `exp`."""
+    return functional.threshold(exponent, _FORGOTTEN, -torch.inf).exp2_()
 
 
 def _dot(x: Tensor, y: Tensor) -> Tensor:
@@ -84,6 +89,8 @@ def _dot(x: Tensor, y: Tensor) -> Tensor:
 
 def _add_product(total: Tensor, x: Tensor, y: Tensor, sign: int = 1) -> Tensor:
     """total += sign * x @ y"""
+    if total.dtype != x.dtype:
+        return total.add_(x @ y, alpha=sign)
     total.flatten(0, 1).baddbmm_(x.flatten(0, 1), y.flatten(0, 1), alpha=sign)
     return total
 
@@ -107,70 +114,71 @@ class _Within(NamedTuple):
         q, k = chunks.gather(q), chunks.gather(k)
         q_factor, k_factor = ((x.norm(dim=-1, keepdim=True).square_() + _EPSILON).rsqrt_() for x in (q, k))
         g, beta = (chunks.gather(x[..., None]) * chunks.is_token for x in (g, beta))
-        total = g.cumsum(2)
+        total = g.cumsum(2).div_(math.log(2))
         decays = _decay(total), _decay(total[:, :, -1:] - total), _decay((total - total.mT).tril_()).tril_()
         return cls(q.mul_(q_factor), k.mul_(k_factor), q_factor, k_factor, beta, *decays)
 
 
 class _DeltaRule(torch.autograd.Function):
-    """It keeps its inputs, each chunk's first state, and the little that takes a matmul to make again."""
+    """It keeps each chunk's first state, and what is no larger than its inputs."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, row: Row) -> Tensor:
-        inputs, chunks = (q, k, g, beta), row.derived(_Chunks.of)
-        q, k, _, _, beta, from_start, to_end, between = _Within.of(chunks, *inputs)
-        overlaps, scores = (k @ k.mT).mul_(between), (q @ k.mT).mul_(between * q.shape[-1] ** -0.5)
-        identity = torch.eye(overlaps.shape[-1], device=q.device)
-        inverse = torch.linalg.solve_triangular(overlaps * beta, identity, upper=False, unitriangular=True)
-        errors, writing = chunks.gather(v), inverse * beta.mT
+        dtype = v.dtype if v.dtype == torch.bfloat16 and not row.stored else torch.float32
+        chunks, scale = row.derived(_Chunks.of), q.shape[-1] ** -0.5
+        within, identity = _Within.of(chunks, q, k, g, beta), torch.eye(chunks.slots.shape[1], device=q.device)
+        overlaps = (within.k @ within.k.mT).mul_(within.between)  # the solve would magnify their rounding
+        inverse = torch.linalg.solve_triangular(overlaps * within.beta, identity, upper=False, unitriangular=True)
+        rounded = [tensor.to(dtype) for tensor in (*within, overlaps, inverse)]
+        q, k, _, _, beta, from_start, to_end, between, _, inverse = rounded
+        scores, across = (q @ k.mT).mul_(between).mul_(scale), within.from_start[:, :, -1:]
+        errors, writing = chunks.gather(v, dtype), inverse * beta.mT
         reading, adding = k * from_start, (k * to_end).mT
-        starts = q.new_empty(*q.shape[:2], q.shape[-1], v.shape[-1])
-        ends, written = torch.empty_like(starts), torch.empty_like(errors)
-        stored = row.stored.load() if row.stored else None
+        starts, written = q.new_empty(*q.shape[:2], q.shape[-1], v.shape[-1]), torch.empty_like(errors)
+        ends, stored = torch.empty_like(starts, dtype=torch.float32), row.stored.load() if row.stored else None
         for level in chunks.levels:
             if level.start:
-                torch.index_select(ends, 0, chunks.parents[level], out=starts[level])
+                ends[level] = ends.index_select(0, chunks.parents[level])
             else:
-                starts[level] = 0 if stored is None else stored
-            _add_product(errors[level], reading[level], starts[level], -1)
+                ends[level] = 0 if stored is None else stored
+            _add_product(errors[level], reading[level], starts[level].copy_(ends[level]), -1)
             torch.matmul(writing[level], errors[level], out=written[level])
-            torch.mul(starts[level], from_start[level, :, -1:], out=ends[level])
-            _add_product(ends[level], adding[level], written[level])
+            _add_product(ends[level].mul_(across[level]), adding[level], written[level])
         if row.stored:
             row.stored.store(ends.index_select(0, chunks.lasts))
-        output = _add_product((q @ starts).mul_(from_start * q.shape[-1] ** -0.5), scores, written)
+        output = _add_product((q @ starts).mul_(from_start * scale), scores, written)
         ctx.chunks, ctx.dtype = chunks, v.dtype
-        ctx.save_for_backward(*inputs, starts, errors, overlaps, scores, inverse)
+        ctx.save_for_backward(*rounded, across, starts, errors, scores)
         return chunks.scatter(output, v.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (*inputs, starts, errors, overlaps, scores, inverse), chunks = ctx.saved_tensors, ctx.chunks
-        q, k, q_factor, k_factor, beta, from_start, to_end, between = _Within.of(chunks, *inputs)
-        grad, scale = chunks.gather(grad).mul_(chunks.is_token), q.shape[-1] ** -0.5
+        (*within, overlaps, inverse, across, starts, errors, scores), chunks = ctx.saved_tensors, ctx.chunks
+        q, k, q_factor, k_factor, beta, from_start, to_end, between = within
+        grad, scale = chunks.gather(grad, q.dtype).mul_(chunks.is_token.to(q.dtype)), q.shape[-1] ** -0.5
         written, adding, reading = (inverse * beta.mT) @ errors, k * to_end, k * from_start
         grad_written, grad_starts = scores.mT @ grad, (q * (from_start * scale)).mT @ grad
-        grad_ends, grad_weighted, grad_v = torch.zeros_like(starts), torch.empty_like(grad), torch.empty_like(grad)
+        carried = torch.zeros_like(starts, dtype=torch.float32)
+        grad_ends, grad_weighted, grad_v = torch.empty_like(starts), torch.empty_like(grad), torch.empty_like(grad)
         for level in reversed(chunks.levels):
-            _add_product(grad_written[level], adding[level], grad_ends[level])
+            _add_product(grad_written[level], adding[level], grad_ends[level].copy_(carried[level]))
             torch.matmul(inverse[level].mT, grad_written[level], out=grad_weighted[level])
             torch.mul(grad_weighted[level], beta[level], out=grad_v[level])
             if level.start:
-                grad_starts[level].addcmul_(grad_ends[level], from_start[level, :, -1:])
-                _add_product(grad_starts[level], reading[level].mT, grad_v[level], -1)
-                grad_ends.index_add_(0, chunks.parents[level], grad_starts[level])
+                own = _add_product(grad_starts[level], reading[level].mT, grad_v[level], -1).float()
+                carried.index_add_(0, chunks.parents[level], own.addcmul_(carried[level], across[level]))
 
         # Through the states, and then through the products of a chunk's tokens with each other.
         grad_q, grad_k = (grad @ starts.mT).mul_(from_start * scale), (grad_v @ starts.mT).mul_(-from_start)
         grad_added = (written @ grad_ends.mT).mul_(to_end)
-        by_end = _dot(grad_added, k)
-        grad_total = _dot(grad_q, q) + _dot(grad_k, k) - by_end
-        kept = _dot(grad_ends.flatten(2), starts.flatten(2))[..., None] * from_start[:, :, -1:]
+        by_end = _dot(grad_added, k).float()  # most of these terms cancel in the sum over tokens
+        grad_total = _dot(grad_q, q) - by_end + _dot(grad_k, k)
+        kept = _dot(grad_ends.flatten(2), starts.flatten(2))[..., None] * across
         grad_total[:, :, -1:] += by_end.sum(2, keepdim=True) + kept
         grad_scores, grad_system = grad @ written.mT, (grad_weighted @ written.mT).tril_(-1).neg_()
         by_overlaps = grad_system * overlaps
         grad_beta = _dot(grad_weighted, errors) + by_overlaps.sum(-1, keepdim=True)
-        by_pairs = by_overlaps.mul_(beta).addcmul_(grad_scores, scores).tril_(-1)
+        by_pairs = by_overlaps.mul_(beta).addcmul_(grad_scores, scores).tril_(-1).float()
         grad_total += (by_pairs.sum(-1) - by_pairs.sum(-2))[..., None]
         grad_scores, grad_overlaps = grad_scores.mul_(between).mul_(scale), grad_system.mul_(between).mul_(beta)
         _add_product(grad_q, grad_scores, k)
