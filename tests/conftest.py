@@ -22,6 +22,7 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_UPDATE_DOWNLOAD_COUNTS="0",
     OMP_NUM_THREADS="1",
+    ONEDNN_MAX_CPU_ISA="AVX512_CORE",  # so that `dtype: auto` is float32 on every CPU
 )
 
 import ltune  # noqa: E402, F401, I001 (first, as in a command: it keeps bitsandbytes from fetching a kernel)

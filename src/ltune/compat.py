@@ -44,6 +44,13 @@ def cpu_name() -> str:
     return torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
 
 
+def cpu_has_bfloat16() -> bool:
+    """x86's instructions for it, which every processor with AMX has too."""
+    if hasattr(torch.cpu, "get_capabilities"):
+        return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return torch.cpu._is_avx512_bf16_supported()
+
+
 @contextmanager
 def sharding_integers() -> Iterator[None]:
     """Older FSDP makes each shard a trainable parameter and then freezes it, which fails for packed bytes."""

@@ -258,12 +258,15 @@ class DataModule(LightningDataModule):
         length = of_stream if self.config.data.streaming else len(self.epochs(step_size))
         return count_steps(trainer.max_steps, trainer.max_epochs, length, limit)
 
+    def run_steps(self, max_steps: int, max_epochs: int | None, step_size: int) -> int:
+        return count_steps(max_steps, max_epochs, None if self.config.data.streaming else len(self.epochs(step_size)))
+
     def run_tokens(self, max_steps: int, max_epochs: int | None, step_size: int) -> float:
         """About how many tokens a run reads. For a stream, at most this many."""
+        steps = self.run_steps(max_steps, max_epochs, step_size)
         if self.config.data.streaming:
-            return count_steps(max_steps, max_epochs, None) * step_size * self.config.data.cutoff_len
-        length = len(self.epochs(step_size))
-        return count_steps(max_steps, max_epochs, length) / length * int(self.train_set.column("tokens").sum())
+            return steps * step_size * self.config.data.cutoff_len
+        return steps / len(self.epochs(step_size)) * int(self.train_set.column("tokens").sum())
 
     def train_dataloader(self) -> "_Loader":
         return _Loader(self) if self.config.data.streaming else _SizedLoader(self)

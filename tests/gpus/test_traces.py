@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ltune import compat
-from ltune.config import Config, DataConfig, ModelConfig, OptimizerConfig, QuantizationConfig
+from ltune.config import Config, DataConfig, LoraConfig, ModelConfig, OptimizerConfig, QuantizationConfig
 from ltune.errors import is_out_of_memory
 from ltune.model.gradient_checkpointing import Checkpointing
 from ltune.model.hardware import SOME_GPU
@@ -83,6 +83,16 @@ def test_the_docs_give_a_layers_operator_calls(monkeypatch):
     if f"torch {torch.__version__.partition('+')[0]}" not in page:
         pytest.skip("the docs count them on another version")
     assert f"{three - two} operator calls" in page
+
+
+def test_dropout_adds_few_operator_calls(monkeypatch):
+    def calls(dropout):
+        options = {"speed_ups": SPEED_UPS | {"fused_layer", *VARLEN}, "lora": LoraConfig(dropout=dropout)}
+        two, three = (traced(monkeypatch, tiny(num_hidden_layers=n), **options) for n in (2, 3))
+        assert three.blocking == []
+        return three.calls.total() - two.calls.total()
+
+    assert calls(0) < calls(0.05) <= 1.2 * calls(0)
 
 
 def test_cuda_has_the_fused_norm_that_the_trace_stands_in_for():

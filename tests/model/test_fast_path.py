@@ -31,7 +31,7 @@ VOCABULARY = Vocabulary(len(tokenizer()), pad_id=4, stop_ids=(4,))
 ONEDNN = {"onednn"} if hardware_of(CPU).gains_from_onednn(torch.float32) else set()
 SPEED_UPS = {"flatten", "share_prefixes", "fused_loss", "fused_lora"}
 """Those that any device and most models have."""
-LLAMA_SHAPED = ["llama", "mistral", "qwen2", "qwen3"]
+FUSED = ["llama", "mistral", "mixtral", "qwen2", "qwen3", "gemma", "gemma2", "gemma4_text", "lfm2", "qwen3_5_text"]
 FAST = [
     "llama",
     "mistral",
@@ -57,7 +57,7 @@ MIXTURES = ["mixtral", "gpt_oss", "llama4_text"]
 def expected_speed_ups(architecture):
     """Older versions of transformers cannot replace Falcon's attention."""
     is_fixed = architecture == "falcon" and not FalconForCausalLM._can_set_attn_implementation()
-    fused = {"fused_layer"} if architecture in LLAMA_SHAPED else set()
+    fused = {"fused_layer"} if architecture in FUSED else set()
     grouped = {"grouped_experts"} if architecture in MIXTURES else set()
     return SPEED_UPS - {"flatten", "share_prefixes"} if is_fixed else SPEED_UPS | fused | grouped
 
@@ -253,7 +253,7 @@ def test_a_model_that_mixes_the_rows_of_a_padded_batch_runs_them_alone(work, mon
 
 
 def test_the_check_sees_errors_in_adapters_that_start_at_zero_and_leaves_no_trace(monkeypatch):
-    config = Config(ModelConfig(str(tiny("gemma"))), DataConfig("unused"))
+    config = Config(ModelConfig(str(tiny("cohere"))), DataConfig("unused"))
     built = Network.load(config, VOCABULARY, CPU, torch.float32)
     before, state = {name: p.clone() for name, p in built.trainable().items()}, torch.get_rng_state()
     monkeypatch.setattr("ltune.model.kernels.fused_lora._Settings.scale", property(lambda _: 1.0))

@@ -1,11 +1,13 @@
 """Random forests: their layout, their attention, and how they are cut into micro-batches."""
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ltune.model.batches import Budget, assign_to_ranks, split
+from ltune.model.hardware import HOST, hardware_of
 from ltune.model.kernels.attention import VARLEN, Layout, attend
 from ltune.model.kernels.forest import build_forest
 from ltune.types import Sequence, count_tokens
@@ -72,6 +74,29 @@ def assert_attends_as_alone(forest, window, chunk, softcap, has_sinks, kernel):
     torch.testing.assert_close(
         *(torch.autograd.grad(result, inputs, upstream) for result in (ours, theirs)), atol=1e-4, rtol=1e-4
     )
+
+
+@pytest.mark.skipif(not hardware_of(HOST).has_onednn(torch.float32), reason="needs oneDNN")
+@pytest.mark.parametrize(("dtype", "bias"), [(torch.float32, 0), (torch.bfloat16, 0), (torch.bfloat16, 12)])
+@pytest.mark.parametrize("key_heads", [2, 4])
+def test_onednns_attention_is_as_exact_as_torchs(dtype, bias, key_heads):
+    """The bias lifts scores to about 500, where bfloat16 has steps of 2."""
+    torch.manual_seed(0)
+    forest = build_forest([np.array([7] * 150 + [n] * n, np.int32) for n in (1, 40, 128, 257)], True)
+    q, k, v = (torch.randn(1, len(forest.ids), n, 12).transpose(1, 2) for n in (4, key_heads, key_heads))
+    inputs, upstream = (
+        [x.to(dtype) for x in (q + bias, k / (1 + bias) + bias, v)],
+        torch.randn(1, len(forest.ids), 4, 12),
+    )
+
+    def results(kernel, dtype):
+        leaves = [x.to(dtype).requires_grad_() for x in inputs]
+        output = attend(None, *leaves, Layout(forest, HOST, kernel))[0]
+        return output.detach(), *torch.autograd.grad(output, leaves, upstream.to(dtype))
+
+    compared = results("onednn_blocks", dtype), results("blocks", dtype), results("eager", torch.float32)
+    for ours, torchs, exact in zip(*compared, strict=True):
+        assert (ours - exact).norm() < max(1.5 * (torchs - exact).norm(), 1e-5 * exact.norm())
 
 
 def examples_of(sequences):

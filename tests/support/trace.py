@@ -18,6 +18,7 @@ def allow_meta(monkeypatch):
     Nor has it CUDA's fused RMS norm, so a layer norm stands in: one call each way, which keeps the same tensors.
     """
     monkeypatch.setattr(functional, "rms_norm", lambda x, shape, weight, _: functional.layer_norm(x, shape, weight))
+    monkeypatch.setattr(torch, "Generator", lambda _, own=torch.Generator: own())
     autocast, is_enabled = torch.autocast, torch.is_autocast_enabled
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: autocast("cpu", enabled=False))
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: is_enabled("cpu"))

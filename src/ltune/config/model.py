@@ -111,9 +111,9 @@ class SpeedConfig:
     compile: Switch = "auto"
     """Compile the fused layers, or else the element-wise ones. auto: when the run is long enough to repay it."""
     fused_layer: Switch = "auto"
-    """Run a Llama, Mistral, Qwen2 or Qwen3 layer as two autograd functions. Needs flatten and fused_lora."""
+    """Run a decoder layer of a known family as a few autograd functions. Needs flatten and fused_lora."""
     onednn: Switch = "auto"
-    """On a CPU, multiply float32 with oneDNN. auto: on AMD's with AVX-512. Needs fused_lora."""
+    """On a CPU, use oneDNN for matmuls and attention. auto: on AMD's with AVX-512. Needs fused_lora."""
 
     def __post_init__(self) -> None:
         require(

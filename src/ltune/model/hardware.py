@@ -1,6 +1,8 @@
 """What a device can do. Other code is handed a `Hardware`, and never asks which kind of device that is."""
 
 import importlib.util
+import os
+import re
 from functools import cache
 from typing import Any
 
@@ -11,11 +13,12 @@ from torch import Tensor
 from torch.backends.cpu import get_cpu_capability
 from transformers.integrations import sdpa_attention
 
-from ltune.compat import cpu_name
+from ltune.compat import cpu_has_bfloat16, cpu_name
 from ltune.model import host_memory
 from ltune.model.kernels import lse_attention as kernels
 
 _USE_GQA = sdpa_attention.use_gqa_in_sdpa
+_WITHOUT_BFLOAT16 = re.compile(r"SSE41|AVX|AVX2.*|AVX512_CORE(_VNNI)?", re.IGNORECASE)
 
 
 class Hardware:
@@ -37,6 +40,7 @@ class Hardware:
     memory_slack = 1.0
     """The bytes that it takes to hold one byte of activations."""
     has_block_attention = False
+    has_fused_norm = True
     has_fused_optimizers = True
     has_8_bit_optimizers = True
     gains_from_compiling = False
@@ -71,9 +75,17 @@ class Hardware:
         """So many of each row, the greatest first."""
         return values.topk(count).values
 
+    def bernoulli(self, count: int, probability: float, seed: int, dtype: torch.dtype) -> Tensor:
+        """[count] of 1 with that probability, and else 0. A seed always gives the same."""
+        generator = torch.Generator(self.device).manual_seed(seed)
+        return torch.empty(count, dtype=dtype, device=self.device).bernoulli_(probability, generator=generator)
+
     def upload(self, tensor: Tensor) -> Tensor:
         """From the host, without waiting for the device's earlier work."""
         return tensor.to(self.device)
+
+    def synchronize(self) -> None:
+        """Wait for the device's work."""
 
     def free_memory(self) -> int:
         """Bytes that this process could still allocate."""
@@ -94,10 +106,17 @@ class Hardware:
 class Cpu(Hardware):
     memory_slack = 1.9  # glibc cannot reuse many of the holes between aligned blocks
     has_block_attention = True
+    has_fused_norm = False
+
+    def __init__(self, device: torch.device, name: str) -> None:
+        super().__init__(device, name)
+        is_held_back = _WITHOUT_BFLOAT16.fullmatch(os.environ.get("ONEDNN_MAX_CPU_ISA", ""))
+        if cpu_has_bfloat16() and torch.backends.mkldnn.is_available() and not is_held_back:
+            self.dtype = torch.bfloat16
 
     def has_onednn(self, dtype: torch.dtype) -> bool:
         has_avx = get_cpu_capability().startswith("AVX")
-        return has_avx and torch.backends.mkldnn.is_available() and dtype == torch.float32
+        return has_avx and torch.backends.mkldnn.is_available() and dtype in (torch.float32, self.dtype)
 
     def gains_from_onednn(self, dtype: torch.dtype) -> bool:
         """torch's own choice, MKL, leaves AVX-512 unused on AMD's processors."""
@@ -110,6 +129,11 @@ class Cpu(Hardware):
     def greatest(self, values: Tensor, count: int) -> Tensor:
         """numpy's sort is vectorized, and torch's is not."""
         return torch.from_numpy(np.sort(values.numpy())[:, -count:]).flip(1)
+
+    def bernoulli(self, count: int, probability: float, seed: int, dtype: torch.dtype) -> Tensor:
+        """Four values from each random word, which is several times as fast as torch. The probability has 16 bits."""
+        draws = np.random.SFC64(seed).random_raw(-(-count // 4)).view(np.uint16)[:count]
+        return torch.from_numpy((draws <= np.uint16(round(probability * (2**16 - 1)))).view(np.uint8)).to(dtype)
 
 
 def _correct_cuda_defaults() -> None:
@@ -162,6 +186,9 @@ class Cuda(Hardware):
     def upload(self, tensor: Tensor) -> Tensor:
         return tensor.pin_memory().to(self.device, non_blocking=True)
 
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.device)
+
     def free_memory(self) -> int:
         cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
         return torch.cuda.mem_get_info(self.device)[0] + cached
@@ -180,6 +207,9 @@ class Cuda(Hardware):
 class Mps(Hardware):
     has_fused_optimizers = False
     has_8_bit_optimizers = False
+
+    def synchronize(self) -> None:
+        torch.mps.synchronize()
 
     def free_memory(self) -> int:
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()

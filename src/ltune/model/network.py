@@ -29,9 +29,10 @@ from ltune.model.kernels.compiling import compiled, compiled_norms
 from ltune.model.kernels.cross_entropy import Fused, Head, Plain, Predictions
 from ltune.model.kernels.dense import Copy, Kept, dense_copies, inference_linears
 from ltune.model.kernels.forest import build_forest
-from ltune.model.kernels.fused_layer import FusedLayer, can_fuse, inference_layers
+from ltune.model.kernels.fused_layer import FusedLayer, inference_layers
 from ltune.model.kernels.fused_lora import fused_lora_forwards, gated, is_fusable, is_gated_mlp
 from ltune.model.kernels.grouped_experts import GROUPED_EXPERTS, grouped_forwards
+from ltune.model.kernels.layer_parts import can_fuse
 from ltune.model.kernels.matmuls import Matmul, onednn_matmul, torch_matmul
 from ltune.model.loading.adapter import make_trainable
 from ltune.model.loading.base import load_base, load_skeleton, resolve_load_as
@@ -158,9 +159,11 @@ class Network(nn.Module):
             case "fused_lora" if not any(map(is_fusable, model.modules())):
                 return "it has no plain LoRA layers"
             case "fused_layer" if not (self.layers and all(can_fuse(layer, self.dtype) for layer in self.layers)):
-                return "it is for Llama, Mistral, Qwen2 and Qwen3, with plain LoRA on all linear layers and no dropout"
+                return (
+                    "it needs one of the families in docs/models.md, in whose layers only plain LoRA of one rank trains"
+                )
             case "onednn" if not (hardware or self.hardware).has_onednn(self.dtype):
-                return "it needs float32, on an x86 CPU"
+                return "it needs an x86 CPU, and float32 unless that CPU has bfloat16"
         return None
 
     def use(self, speed_ups: SpeedUps, forwards: dict[nn.Module, Forward] | None = None) -> None:
@@ -188,7 +191,8 @@ class Network(nn.Module):
         if GROUPED_EXPERTS in speed_ups:
             patches |= grouped_forwards(self.decoder)
         if "fused_layer" in speed_ups:
-            patches |= {layer: FusedLayer(layer, self._matmul, compiling, tiled) for layer in self.layers}
+            fused = partial(FusedLayer, hardware=self.hardware, matmul=self._matmul, compiling=compiling, tiled=tiled)
+            patches |= {layer: fused(layer, is_last=layer is self.layers[-1]) for layer in self.layers}
         for mlp in filter(is_gated_mlp, self.decoder.modules()) if tiled else ():
             patches[mlp] = partial(in_tiles, patches.get(mlp, mlp.forward))
         for layer in self.layers[:recomputed_layers]:
@@ -258,11 +262,14 @@ class Network(nn.Module):
         finally:
             config._attn_implementation = before
 
+    def _attends_plainly(self) -> bool:
+        return self._attending.config._attn_implementation == self._plain_attention
+
     def _inference_forwards(self) -> dict[nn.Module, Forward]:
         linears = inference_linears(self.model, self.dtype, self._matmul, "fused_lora" in self.speed_ups, self._dense)
         layers = self.layers if "fused_layer" in self.speed_ups else ()
         experts = grouped_forwards(self.decoder) if GROUPED_EXPERTS in self.speed_ups else {}
-        return inference_layers(layers, linears, self._plain_attention) | linears | experts
+        return inference_layers(layers, self.dtype, linears, self._attends_plainly) | linears | experts
 
     @contextmanager
     def inference(self, plain: bool = False) -> Iterator[PreTrainedModel]:
@@ -288,15 +295,20 @@ class Network(nn.Module):
         """A longer sequence needs a pass of its own."""
         return 1 if SINGLE_ROWS in self.speed_ups else self.max_batchable_length
 
-    def forward(self, sequences: list[Sequence], read: Callable[[Output], Any] = Output.next_token_sums) -> Any:
-        """What `read` makes of one micro-batch."""
+    def forward(
+        self,
+        sequences: list[Sequence],
+        read: Callable[[Output], Any] = Output.next_token_sums,
+        reads_untrained: bool = False,
+    ) -> Any:
+        """What `read` makes of one micro-batch. Only with `reads_untrained` does every token have a prediction."""
         device, limit = self.device, self.batch_length_limit
         one_by_one = limit and any(s.follows for s in sequences) and any(len(s.ids) > limit for s in sequences)
         slots: list[NDArray[np.int64]] = []
         parts: list[Tensor] = []
         with self.patched(), autocast(device, self.dtype):
             for group in [[sequence] for sequence in sequences] if one_by_one else [sequences]:
-                places, states = self._pass(group)
+                places, states = self._pass(group, reads_untrained)
                 slots += [place + sum(map(len, parts)) for place in places]
                 parts.append(states)
             states = torch.cat(parts) if one_by_one else parts[0]
@@ -307,7 +319,7 @@ class Network(nn.Module):
         with torch.autocast(device.type, enabled=False):
             return read(Output(sequences, slots, predictions, device))
 
-    def _pass(self, sequences: list[Sequence]) -> tuple[list[NDArray[np.int64]], Tensor]:
+    def _pass(self, sequences: list[Sequence], reads_untrained: bool) -> tuple[list[NDArray[np.int64]], Tensor]:
         """Where each sequence's tokens are, among the last hidden states or else the logits."""
         if "flatten" not in self.speed_ups:
             slots, inputs = self._pad(sequences)
@@ -318,13 +330,17 @@ class Network(nn.Module):
         with attention.attending(forest, self.device, self._attention_kernel), running_on(row):
             # With a mask given, transformers does not search the positions for packed sequences.
             inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids)}
-            return forest.slots, self._states(inputs)
+            if "fused_layer" not in self.speed_ups or reads_untrained:
+                return forest.slots, self._states(inputs)
+            kept, slots = forest.narrowed([sequence.trained for sequence in sequences])
+            return slots, self._states(inputs | {"read_slots": to_device(kept, self.device)})
 
     @property
     def _attention_kernel(self) -> attention.Kernel:
         if self._eager:
             return "eager"
-        usual: attention.Kernel = "blocks" if self.hardware.has_block_attention else "sdpa"
+        blocks: attention.Kernel = "onednn_blocks" if "onednn" in self.speed_ups else "blocks"
+        usual = blocks if self.hardware.has_block_attention else "sdpa"
         return next((kernel for kernel in reversed(attention.VARLEN) if kernel in self.speed_ups), usual)
 
     def _pad(self, sequences: list[Sequence]) -> tuple[list[Any], dict[str, Tensor]]:

@@ -46,6 +46,8 @@ class Objective:
     """What the trained model is for, as the Hub files it."""
     coupled: bool = False
     """Whether `sums` needs all the sequences of an example at once."""
+    reads_untrained: bool = False
+    """Whether `sums` needs predictions for other tokens than the trained ones, which the last layer otherwise skips."""
     uses_reference: bool = False
     """Whether it needs the log-probabilities of the model as training found it."""
 
@@ -86,6 +88,7 @@ class Embedder(Objective):
     """One that trains embeddings, which `ltune.embed` gives."""
 
     pipeline_tag = "feature-extraction"
+    reads_untrained = True
 
     def tokens(self, encoder: Encoder, text: str, kind: TextKind) -> Ids:
         raise NotImplementedError

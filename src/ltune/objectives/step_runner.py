@@ -71,7 +71,7 @@ class StepRunner:
         self.count(step, metrics)
         for batch, is_real in self.micro_batches(step):
             if is_real:
-                metrics.update(self.network(batch, self.terms.sums))
+                metrics.update(self.network(batch, self.terms.sums, self.terms.objective.reads_untrained))
             else:
                 self.network(batch)
 

@@ -49,6 +49,7 @@ class Resumed:
     run: dict[str, Any]
     epoch: int
     step: int
+    dtype: str | None
 
     @property
     def folder(self) -> RunFolder:

@@ -78,13 +78,14 @@ class Job:
         self._written_options = written_options or plain_options(self._options)
         self.task_score, self._pause_at = TaskScore(self.data) if self.config.data.val_score else None, pause_at
         self.scores = with_common_scores(self.module.terms.scores)
+        options = self._options | resolved.kept_precision(trainer_options)
         if training:
-            options = self._options | self._validation_interval()
+            options |= self._validation_interval()
             if self.checkpoint:
                 options["num_sanity_val_steps"] = 0  # the scores before training are on record
             self.trainer = build_trainer(self.config, options, self.folder.path, resolved.run_id)
         else:
-            self.trainer = build_trainer(self.config, self._options | {"max_steps": 0}, None)
+            self.trainer = build_trainer(self.config, options | {"max_steps": 0}, None)
 
     @property
     def steps(self) -> int:

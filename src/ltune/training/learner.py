@@ -16,6 +16,7 @@ from ltune.model.network import Network
 from ltune.model.planning.footprint import fit_memory, footprint, weight_bytes
 from ltune.model.planning.plan import Plan
 from ltune.model.planning.selfcheck import choose_speed_ups
+from ltune.model.planning.timing import fastest_size, sizes_to_time
 from ltune.objectives.metrics import LossMetrics
 from ltune.objectives.reference import Reference, store_path
 from ltune.objectives.terms import LossTerms
@@ -89,4 +90,14 @@ def build_learner(
     needs = footprint(skeleton, config, speed_ups, hardware, ranks, sharded, trains_tokens, objective.uses_reference)
     free = hardware.free_memory() // (1 if hardware.has_own_memory else trainer.num_devices)
     free = int(strategy.reduce(torch.tensor(free, device=device), reduce_op="min"))
-    return Learner(config, terms, network, Plan(speed_ups, *fit_memory(config, needs, free, data.longest, hardware)))
+    plan = Plan(speed_ups, *fit_memory(config, needs, free, data.longest, hardware))
+    learner = Learner(config, terms, network, plan)
+    may_time = hardware.has_own_memory and not (sharded or torch.are_deterministic_algorithms_enabled())
+    if may_time and tokens and config.data.micro_batch_tokens == "auto":
+        rows = data.run_steps(trainer.max_steps, trainer.max_epochs, step_size) * step_size
+        sizes = sizes_to_time(plan.budget.tokens, tokens / rows * step_size / ranks, tokens / ranks)
+        length = min(round(tokens / rows), data.longest)
+        size = strategy.broadcast(fastest_size(network, sizes, length) if sizes and trainer.is_global_zero else None)
+        if size:
+            learner.apply_plan(plan._replace(budget=plan.budget._replace(preferred=max(size, data.longest))))
+    return learner

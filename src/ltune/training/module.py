@@ -280,13 +280,14 @@ class Module(LightningModule):
         }
         micro_batches = runner.micro_batches(step)
         with strategy.block_backward_sync() if isinstance(strategy, DDPStrategy) else nullcontext():
+            reads_untrained = self.terms.objective.reads_untrained
             for number, (batch, is_real) in enumerate(micro_batches, 1):
                 if isinstance(network, FSDPModule):
                     # Holding back a whole model's gradients would undo the sharding; an adapter's are small.
                     network.set_requires_gradient_sync(number == len(micro_batches) or not self.config.model.lora)
                 try:
                     with network.patched():
-                        sums = network(batch, self.terms.sums) if is_real else network(batch)
+                        sums = network(batch, self.terms.sums, reads_untrained) if is_real else network(batch)
                         wanted = factors if is_real else {"next_token": 0}
                         self.manual_backward(torch.stack([sums[name] * wanted[name] for name in wanted]).sum())
                 except (RuntimeError, MemoryError) as error:

@@ -15,6 +15,7 @@ from ltune.datamodule import DataModule
 from ltune.errors import require
 from ltune.hub import identify_adapter
 from ltune.loading import migrations
+from ltune.model.hardware import HOST
 from ltune.model.loading.base import resolve_load_as
 from ltune.run.checkpoints import Resumed
 from ltune.run.folder import RunFolder
@@ -23,6 +24,7 @@ from ltune.training import resume
 from ltune.training.checkpoint_io import read_checkpoint
 from ltune.training.optim.auto_lr import with_learning_rate
 from ltune.training.parts import build_data
+from ltune.training.trainer import device_kind
 from ltune.version import __version__
 
 log = logging.getLogger(__name__)
@@ -47,6 +49,12 @@ class Resolved:
         if resumed and size and size == resumed.run["settings"]["data.val_size"]:
             data.restore_held_out(migrations.held_out_before(resumed, data))
         return data
+
+    def kept_precision(self, trainer_options: dict[str, Any]) -> dict[str, int]:
+        """On a CPU, a run that began in float32 goes on in it, even if this one is faster in bfloat16."""
+        is_auto = self.config.model.dtype == "auto" and trainer_options.get("precision") is None
+        on_cpu = device_kind(trainer_options.get("accelerator", "auto")) == HOST
+        return {"precision": 32} if is_auto and on_cpu and self.resumed and self.resumed.dtype == "float32" else {}
 
     def describe(self, settled: Config, trainer_options: dict[str, Any], data: DataModule) -> dict[str, Any]:
         """What checkpoints say about their run."""
@@ -126,7 +134,9 @@ def resolve(config: Config, trainer_options: dict[str, Any], ckpt_path: str | No
     folder, named, named_data, resumed = RunFolder(config.output_dir), config.model.adapter, config.data, None
     if path := ckpt_path and folder.find_checkpoint(ckpt_path):
         saved = read_checkpoint(path)
-        resumed = Resumed(path, saved["ltune"]["run"], saved["epoch"], saved["global_step"])
+        resumed = Resumed(
+            path, saved["ltune"]["run"], saved["epoch"], saved["global_step"], saved["ltune"].get("dtype")
+        )
         settings = resumed.run["settings"]
         config, resumed = migrations.resumed_config(_with_choices(config, settings), resumed)
         if same := _same_adapter(config, settings):

@@ -47,6 +47,7 @@ def _answer_as_the_driver(patch, name, gpu):
         "memory_allocated": 0,
         "get_rng_state": None,
         "set_rng_state": None,
+        "synchronize": None,
     }
     for function, answer in answers.items():
         patch.setattr(torch.cuda, function, lambda *_, answer=answer, **__: answer)

@@ -40,7 +40,8 @@ NAME = "ltune_forest"
 _WIDEST_FLASH_HEAD = 256
 """Gemma 4's global layers have wider ones, and its other layers do not."""
 _POSITIONS = ("position_ids", "cache_position")
-Kernel = Literal["eager", "sdpa", "blocks", "varlen", "varlen_prefixes"]
+Kernel = Literal["eager", "sdpa", "blocks", "onednn_blocks", "varlen", "varlen_prefixes"]
+_BLOCKS: tuple[Kernel, ...] = ("blocks", "onednn_blocks")
 VARLEN: tuple[Kernel, ...] = ("varlen", "varlen_prefixes")
 """The CUDA kernels. They are speed-ups too, and the second needs the first."""
 
@@ -206,7 +207,7 @@ def _by_segment(
     q, k, v = q.squeeze(0).unflatten(0, (k.shape[1], -1)), k.transpose(0, 1)[:, None], v.transpose(0, 1)[:, None]
     outputs, scale = [], scale or q.shape[-1] ** -0.5
     sinks = None if sinks is None else sinks.view(*q.shape[:2], 1)
-    has_kernel = sinks is None or (layout.kernel == "blocks" and not dropout and q.shape[-1] == v.shape[-1])
+    has_kernel = sinks is None or (layout.kernel in _BLOCKS and not dropout and q.shape[-1] == v.shape[-1])
     parts = q.split(layout.query_lengths, 2), k.split(layout.key_lengths, 2), v.split(layout.key_lengths, 2)
     for queries, *pair in zip(*parts, strict=True):
         keys, values = (tensor.expand(-1, q.shape[1], -1, -1) for tensor in pair)
@@ -253,8 +254,10 @@ def attend(
     if layout.kernel != "eager" and not dropout and not softcap and q.shape[-1] == v.shape[-1]:
         if layout.kernel in VARLEN and q.shape[-1] <= _WIDEST_FLASH_HEAD and (flash_has_windows() or not layout.window):
             return _variable_length(q, k, v, layout, scaling, s_aux), None
-        if layout.kernel == "blocks" and not layout.is_local and s_aux is None:
-            return BlockAttention.apply(q, k, v, layout.forest.segments, scaling), None
+        if layout.kernel in _BLOCKS and not layout.is_local and s_aux is None:
+            return BlockAttention.apply(
+                q, k, v, layout.forest.segments, scaling, layout.kernel == "onednn_blocks"
+            ), None
     return _by_segment(q, k, v, layout, scaling, dropout, softcap, s_aux), None
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ltune.model.device import compute_dtype
 from ltune.model.hardware import Hardware
 from ltune.model.kernels.fused_lora import ADAPTER, dense_weight, is_fusable
-from ltune.model.kernels.matmuls import Matmul, onednn_matmul, onednn_packed, packed_matmul
+from ltune.model.kernels.matmuls import Matmul, onednn_linear, onednn_matmul, onednn_packed
 from ltune.model.loading.quantized import QUANTIZED, Linear4bit
 
 _MEMORY_FRACTION = 0.5
@@ -109,7 +109,7 @@ def dense_copies(
 def _base_forward(base: Any, copy: Copy | None, matmul: Matmul, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
     bias = None if base.bias is None else base.bias.to(dtype)
     if copy and copy.weight.is_mkldnn:
-        return partial(packed_matmul, packed=copy.weight, bias=bias)
+        return partial(onednn_linear, weight=copy.weight, bias=bias)
     if copy:
         return partial(matmul, y=copy.weight.T, plus=bias)
     if isinstance(base, Linear4bit) and matmul is not onednn_matmul:

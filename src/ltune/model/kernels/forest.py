@@ -40,6 +40,17 @@ class Forest(NamedTuple):
             path.append(self.segments[parent])
         return np.concatenate([np.arange(part.start, part.stop) for part in reversed(path)])
 
+    def narrowed(self, trained: list[NDArray[np.bool_]]) -> tuple[NDArray[np.int64], list[NDArray[np.int64]]]:
+        """The slots that predict a trained token, and `slots` for a row of those alone. The others' are out of range.
+
+        Slot 0 always stays, so that every adapter gets a gradient.
+        """
+        predicting = (slots[:-1][is_trained[1:]] for slots, is_trained in zip(self.slots, trained, strict=True))
+        kept = np.unique(np.concatenate([[0], *predicting]))
+        places = np.full(len(self.ids), 2**40)
+        places[kept] = np.arange(len(kept))
+        return kept, [places[slots] for slots in self.slots]
+
 
 def build_forest(sequences: list[Ids], share_prefixes: bool, min_shared: int = MIN_SHARED) -> Forest:
     order = sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())

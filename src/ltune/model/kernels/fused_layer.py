@@ -1,153 +1,206 @@
-"""A whole decoder layer on a flat row, in the place of its modules. `layer_passes` has the arithmetic.
+"""A decoder layer in the place of its modules, for a pass over a forest.
 
-For training it is two autograd functions, one on each side of its attention.
+For training, each block of `layer_passes` is one autograd function. Inference takes the same steps on linear layers
+that are ready to multiply.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
-from torch.nn import functional
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ltune.model.device import compute_dtype
 from ltune.model.gradient_checkpointing import in_tiles
-from ltune.model.kernels import layer_passes
+from ltune.model.hardware import Hardware
 from ltune.model.kernels.attention import attend
 from ltune.model.kernels.compiling import compiled
 from ltune.model.kernels.dense import InferenceLinear
-from ltune.model.kernels.fused_lora import ADAPTER, is_fusable
+from ltune.model.kernels.families import family_of
+from ltune.model.kernels.fused_lora import ADAPTER, Dropout, dropout_of
+from ltune.model.kernels.layer_flow import LayerFlow
+from ltune.model.kernels.layer_parts import LayerParts, base_of
+from ltune.model.kernels.layer_passes import GatedMlp, Group, Linears, Normed, Rotation, gate_and_up, rotated
 from ltune.model.kernels.matmuls import Matmul
+from ltune.model.kernels.norms import RmsNorm, StepwiseRmsNorm
 from ltune.types import Forward
 
-_FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
-_CLASSES = {f"transformers.models.{name}.modeling_{name}.{prefix}DecoderLayer" for name, prefix in _FAMILIES.items()}
+Block = Linears | GatedMlp | Normed | Rotation
 
 
-class _Pass(NamedTuple):
-    forward: Callable[..., Any]
-    backward: Callable[..., Any]
+class _Call(NamedTuple):
+    """All of a block's pass that is no tensor."""
+
+    block: Block
+    compiling: bool
     inputs: int
     """How many of its tensors are not adapters."""
+    linears: Sequence[Sequence[Any]]
+    dropout: Dropout | None
+    dtype: torch.dtype
+    matmul: Matmul
+
+    def function(self, name: str) -> Callable[..., Any]:
+        function = getattr(type(self.block), name)
+        return partial(compiled(function) if self.compiling else function, self.block)
+
+    def groups(self, adapters: Sequence[Tensor], like: Tensor) -> list[Group]:
+        """`like` has the tokens. The masks are the same in each call."""
+        adapted = [[isinstance(linear, LoraLayer) for linear in linears] for linears in self.linears]
+        shapes = [(sum(has), len(like), group[0].in_features) for has, group in zip(adapted, self.linears, strict=True)]
+        masks = self.dropout.masks(shapes, self.dtype, like.device) if self.dropout else [None] * len(shapes)
+        matrices, groups = iter(adapters), []
+        for linears, has, mask in zip(self.linears, adapted, masks, strict=True):
+            a = next(matrices) if any(has) else None
+            bs = [next(matrices) if has_adapter else None for has_adapter in has]
+            groups.append(Group([base_of(linear) for linear in linears], a, bs, mask, self.matmul))
+        return groups
 
 
 class _Run(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, stage: _Pass, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
         given = [tensor.detach() for tensor in tensors]  # or the compiler would tell apart those that need a gradient
-        inputs, adapters = given[: stage.inputs], given[stage.inputs :]
-        outputs, kept = stage.forward(inputs, adapters)
-        ctx.stage, ctx.kept = stage, len(kept)
+        inputs, adapters = given[: call.inputs], given[call.inputs :]
+        outputs, kept = call.function("forward")(inputs, call.groups(adapters, inputs[0]))
+        ctx.call, ctx.kept = call, len(kept)
         ctx.save_for_backward(*kept, *adapters)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        saved, dense = [tensor.detach() for tensor in ctx.saved_tensors], [grad.contiguous() for grad in grads]
-        return None, *ctx.stage.backward(dense, saved[: ctx.kept], saved[ctx.kept :], ctx.needs_input_grad[1])
+        saved = [tensor if tensor is None else tensor.detach() for tensor in ctx.saved_tensors]
+        dense, groups = [grad.contiguous() for grad in grads], ctx.call.groups(saved[ctx.kept :], grads[0])
+        return None, *ctx.call.function("backward")(dense, saved[: ctx.kept], groups, ctx.needs_input_grad[1])
 
 
-def _groups(layer: Any) -> list[list[Any]]:
-    attention, mlp = layer.self_attn, layer.mlp
-    projections = [attention.q_proj, attention.k_proj, attention.v_proj]
-    return [projections, [attention.o_proj], [mlp.gate_proj, mlp.up_proj], [mlp.down_proj]]
-
-
-def _linears(layer: Any) -> list[Any]:
-    return [linear for group in _groups(layer) for linear in group]
-
-
-def _adapters(layer: Any, dtype: torch.dtype) -> list[Tensor]:
+def _adapters(parts: LayerParts, scale: float, dtype: torch.dtype) -> list[list[Tensor]]:
     """Each group's `a` and `bs`. They are cast together, since on a GPU each call costs more than its work."""
-    groups = _groups(layer)
-    a, b = ([getattr(linear, name)[ADAPTER].weight for linear in _linears(layer)] for name in ("lora_A", "lora_B"))
-    all_a = torch.cat([weight.flatten() for weight in a]).mul_(groups[0][0].scaling[ADAPTER]).to(dtype)
-    stacks = all_a.split([len(group) * len(a[0]) * group[0].in_features for group in groups])
+    groups = [[linear for linear in group if isinstance(linear, LoraLayer)] for group in parts.groups]
+    if not parts.adapted:
+        return [[] for _ in groups]
+    a, b = ([getattr(linear, name)[ADAPTER].weight for linear in parts.adapted] for name in ("lora_A", "lora_B"))
+    all_a = torch.cat([weight.flatten() for weight in a]).mul_(parts.adapted[0].scaling[ADAPTER] * scale).to(dtype)
+    stacks = iter(all_a.split([len(group) * len(a[0]) * group[0].in_features for group in groups if group]))
     bs = iter(torch.cat(b).to(dtype).split([len(weight) for weight in b]))
-    return [
-        matrix
-        for group, stack in zip(groups, stacks, strict=True)
-        for matrix in (stack.view(-1, group[0].in_features), *(next(bs) for _ in group))
-    ]
+    return [[next(stacks).view(-1, g[0].in_features), *(next(bs) for _ in g)] if g else [] for g in groups]
 
 
-def _have_hooks(parts: list[nn.Module]) -> bool:
-    return any(part._forward_hooks or part._forward_pre_hooks or part._backward_hooks for part in parts)
+class _Training(LayerFlow):
+    def __init__(self, parts: LayerParts, dtype: torch.dtype, matmul: Matmul, compiling: bool) -> None:
+        super().__init__(parts, dtype, attend)
+        self._matmul, self._compiling = matmul, compiling
+        self._dropout = dropout_of(parts.adapted[0]) if parts.adapted and parts.layer.training else 0.0
+        self._adapters = _adapters(parts, 1 / (1 - self._dropout), dtype)
+
+    def _run(self, block: Block, inputs: Sequence[Tensor], groups: slice = slice(0)) -> Sequence[Tensor]:
+        adapters = [matrix for group in self._adapters[groups] for matrix in group]
+        dropout = Dropout.draw(self._dropout) if adapters else None
+        linears = self.parts.groups[groups]
+        call = _Call(block, self._compiling, len(inputs), linears, dropout, self.dtype, self._matmul)
+        return _Run.apply(call, *inputs, *adapters)
+
+    def normed(self, norm: RmsNorm, x: Tensor) -> Tensor:
+        return self._run(Normed(norm), [x])[0]
+
+    def projections(self, x: Tensor) -> Sequence[Tensor]:
+        return self._run(Linears(self.parts.before_attention, self.dtype), [x], slice(0, 1))
+
+    def rotated(self, cos: Tensor, sin: Tensor, heads: Sequence[Tensor]) -> Sequence[Tensor]:
+        return self._run(Rotation(), [cos, sin, *heads])
+
+    def output(self, attended: Tensor) -> Tensor:
+        return self._run(Linears(None, self.dtype), [attended], slice(1, 2))[0]
+
+    def gated_mlp(self, x: Tensor) -> Tensor:
+        assert self.parts.activation
+        return self._run(GatedMlp(self.parts.before_mlp, self.dtype, self.parts.activation), [x], slice(2, 4))[0]
+
+
+def _parts(layer: Any, rms_norm: type[RmsNorm] = RmsNorm) -> LayerParts:
+    family = family_of(layer)
+    assert family
+    return LayerParts(layer, family, rms_norm)
+
+
+def _as_rows(tensors: Iterable[Tensor | None]) -> list[Tensor]:
+    return [tensor.squeeze(0) for tensor in tensors if tensor is not None]
 
 
 class FusedLayer:
-    """Stands in for a layer's `forward`, in a pass over a forest."""
+    """Stands in for the `forward` of a layer that `can_fuse`."""
 
-    def __init__(self, layer: Any, matmul: Matmul, compiling: bool, tiled: bool) -> None:
-        def bound(function: Callable[..., Any]) -> Callable[..., Any]:
-            return partial(compiled(function) if compiling else function, layer, matmul)
+    def __init__(
+        self, layer: Any, is_last: bool, hardware: Hardware, matmul: Matmul, compiling: bool, tiled: bool
+    ) -> None:
+        self._parts = _parts(layer, RmsNorm if hardware.has_fused_norm else StepwiseRmsNorm)
+        self._is_last, self._matmul, self._compiling, self._tiled = is_last, matmul, compiling, tiled
 
-        self._layer, self._tiled, self._parts = layer, tiled, list(layer.modules())[1:]
-        self._pre_attention = _Pass(bound(layer_passes.pre_attention), bound(layer_passes.pre_attention_backward), 3)
-        self._post_attention = _Pass(bound(layer_passes.post_attention), bound(layer_passes.post_attention_backward), 2)
-
-    def __call__(self, hidden_states: Tensor, **options: Any) -> Tensor:
-        layer, attention, dtype = self._layer, self._layer.self_attn, compute_dtype(hidden_states)
-        if _have_hooks(self._parts):
-            return type(layer).forward(layer, hidden_states, **options)  # which calls them
-        with torch.autocast(hidden_states.device.type, enabled=False):
-            x, adapters = hidden_states.squeeze(0), _adapters(layer, dtype)
-            cos, sin = (part.transpose(0, 1).to(dtype) for part in options["position_embeddings"])
-            heads = _Run.apply(self._pre_attention, x, cos, sin, *adapters[:4])
-            q, k, v = (part.transpose(0, 1)[None] for part in heads)
-            dropout = attention.attention_dropout if layer.training else 0.0
-            attended, _ = attend(attention, q, k, v, options["attention_mask"], dropout, attention.scaling)
-
-            def finish(*inputs: Tensor) -> Tensor:
-                return _Run.apply(self._post_attention, *inputs, *adapters[4:])[0]
-
-            inputs = x, attended.reshape(len(x), -1)
-            return (in_tiles(finish, *inputs) if self._tiled else finish(*inputs))[None]
+    def __call__(self, *inputs: Tensor, read_slots: Tensor | None = None, **options: Any) -> Tensor:
+        """The last layer's output has the `read_slots` alone. The other tokens go no further than its attention."""
+        layer, dtype = self._parts.layer, compute_dtype(inputs[0])
+        read_slots = read_slots if self._is_last else None
+        if self._parts.has_hooks:
+            output = type(layer).forward(layer, *inputs, **options)  # which calls them
+            return output if read_slots is None else output.index_select(1, read_slots)
+        with torch.autocast(inputs[0].device.type, enabled=False):
+            flow, (x, *others) = _Training(self._parts, dtype, self._matmul, self._compiling), _as_rows(inputs)
+            rows = [x, flow.mix(x, options), *others]
+            rows = rows if read_slots is None else [part.index_select(0, read_slots) for part in rows]
+            return (in_tiles(flow.finish, *rows) if self._tiled else flow.finish(*rows))[None]
 
 
-def _inference_layer(
-    layer: Any, linears: list[InferenceLinear], plain_attention: str, hidden_states: Tensor, **options: Any
-) -> Tensor:
-    attention, own = layer.self_attn, type(layer).forward
-    if (name := attention.config._attn_implementation) == plain_attention:  # a padded batch, or transformers' cache
-        return own(layer, hidden_states, **options)
-    *projections, output, gate, up, down = (linear.of_rows for linear in linears)
-    x, dtype, attend = hidden_states.squeeze(0), compute_dtype(hidden_states), ALL_ATTENTION_FUNCTIONS[name]
-    with torch.inference_mode(), torch.autocast(x.device.type, enabled=False):
-        cos, sin = (part.transpose(0, 1).to(dtype) for part in options["position_embeddings"])
-        normed = layer_passes.rms_normed(layer.input_layernorm, dtype, x)
-        heads, _ = layer_passes.as_heads(attention, [project(normed) for project in projections], cos, sin)
-        q, k, v = (part.transpose(0, 1)[None] for part in heads)
-        attended, _ = attend(attention, q, k, v, options["attention_mask"], scaling=attention.scaling)
-        x = x + output(attended.reshape(len(x), -1))
-        normed = layer_passes.rms_normed(layer.post_attention_layernorm, dtype, x)
-        return (x + down(functional.silu(gate(normed), inplace=True).mul_(up(normed))))[None]
+class _Inference(LayerFlow):
+    def __init__(self, parts: LayerParts, dtype: torch.dtype, replaced: dict[nn.Module, InferenceLinear]) -> None:
+        def attend(attention: Any, *args: Any, **kwargs: Any) -> Any:
+            return ALL_ATTENTION_FUNCTIONS[attention.config._attn_implementation](attention, *args, **kwargs)
+
+        super().__init__(parts, dtype, attend)
+        self._projections, self._output, self._gate_up, self._down = (
+            [replaced[linear].of_rows if linear in replaced else partial(self._own, linear) for linear in group]
+            for group in parts.groups
+        )
+
+    def _input(self, norm: RmsNorm | None, x: Tensor) -> Tensor:
+        return norm(self.dtype, x) if norm else x.to(self.dtype)
+
+    def normed(self, norm: RmsNorm, x: Tensor) -> Tensor:
+        return norm(x.dtype, x)
+
+    def projections(self, x: Tensor) -> Sequence[Tensor]:
+        normed = self._input(self.parts.before_attention, x)
+        return [project(normed) for project in self._projections]
+
+    def rotated(self, cos: Tensor, sin: Tensor, heads: Sequence[Tensor]) -> Sequence[Tensor]:
+        return [rotated(part, cos, sin) for part in heads]
+
+    def output(self, attended: Tensor) -> Tensor:
+        return self._output[0](attended)
+
+    def gated_mlp(self, x: Tensor) -> Tensor:
+        assert self.parts.activation
+        normed = self._input(self.parts.before_mlp, x)
+        gate, up = gate_and_up([project(normed) for project in self._gate_up])
+        return self._down[0](self.parts.activation.forward(gate).mul_(up))
+
+
+def _inference_layer(flow: _Inference, is_plain: Callable[[], bool], *inputs: Tensor, **options: Any) -> Tensor:
+    if is_plain():
+        return type(flow.parts.layer).forward(flow.parts.layer, *inputs, **options)
+    with torch.inference_mode(), torch.autocast(inputs[0].device.type, enabled=False):
+        x, *others = _as_rows(inputs)
+        return flow.finish(x, flow.mix(x, options), *others)[None]
 
 
 def inference_layers(
-    layers: Iterable[Any], replaced: dict[nn.Module, InferenceLinear], plain_attention: str
+    layers: Iterable[Any], dtype: torch.dtype, replaced: dict[nn.Module, InferenceLinear], is_plain: Callable[[], bool]
 ) -> dict[nn.Module, Forward]:
-    """Without gradients, for layers that `can_fuse`. `replaced` has their linear layers."""
-    forwards: dict[nn.Module, Forward] = {}
-    for layer in layers:
-        if not _have_hooks(list(layer.modules())[1:]):
-            linears = [replaced[linear] for linear in _linears(layer)]
-            forwards[layer] = partial(_inference_layer, layer, linears, plain_attention)
-    return forwards
-
-
-def can_fuse(layer: Any, dtype: torch.dtype) -> bool:
-    """A layer of a known class, in which nothing trains but one kind of plain adapter on each of its linear layers."""
-    if not _CLASSES & {f"{kind.__module__}.{kind.__name__}" for kind in type(layer).__mro__}:
-        return False
-    linears = _linears(layer)
-    return (
-        all(map(is_fusable, linears))
-        and layer.mlp.config.hidden_act == "silu"
-        and all(weight.requires_grad == (".lora_" in name) for name, weight in layer.named_parameters())
-        and len({(linear.r[ADAPTER], linear.scaling[ADAPTER]) for linear in linears}) == 1
-        and not any(isinstance(module, nn.Dropout) for module in layer.modules())  # each adapter has its own mask
-        and all(getattr(linear.base_layer, "compute_dtype", dtype) == dtype for linear in linears)
-    )
+    """Without gradients, for layers that `can_fuse`. `is_plain`: the pass is padded, or uses transformers' cache."""
+    return {
+        parts.layer: partial(_inference_layer, _Inference(parts, dtype, replaced), is_plain)
+        for parts in map(_parts, layers)
+        if not parts.has_hooks
+    }

@@ -2,10 +2,12 @@
 
 PEFT's layer makes three more tensors of the output's size, and its backward pass as many again. This one adds
 the adapter into the base's output in place, and keeps only its input and the rank-sized projection. What is cheap
-is made again in the backward pass: a dequantized weight, and the gated activation that feeds an MLP's last layer.
+is made again in the backward pass: a dequantized weight, a dropout mask, and the gated activation that feeds an MLP's
+last layer.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +17,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ltune.model.device import compute_dtype
+from ltune.model.hardware import hardware_of
 from ltune.model.kernels.matmuls import Matmul
 from ltune.model.loading.quantized import QUANTIZED
 from ltune.types import Forward
@@ -25,13 +28,39 @@ _GATED_MLP = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 Gating = Callable[[Tensor, Tensor], Tensor]
 
 
+class Dropout(NamedTuple):
+    """One use of dropout. Its seed stands for its masks, so they are not stored."""
+
+    probability: float
+    seed: int
+
+    @classmethod
+    def draw(cls, probability: float) -> "Dropout | None":
+        """From the host's generator, which a step seeds and gradient checkpointing rewinds."""
+        return cls(probability, int(torch.randint(2**62, (), device="cpu"))) if probability else None
+
+    def masks(self, shapes: Sequence[Sequence[int]], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+        """1 for what is kept, and 0 for the rest."""
+        sizes = list(map(math.prod, shapes))
+        kept = hardware_of(device).bernoulli(sum(sizes), 1 - self.probability, self.seed, dtype)
+        return [part.view(shape) for part, shape in zip(kept.split(sizes), shapes, strict=True)]
+
+
+def dropout_of(layer: Any) -> float:
+    return getattr(layer.lora_dropout[ADAPTER], "p", 0.0)
+
+
 class _Settings(NamedTuple):
     base: nn.Module
     scale: float
-    dropout: float
+    """LoRA's, times dropout's."""
+    dropout: Dropout | None
     matmul: Matmul
     gating: Gating | None
     """Makes the layer's input from `x` and `gate`."""
+
+    def mask(self, x: Tensor) -> Tensor | None:
+        return self.dropout.masks([x.shape], x.dtype, x.device)[0] if self.dropout else None
 
 
 def dense_weight(base: Any, weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -39,11 +68,6 @@ def dense_weight(base: Any, weight: Tensor, dtype: torch.dtype) -> Tensor:
     if isinstance(base, QUANTIZED):
         return base.dequantize(weight).to(dtype)
     return (weight.T if isinstance(base, Conv1D) else weight).to(dtype)
-
-
-def _dropout_mask(x: Tensor, probability: float) -> Tensor:
-    """As bytes, by which a CPU multiplies up to four times as fast as by booleans."""
-    return (torch.rand_like(x, dtype=torch.float32) >= probability).view(torch.uint8)
 
 
 class _LoraLinear(torch.autograd.Function):
@@ -63,22 +87,21 @@ class _LoraLinear(torch.autograd.Function):
         inputs = settings.gating(x.detach(), gate.detach()) if settings.gating and gate is not None else x
         matmul, dense = settings.matmul, dense_weight(settings.base, weight, x.dtype)
         y = matmul(inputs, dense.T, None if bias is None else bias.to(x.dtype))
-        kept = _dropout_mask(x, settings.dropout) if settings.dropout else None
-        scaled_a = (a.T * (settings.scale / (1 - settings.dropout))).to(x.dtype).contiguous()
+        kept, scaled_a = settings.mask(x), (a.T * settings.scale).to(x.dtype).contiguous()
         low = matmul(inputs if kept is None else inputs * kept, scaled_a)
         ctx.settings = settings
-        ctx.save_for_backward(x, gate, a, b, weight, low, kept)
+        ctx.save_for_backward(x, gate, a, b, weight, low)
         return matmul(low, b.to(x.dtype).T, y)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, gate, a, b, weight, low, kept = ctx.saved_tensors
+        x, gate, a, b, weight, low = ctx.saved_tensors
         settings, matmul, inputs, grad_x, grad_gate = ctx.settings, ctx.settings.matmul, x, None, None
         if gate is not None:
             with torch.enable_grad():
                 x, gate = x.detach().requires_grad_(), gate.detach().requires_grad_()
                 inputs = settings.gating(x, gate)
-        grad_low = matmul(grad, b.to(x.dtype)).mul_(settings.scale / (1 - settings.dropout))
+        kept, grad_low = settings.mask(x), matmul(grad, b.to(x.dtype)).mul_(settings.scale)
         grad_a, grad_b = matmul(grad_low.T, inputs if kept is None else inputs * kept), matmul(grad.T, low)
         if any(ctx.needs_input_grad[:2]):
             grad_x = matmul(grad, dense_weight(settings.base, weight, x.dtype))
@@ -94,11 +117,12 @@ class _LoraLinear(torch.autograd.Function):
 
 def _forward(layer: Any, matmul: Matmul, x: Tensor, gate: Tensor | None = None, gating: Gating | None = None) -> Tensor:
     base, result_dtype = layer.base_layer, compute_dtype(x)
-    dropout = getattr(layer.lora_dropout[ADAPTER], "p", 0.0) if layer.training else 0.0
+    dropout = dropout_of(layer) if layer.training else 0.0
+    settings = _Settings(base, layer.scaling[ADAPTER] / (1 - dropout), Dropout.draw(dropout), matmul, gating)
     rows = [t if t is None else t.flatten(0, -2).to(getattr(base, "compute_dtype", result_dtype)) for t in (x, gate)]
     weights = layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight, base.bias, base.weight
     with torch.autocast(x.device.type, enabled=False):
-        y = _LoraLinear.apply(*rows, *weights, _Settings(base, layer.scaling[ADAPTER], dropout, matmul, gating))
+        y = _LoraLinear.apply(*rows, *weights, settings)
     return y.unflatten(0, x.shape[:-1]).to(result_dtype)
 
 

@@ -1,133 +1,177 @@
-"""The arithmetic of a Llama-shaped decoder layer with LoRA, before and after its attention, forward and backward.
+"""The arithmetic of a decoder layer's blocks with LoRA, forward and backward.
 
 These are plain functions of tensors, which record nothing for autograd. So each compiles to one graph, and what is
-kept for the backward pass is decided here: no norm's output, no gated activation and no dequantized weight.
+kept for the backward pass is decided here: no norm's output, no gated activation, no dequantized weight and no
+dropout mask. Tensors are [tokens, width].
 
-Linear layers that read the same input form a group. `a` holds their LoRA A matrices, one below the other and times the
-LoRA scale, and `bs` their B matrices. Tensors are [tokens, width].
+A block's `forward` takes its inputs and its groups, and gives its outputs and what to keep. Its `backward` takes the
+outputs' gradients, what was kept and the groups again, and gives the gradients of the inputs and of the groups.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.func import vjp
 from torch.nn import functional
 
 from ltune.model.kernels.fused_lora import dense_weight
 from ltune.model.kernels.matmuls import Matmul
+from ltune.model.kernels.norms import Backward, RmsNorm
 
 Tensors = Sequence[Tensor]
+Results = tuple[Tensors, Sequence[Any]]
+Gradients = list[Tensor | None]
 
 
 class Group(NamedTuple):
-    layers: Sequence[Any]
-    a: Tensor
-    bs: Tensors
+    """Linear layers that read the same input. Any of them may have an adapter."""
+
+    bases: Sequence[Any]
+    a: Tensor | None
+    """The adapters' A matrices, one below the other, times the LoRA scale and dropout's."""
+    bs: Sequence[Tensor | None]
+    masks: Tensor | None
+    """[adapters, tokens, width]: what dropout keeps for each."""
     matmul: Matmul
 
-    def forward(self, x: Tensor) -> tuple[list[Tensor], Tensor]:
+    def _adapted(self, tensors: Sequence[Any]) -> list[Any]:
+        return [tensor for tensor, b in zip(tensors, self.bs, strict=True) if b is not None]
+
+    def _parts(self, low: Tensor) -> Tensors:
+        return low.chunk(len(self._adapted(self.bs)), 1) if self.masks is None else low.unbind()
+
+    def forward(self, x: Tensor) -> tuple[list[Tensor], Tensor | None]:
         """Each layer's output, and the input's projection to the adapters' rank."""
-        low, outputs = self.matmul(x, self.a.T), []
-        for layer, b, part in zip(self.layers, self.bs, low.chunk(len(self.bs), 1), strict=True):
-            base = layer.base_layer
+        matmul, outputs = self.matmul, []
+        for base in self.bases:
             bias = None if base.bias is None else base.bias.to(x.dtype)
-            outputs.append(self.matmul(part, b.T, self.matmul(x, dense_weight(base, base.weight, x.dtype).T, bias)))
-        return outputs, low
+            outputs.append(matmul(x, dense_weight(base, base.weight, x.dtype).T, bias))
+        if self.a is None:
+            return outputs, None
+        if self.masks is None:
+            low = matmul(x, self.a.T)
+        else:
+            low = (self.masks * x) @ self.a.unflatten(0, (len(self.masks), -1)).mT
+        parts = iter(self._parts(low))
+        return [y if b is None else matmul(next(parts), b.T, y) for y, b in zip(outputs, self.bs, strict=True)], low
 
-    def backward(self, grads: Tensors, x: Tensor, low: Tensor, to_input: bool = True) -> tuple[Any, list[Tensor]]:
+    def backward(self, grads: Tensors, x: Tensor, low: Tensor, to_input: bool = True) -> tuple[Any, Gradients]:
         """The gradient of x, and those of `a` and `bs`."""
-        parts = [self.matmul(grad, b) for grad, b in zip(grads, self.bs, strict=True)]
-        grad_low = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
-        grad_bs = [self.matmul(grad.T, part) for grad, part in zip(grads, low.chunk(len(grads), 1), strict=True)]
-        grad_x = None
-        if to_input:
-            grad_x = self.matmul(grad_low, self.a)
-            for layer, grad in zip(self.layers, grads, strict=True):
-                grad_x = self.matmul(grad, dense_weight(layer.base_layer, layer.base_layer.weight, x.dtype), grad_x)
-        return grad_x, [self.matmul(grad_low.T, x), *grad_bs]
+        matmul, grad_x = self.matmul, None
+        for base, grad in zip(self.bases, grads, strict=True) if to_input else ():
+            grad_x = matmul(grad, dense_weight(base, base.weight, x.dtype), grad_x)
+        if self.a is None:
+            return grad_x, []
+        grads = self._adapted(grads)
+        parts = [matmul(grad, b) for grad, b in zip(grads, self._adapted(self.bs), strict=True)]
+        grad_bs = [matmul(part.T, grad).T for grad, part in zip(grads, self._parts(low), strict=True)]
+        if self.masks is None:
+            grad_low = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+            return matmul(grad_low, self.a, grad_x) if to_input else None, [matmul(grad_low.T, x), *grad_bs]
+        grad_low = torch.stack(parts) if len(parts) > 1 else parts[0][None]
+        if grad_x is not None:
+            for dropped, mask in zip(grad_low @ self.a.unflatten(0, (len(parts), -1)), self.masks, strict=True):
+                grad_x.addcmul_(dropped, mask)
+        return grad_x, [(grad_low.mT @ (self.masks * x)).flatten(0, 1), *grad_bs]
 
 
-def rms_normed(norm: Any, dtype: torch.dtype, x: Tensor) -> Tensor:
-    return functional.rms_norm(x, norm.weight.shape, norm.weight.to(x.dtype), norm.variance_epsilon).to(dtype)
+def _normed(norm: RmsNorm | None, dtype: torch.dtype, x: Tensor) -> Tensor:
+    return norm(dtype, x) if norm else x.to(dtype)
 
 
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
-    """x [tokens, heads, size], cos and sin [tokens, 1, size]. The way back is the gradient."""
-    result, half = x * cos, x.shape[-1] // 2
+def _normed_again(norm: RmsNorm | None, dtype: torch.dtype, x: Tensor) -> tuple[Tensor, Backward]:
+    return norm.recomputed(dtype, x) if norm else (x.to(dtype), lambda grad: grad.to(x.dtype))
+
+
+class Linears(NamedTuple):
+    """x -> each layer's output, on x or on its norm."""
+
+    norm: RmsNorm | None
+    dtype: torch.dtype
+
+    def forward(self, inputs: Tensors, groups: Sequence[Group]) -> Results:
+        outputs, low = groups[0].forward(_normed(self.norm, self.dtype, inputs[0]))
+        return outputs, (inputs[0], low)
+
+    def backward(self, grads: Tensors, kept: Tensors, groups: Sequence[Group], to_input: bool) -> Gradients:
+        normed, through_norm = _normed_again(self.norm, self.dtype, kept[0])
+        grad, of_group = groups[0].backward(grads, normed, kept[1], to_input)
+        return [through_norm(grad) if to_input else None, *of_group]
+
+
+class Activation(NamedTuple):
+    forward: Callable[[Tensor], Tensor]
+    backward: Callable[[Tensor, Tensor], Tensor]
+
+
+SILU = Activation(functional.silu, torch.ops.aten.silu_backward)
+ACTIVATIONS = {
+    "SiLU": SILU,
+    "SiLUActivation": SILU,
+    "GELUActivation": Activation(functional.gelu, torch.ops.aten.gelu_backward),
+    "GELUTanh": Activation(*(partial(f, approximate="tanh") for f in (functional.gelu, torch.ops.aten.gelu_backward))),
+}
+"""By the name of the module's class."""
+
+
+def gate_and_up(outputs: Tensors) -> Tensors:
+    return outputs if len(outputs) > 1 else outputs[0].chunk(2, 1)
+
+
+class GatedMlp(NamedTuple):
+    """x -> down(activation(gate) * up), where gate and up read x or its norm."""
+
+    norm: RmsNorm | None
+    dtype: torch.dtype
+    activation: Activation
+
+    def forward(self, inputs: Tensors, groups: Sequence[Group]) -> Results:
+        outputs, low_gate_up = groups[0].forward(_normed(self.norm, self.dtype, inputs[0]))
+        gate, up = gate_and_up(outputs)
+        y, low_down = groups[1].forward(self.activation.forward(gate).mul_(up))
+        return y, (inputs[0], low_gate_up, low_down, *outputs)
+
+    def backward(self, grads: Tensors, kept: Tensors, groups: Sequence[Group], to_input: bool) -> Gradients:
+        x, low_gate_up, low_down, *outputs = kept
+        gate, up = gate_and_up(outputs)
+        activated = self.activation.forward(gate)
+        grad, of_down = groups[1].backward(grads, activated * up, low_down)
+        grad_up = activated.mul_(grad)
+        grads = [self.activation.backward(grad.mul_(up), gate), grad_up]
+        grads = grads if len(outputs) > 1 else [torch.cat(grads, 1)]
+        return Linears(self.norm, self.dtype).backward(grads, (x, low_gate_up), groups, to_input) + of_down
+
+
+class Normed(NamedTuple):
+    """x -> its norm."""
+
+    norm: RmsNorm
+
+    def forward(self, inputs: Tensors, groups: Sequence[Group]) -> Results:
+        return [self.norm(inputs[0].dtype, inputs[0])], inputs
+
+    def backward(self, grads: Tensors, kept: Tensors, groups: Sequence[Group], to_input: bool) -> Gradients:
+        return [self.norm.recomputed(kept[0].dtype, kept[0])[1](grads[0])]
+
+
+def rotated(x: Tensor, cos: Tensor, sin: Tensor, direction: int = 1) -> Tensor:
+    """x [tokens, heads, size], cos and sin [tokens, 1, at most size]. The way back is the gradient."""
+    if (size := cos.shape[-1]) < x.shape[-1]:
+        return torch.cat([rotated(x[..., :size], cos, sin, direction), x[..., size:]], -1)
+    result, half = x * cos, size // 2
     result[..., :half].addcmul_(x[..., half:], sin[..., :half], value=-direction)
     result[..., half:].addcmul_(x[..., :half], sin[..., half:], value=direction)
-    return result
+    return result.to(x.dtype)
 
 
-def _head_norms(attention: Any) -> list[Any]:
-    return [attention.q_norm, attention.k_norm] if hasattr(attention, "q_norm") else []
+class Rotation:
+    """cos, sin and heads -> the heads at their positions."""
 
+    def forward(self, inputs: Tensors, groups: Sequence[Group]) -> Results:
+        cos, sin, *heads = inputs
+        return [rotated(part, cos, sin) for part in heads], (cos, sin)
 
-def _projections(layer: Any, matmul: Matmul, adapters: Tensors) -> Group:
-    attention = layer.self_attn
-    return Group((attention.q_proj, attention.k_proj, attention.v_proj), adapters[0], adapters[1:], matmul)
-
-
-def as_heads(attention: Any, outputs: Tensors, cos: Tensor, sin: Tensor) -> tuple[Tensors, Tensors]:
-    """The three projections -> q, k and v as [tokens, heads, size], and the inputs of the heads' norms, if any."""
-    *raw, v = (output.unflatten(1, (-1, attention.head_dim)) for output in outputs)
-    norms = _head_norms(attention)
-    q, k = [rms_normed(norm, v.dtype, part) for norm, part in zip(norms, raw, strict=True)] if norms else raw
-    return (_rotated(q, cos, sin, 1), _rotated(k, cos, sin, 1), v), raw[: len(norms)]
-
-
-def pre_attention(layer: Any, matmul: Matmul, inputs: Tensors, adapters: Tensors) -> tuple[Tensors, Tensors]:
-    """x, cos and sin -> q, k and v, and what to keep."""
-    (x, cos, sin), group = inputs, _projections(layer, matmul, adapters)
-    outputs, low = group.forward(rms_normed(layer.input_layernorm, group.a.dtype, x))
-    heads, raw = as_heads(layer.self_attn, outputs, cos, sin)
-    return heads, (x, cos, sin, low, *raw)
-
-
-def pre_attention_backward(
-    layer: Any, matmul: Matmul, grads: Tensors, kept: Tensors, adapters: Tensors, to_input: bool
-) -> list[Tensor | None]:
-    (x, cos, sin, low, *raw), group = kept, _projections(layer, matmul, adapters)
-    grads = [_rotated(grads[0], cos, sin, -1), _rotated(grads[1], cos, sin, -1), grads[2]]
-    for index, norm in enumerate(_head_norms(layer.self_attn)):
-        (grads[index],) = vjp(partial(rms_normed, norm, low.dtype), raw[index])[1](grads[index])
-    normed, through_norm, *_ = vjp(partial(rms_normed, layer.input_layernorm, low.dtype), x)
-    grad, grad_adapters = group.backward([grad.flatten(1) for grad in grads], normed, low, to_input)
-    return [through_norm(grad)[0] if to_input else None, None, None, *grad_adapters]
-
-
-def _post_attention_groups(layer: Any, matmul: Matmul, adapters: Tensors) -> tuple[Group, Group, Group]:
-    return (
-        Group((layer.self_attn.o_proj,), adapters[0], adapters[1:2], matmul),
-        Group((layer.mlp.gate_proj, layer.mlp.up_proj), adapters[2], adapters[3:5], matmul),
-        Group((layer.mlp.down_proj,), adapters[5], adapters[6:], matmul),
-    )
-
-
-def post_attention(layer: Any, matmul: Matmul, inputs: Tensors, adapters: Tensors) -> tuple[Tensors, Tensors]:
-    """x and the attention's result -> the layer's output, and what to keep."""
-    (x, attended), (output, gate_up, down) = inputs, _post_attention_groups(layer, matmul, adapters)
-    (mixed,), low_output = output.forward(attended)
-    x = x + mixed
-    (gate, up), low_gate_up = gate_up.forward(rms_normed(layer.post_attention_layernorm, attended.dtype, x))
-    (y,), low_down = down.forward(functional.silu(gate).mul_(up))
-    return (x + y,), (attended, x, gate, up, low_output, low_gate_up, low_down)
-
-
-def post_attention_backward(
-    layer: Any, matmul: Matmul, grads: Tensors, kept: Tensors, adapters: Tensors, to_input: bool
-) -> list[Tensor | None]:
-    attended, x, gate, up, low_output, low_gate_up, low_down = kept
-    (grad_x,), (output, gate_up, down) = grads, _post_attention_groups(layer, matmul, adapters)
-    activated = functional.silu(gate)
-    grad, of_down = down.backward([grad_x.to(gate.dtype)], activated * up, low_down)
-    grad_up = activated.mul_(grad)
-    grad = torch.ops.aten.silu_backward(grad.mul_(up), gate)
-    normed, through_norm, *_ = vjp(partial(rms_normed, layer.post_attention_layernorm, gate.dtype), x)
-    grad, of_gate_up = gate_up.backward([grad, grad_up], normed, low_gate_up)
-    grad_x = grad_x + through_norm(grad)[0]
-    grad, of_output = output.backward([grad_x.to(gate.dtype)], attended, low_output)
-    return [grad_x if to_input else None, grad, *of_output, *of_gate_up, *of_down]
+    def backward(self, grads: Tensors, kept: Tensors, groups: Sequence[Group], to_input: bool) -> Gradients:
+        return [None, None, *(rotated(grad, kept[0], kept[1], -1) for grad in grads)]

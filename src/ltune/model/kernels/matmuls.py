@@ -13,9 +13,10 @@ from torch import Tensor
 _USUAL_ROWS = 256
 
 # oneDNN, and torch's wrapper of it, each keep the kernels of their last 1,024 shapes. Nearly every micro-batch has a
-# new number of tokens, and old kernels pin a gigabyte or more of freed heap. A pass needs about 40.
-os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
-os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
+# new number of tokens, and old kernels pin a gigabyte or more of freed heap. A pass needs about 40, and
+# attention a few for each sequence.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "256")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "256")
 
 
 class Matmul(Protocol):
@@ -47,7 +48,8 @@ def onednn_packed(weight: Tensor) -> Tensor:
     return packed
 
 
-def packed_matmul(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """The weight may be packed. The bias is added before the result is rounded, and may be float32."""
     if not len(x):
-        return x.new_empty(0, packed.shape[0])
-    return torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
+        return x.new_empty(0, weight.shape[0])
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")

@@ -142,7 +142,7 @@ def _layer_bytes(skeleton: Network, config: Config, speed_ups: SpeedUps, hardwar
         attention += (size if "fused_layer" in speed_ups else 4) * (query_width + key_width)
     if "fused_layer" in speed_ups and lora:
         norms = size * (2 * hidden + 7 * lora.r)  # their inputs, and the adapters' projections
-    masks = (6 * hidden + inner) * (1 if "fused_lora" in speed_ups else 2 * size) if lora and lora.dropout else 0
+    masks = (6 * hidden + inner) * 2 * size if lora and lora.dropout and "fused_lora" not in speed_ups else 0
     in_steps = any(isinstance(module, NewGELUActivation) for module in skeleton.modules())  # each keeps its input
     mlp = size * inner * (2 if recomputes else 6 if in_steps else 4)
     return norms + attention + mlp + masks, mlp
