@@ -5,6 +5,7 @@ python benchmarks/operators.py DATA_FOLDER [gsm8k] [banking77] [c4]
 
 import argparse
 import time
+import traceback
 from collections import Counter
 from itertools import islice
 from pathlib import Path
@@ -18,20 +19,26 @@ from ltune.datamodule import DataModule
 from ltune.doctor.flops import matmul_flops, necessary_work
 from ltune.model.batches import Budget
 from ltune.model.hardware import hardware_of
+from ltune.model.kernels import cpu_attention
 from ltune.model.network import Network
 from ltune.model.planning.selfcheck import choose_speed_ups
 from ltune.types import Step
 
 CPU = torch.device("cpu")
+DTYPE = hardware_of(CPU).dtype
 THIN = 48
 """The widest side of an adapter's matmul: three of rank 16."""
 
 
 def kind(operator: str, arguments: tuple[Any, ...]) -> str:
-    if any(name in operator for name in ("linear", ".mm", "addmm")):
+    if any(name in operator for name in ("linear", ".mm", "addmm", "bmm")):
         sides = [side for argument in arguments if torch.is_tensor(argument) for side in argument.shape]
         return "adapters' matmuls" if min(sides) <= THIN else "base's and head's matmuls"
-    return "attention" if "attention" in operator else "dequantizing" if "dequantize" in operator else "other operators"
+    return "dequantizing" if "dequantize" in operator else "other operators"
+
+
+def is_in_attention() -> bool:
+    return any(frame.f_code.co_filename == cpu_attention.__file__ for frame, _ in traceback.walk_stack(None))
 
 
 class Timer(TorchDispatchMode):
@@ -42,7 +49,8 @@ class Timer(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         started = time.perf_counter()
         result = operator(*args, **kwargs or {})
-        self.seconds[kind(str(operator), args)] += time.perf_counter() - started
+        seconds = time.perf_counter() - started
+        self.seconds["attention" if is_in_attention() else kind(str(operator), args)] += seconds
         return result
 
 
@@ -59,7 +67,7 @@ def profile(name: str, folder: Path) -> None:
     config = make_config(name, folder, MODEL)
     data = DataModule(config)
     (step,) = islice(data.epochs(), 1, 2)
-    network = Network.load(config, data.vocabulary, CPU, torch.float32)
+    network = Network.load(config, data.vocabulary, CPU, DTYPE)
     choose_speed_ups(network, config.model)
     passes(network, step)
     with Timer() as timer:
@@ -69,7 +77,7 @@ def profile(name: str, folder: Path) -> None:
     for what, seconds in timer.seconds.most_common():
         print(f"  {what:<36}{seconds:.2f}")
     print(
-        f"  {'necessary work at peak matmul speed':<36}{work / matmul_flops(hardware_of(CPU), torch.float32):.2f}",
+        f"  {'necessary work at peak matmul speed':<36}{work / matmul_flops(hardware_of(CPU), DTYPE):.2f}",
         flush=True,
     )
 

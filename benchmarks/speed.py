@@ -5,7 +5,6 @@ python benchmarks/speed.py DATA_FOLDER [gsm8k] [banking77] [c4]
 
 import argparse
 import tempfile
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -30,17 +29,16 @@ def timed_work(config: Config, steps: int) -> float:
     return necessary_work(skeleton, islice(data.epochs(), 1, steps))
 
 
-def fastest_trl_setting(config: Config, folder: Path) -> str:
-    """One timed update for each setting, of at most 8 rows."""
-    rows = min(config.data.global_batch_size, 8)
-    settings = dict.fromkeys(["padded-1", "padded-2", f"padded-{rows}", f"padding_free-{rows}"])
-    seconds = {}
-    for setting, result in try_trl(folder, list(settings), 2, rows).items():
+def fastest_trl_setting(case: Path, steps: int, rows: int) -> str:
+    """Each setting makes the whole run, as it will be timed."""
+    sizes = sorted({1, 2, min(rows, 8)})
+    settings, seconds = [*(f"padded-{size}" for size in sizes), *(f"padding_free-{size}" for size in sizes[1:])], {}
+    for setting, result in try_trl(case, settings, steps, rows).items():
         if "error" in result:
             print(f"  TRL {setting} failed: {result['error']}")
         else:
-            seconds[setting] = result["seconds"][1]
-            print(f"  TRL {setting}: {seconds[setting]:.2f} s for {rows} rows", flush=True)
+            seconds[setting] = sum(result["seconds"][1:])
+            print(f"  TRL {setting}: {seconds[setting]:.2f} s", flush=True)
     return min(seconds, key=seconds.__getitem__)
 
 
@@ -50,21 +48,17 @@ def spread(values: list[float], form: str = ".2f") -> str:
 
 def compare(name: str, options: argparse.Namespace, scratch: Path) -> None:
     print(f"{name}:", flush=True)
-    config, steps = make_config(name, options.data, options.model), options.steps + 1
-    setting = options.trl_setting
-    if not setting:
-        rows = min(config.data.global_batch_size, 8)
-        trial = replace(config, data=replace(config.data, global_batch_size=rows))
-        write_case(trial, 2, scratch / "trial", warm_rows=0)
-        setting = fastest_trl_setting(config, scratch / "trial")
+    config, steps = make_config(name, options.data, options.model, options.dropout), options.steps + 1
     config = write_case(config, steps, scratch / "case", options.warm_rows)
+    setting = options.trl_setting or fastest_trl_setting(scratch / "case", steps, config.data.global_batch_size)
     work, runs = timed_work(config, steps), []
     flops = partial(matmul_flops, hardware_of(DEVICE), hardware_of(DEVICE).dtype)
     for _ in range(options.runs):
         theirs = run_trl(scratch / "case", setting, steps, config.data.global_batch_size)
-        before, ours, after = flops(), run_ltune(scratch / "case"), flops()
-        gap = max(abs(a / b - 1) for a, b in zip(ours["losses"], theirs["losses"], strict=True))
-        assert gap < (1e-3 if DEVICE.type == "cpu" else 2e-2), (
+        before, ours, after = flops(), run_ltune(scratch / "case", *options.ltune.split()), flops()
+        gaps = [abs(a / b - 1) for a, b in zip(ours["losses"], theirs["losses"], strict=True)]
+        gap = gaps[0] if options.dropout else max(gaps)  # the masks differ, and count once the adapter is not zero
+        assert gap < (1e-3 if hardware_of(DEVICE).dtype == torch.float32 else 2e-2), (
             f"the losses differ: {ours['losses']}, {theirs['losses']}"
         )
         seconds, their_seconds, tokens = sum(ours["seconds"][1:]), sum(theirs["seconds"][1:]), sum(ours["tokens"][1:])
@@ -98,6 +92,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3, help="Timed updates in a run.")
     parser.add_argument("--warm_rows", type=int, help="Rows of the untimed first update that stay whole. Default: all.")
     parser.add_argument("--trl_setting", help="Such as padded-1, to skip the search for the fastest.")
+    parser.add_argument("--dropout", type=float, default=0.0, help="LoRA's, on both sides.")
+    parser.add_argument("--ltune", default="", help="Its flags, as in --ltune='--data.micro_batch_tokens 768'.")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if options.shape:

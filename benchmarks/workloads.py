@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ltune.config import CheckpointConfig, Config, DataConfig, ModelConfig, OptimizerConfig
+from ltune.config import CheckpointConfig, Config, DataConfig, LoraConfig, ModelConfig, OptimizerConfig
 from ltune.config.files import dump_yaml
 from ltune.datamodule import DataModule
 from ltune.model.hardware import default_device, hardware_of
@@ -41,9 +41,9 @@ def data_config(name: str, folder: Path) -> DataConfig:
     )
 
 
-def make_config(name: str, folder: Path, model: str) -> Config:
+def make_config(name: str, folder: Path, model: str, dropout: float = 0.0) -> Config:
     return Config(
-        ModelConfig(model),
+        ModelConfig(model, lora=LoraConfig(dropout=dropout)),
         data_config(name, folder.resolve()),
         optimizer=OptimizerConfig(lr=2e-4, schedule="constant", warmup_steps=0),  # TRL is given this number too
         checkpoint=CheckpointConfig("never"),

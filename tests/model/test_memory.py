@@ -54,7 +54,7 @@ def test_auto_recomputes_no_more_than_the_longest_row_needs(room, expected):
     assert fit_memory(config, NEEDS, int(room * longest / 0.85), longest, SOME_GPU)[1] == expected
 
 
-@pytest.mark.parametrize(("longest", "preferred"), [(100, 768), (1500, 1500)])
+@pytest.mark.parametrize(("longest", "preferred"), [(100, 2048), (2500, 2500)])
 def test_a_micro_batch_may_be_as_large_as_the_longest_row(longest, preferred):
     assert (
         fit_memory(Config(ModelConfig("m"), DataConfig("d")), NEEDS, 10**9, longest, hardware_of(HOST))[0].preferred

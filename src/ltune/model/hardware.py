@@ -27,7 +27,7 @@ class Hardware:
     has_own_memory = False
     dtype = torch.float32
     """What it runs fast. On most CPUs, half precision is emulated and many times slower."""
-    micro_batch_tokens = 768
+    micro_batch_tokens = 2048
     """A larger micro-batch would take more memory and gain little speed."""
     engine_tokens = 768
     """In one pass of the engine. More would gain little speed, and hold up the answers that are under way."""

@@ -53,10 +53,12 @@ def returning_large_blocks() -> Iterator[None]:
     if platform.libc_ver()[0] != "glibc":
         yield
         return
-    mallopt = ctypes.CDLL(None).mallopt
-    mallopt(_MMAP_THRESHOLD, 2**18)
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)
+    libc.mallopt(_MMAP_THRESHOLD, 2**18)
+    libc.mallopt(_TRIM_THRESHOLD, 2 * _SETTLED)
     try:
         yield
-    finally:  # for training, fresh pages on every allocation would be a third slower
-        mallopt(_MMAP_THRESHOLD, _SETTLED)
-        mallopt(_TRIM_THRESHOLD, 2 * _SETTLED)
+    finally:  # passes reuse the heap. Fresh pages for each tensor cost a third more time, and for each pass a tenth
+        libc.mallopt(_MMAP_THRESHOLD, _SETTLED)
+        libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)

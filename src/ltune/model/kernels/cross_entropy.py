@@ -5,6 +5,7 @@ softmax. Each chunk adds its part of the hidden states' gradient while its logit
 exist and a frozen head costs two matmuls. A head that trains costs two more, in the backward pass.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,8 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from ltune.model.kernels.matmuls import Matmul, torch_matmul
+
+_LOG2_E = math.log2(math.e)
 
 
 class Plain(NamedTuple):
@@ -89,6 +92,11 @@ class Fused(NamedTuple):
 Predictions = Plain | Fused
 
 
+def _exp_less(logits: Tensor, shift: Tensor) -> Tensor:
+    """exp(logits - shift), in place. On a CPU, `exp2` is several times as fast as `exp`."""
+    return torch.add(shift[:, None] * -_LOG2_E, logits, alpha=_LOG2_E, out=logits).exp2_()
+
+
 def _take_targets(logits: Tensor, targets: Tensor, start: int) -> tuple[Tensor, Tensor, Tensor]:
     """Which positions have their target in this chunk, its column there, and its logit.
 
@@ -133,7 +141,7 @@ class _CrossEntropy(torch.autograd.Function):
             logits.scatter_(1, columns, found.masked_fill(is_here, -torch.inf)[:, None])
 
             previous, running_max = running_max, torch.maximum(running_max, top)
-            decay, weights = (previous - running_max).exp_(), logits.sub_(running_max[:, None]).exp_()
+            decay, weights = (previous - running_max).exp_(), _exp_less(logits, running_max)
             others = others * decay + weights.sum(1)
             if needs_grad:
                 weights, rows = weights if slope is None else weights.mul_(slope), weight[chunk].to(hidden.dtype)
@@ -166,7 +174,7 @@ class _CrossEntropy(torch.autograd.Function):
             if grad_bias is None and not (grad_weight is not None and has_rows):
                 continue
             logits = head(hidden, chunk)
-            slope, grad = head.slope(logits), logits.sub_(log_total[:, None]).exp_()
+            slope, grad = head.slope(logits), _exp_less(logits, log_total)
             is_here, columns, found = _take_targets(grad, targets, chunk.start)
             grad.scatter_(1, columns, torch.where(is_here, -miss, found)[:, None])
             grad.mul_(grad_losses[:, None] * head.multiplier)

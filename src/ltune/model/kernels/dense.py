@@ -89,7 +89,7 @@ def dense_copies(
     for layer, base in layers.items():
         own_dtype, address = getattr(base, "compute_dtype", dtype), base.weight.data_ptr()
         merges = layer in merged and own_dtype == torch.float32
-        packs = matmul is onednn_matmul and own_dtype == torch.float32
+        packs = matmul is onednn_matmul and own_dtype in (torch.float32, dtype)
         if (weight := kept.weights.get(address)) is None:
             weight = dense_weight(base, base.weight, own_dtype)
             if merges or packs or weight.data_ptr() != address:
