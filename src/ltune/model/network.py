@@ -248,6 +248,9 @@ class Network(nn.Module):
             self._dense = dense_copies(self.model, self.dtype, self._matmul, with_adapters, kept, self.hardware)
         return self
 
+    def drop_dense(self) -> None:
+        self._dense = {}
+
     @property
     def keeps_dense(self) -> bool:
         return bool(self._dense)

@@ -75,8 +75,8 @@ class Output:
     def sequence_sums(self) -> Tensor:
         """[sequences, 3]: the loss, the trained tokens and the correct tokens of each."""
         self._with_argmax = True
-        right = self._for_each_token(self._cross_entropy[1] == self._targets).split(self._lengths)
-        return torch.stack([-self.sequence_log_probs, self.lengths, torch.stack([part.sum() for part in right])], 1)
+        right = self.sum_by_sequence(self._for_each_token(self._cross_entropy[1] == self._targets))
+        return torch.stack([-self.sequence_log_probs, self.lengths, right], 1)
 
     @cached_property
     def token_log_probs(self) -> Tensor:
@@ -89,6 +89,11 @@ class Output:
         return self._for_each_token(self._targets)
 
     @cached_property
+    def token_slots(self) -> Tensor:
+        """[trained tokens]: where among the predictions each one's is."""
+        return self._for_each_token(self._target_slots)
+
+    @cached_property
     def lengths(self) -> Tensor:
         """[sequences]: how many trained tokens each has."""
         return to_device(np.array(self._lengths), self.device, torch.float32)
@@ -96,7 +101,25 @@ class Output:
     @cached_property
     def sequence_log_probs(self) -> Tensor:
         """[sequences]: the sum over each one's trained tokens."""
-        return torch.stack([part.sum() for part in self.token_log_probs.split(self._lengths)])
+        return self.sum_by_sequence(self.token_log_probs)
+
+    def by_sequence(self, values: Tensor) -> tuple[Tensor, ...]:
+        """[trained tokens] -> each sequence's."""
+        return values.split_with_sizes(self._lengths)
+
+    def sum_by_sequence(self, values: Tensor) -> Tensor:
+        """[trained tokens] -> [sequences]"""
+        return torch.stack([part.sum() for part in self.by_sequence(values)])
+
+    def for_tokens(self, values: Tensor) -> Tensor:
+        """[sequences] -> [trained tokens]"""
+        return values.index_select(0, to_device(np.repeat(np.arange(len(values)), self._lengths), self.device))
+
+    def at_temperature(self, temperature: float) -> "Output":
+        """With the log-probabilities that sampling at this temperature draws from."""
+        if temperature == 1:
+            return self
+        return Output(self.sequences, self.slots, self.predictions.at_temperature(temperature), self.device)
 
     @cached_property
     def examples(self) -> list[Example]:
@@ -106,6 +129,10 @@ class Output:
     def extra(self, name: str) -> Tensor:
         """[sequences, ...]: the array of this name in each one's `extras`."""
         return to_device(np.stack([sequence.extras[name] for sequence in self.sequences]), self.device, torch.float32)
+
+    def token_extra(self, name: str) -> Tensor:
+        """[trained tokens]: from an array of this name, with an entry for each of a sequence's trained tokens."""
+        return to_device(np.concatenate([s.extras[name] for s in self.sequences]), self.device, torch.float32)
 
     def _answers(self, imitated: bool) -> Answers:
         owners = np.cumsum([not sequence.follows for sequence in self.sequences]) - 1

@@ -26,6 +26,9 @@ class Plain(NamedTuple):
         """[slots, vocabulary], in float32."""
         return self.all_logits.index_select(0, slots).float()
 
+    def at_temperature(self, temperature: float) -> "Plain":
+        return Plain(self.all_logits.float() / temperature)
+
     def cross_entropy(self, slots: Tensor, targets: Tensor, guess: bool) -> tuple[Tensor, Tensor]:
         """Each position's loss and, with `guess`, its likeliest token. All are [n]."""
         logits = self.logits(slots)
@@ -83,6 +86,11 @@ class Fused(NamedTuple):
 
     def logits(self, slots: Tensor) -> Tensor:
         return self.head._replace(matmul=torch_matmul)(self.hidden.index_select(0, slots).to(self.dtype))
+
+    def at_temperature(self, temperature: float) -> "Fused":
+        head = self.head
+        softcap = head.softcap and head.softcap / temperature
+        return self._replace(head=head._replace(multiplier=head.multiplier / temperature, softcap=softcap))
 
     def cross_entropy(self, slots: Tensor, targets: Tensor, guess: bool) -> tuple[Tensor, Tensor]:
         hidden, head = self.hidden.index_select(0, slots).to(self.dtype), self.head
