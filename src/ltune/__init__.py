@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from ltune.datamodule import DataModule
     from ltune.evaluation.embed import embed
     from ltune.model.output import Output
+    from ltune.objectives.distill import Distill
+    from ltune.objectives.grpo import GRPO
     from ltune.objectives.objective import Objective
     from ltune.objectives.preference import DPO, IPO, KTO, ORPO, Pairwise, SimPO
     from ltune.run.config_file import read_config
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "DPO",
+    "GRPO",
     "IPO",
     "KTO",
     "ORPO",
@@ -45,6 +48,7 @@ __all__ = [
     "Config",
     "DataConfig",
     "DataModule",
+    "Distill",
     "ExportConfig",
     "LoraConfig",
     "ModelConfig",
@@ -74,6 +78,8 @@ _HOMES = {
     "embed": "evaluation.embed",
     "Run": "run.run",
     "Objective": "objectives.objective",
+    "GRPO": "objectives.grpo",
+    "Distill": "objectives.distill",
     "Output": "model.output",
     **dict.fromkeys(("Pairwise", "DPO", "IPO", "ORPO", "SimPO", "KTO"), "objectives.preference"),
 }

@@ -21,7 +21,8 @@ from ltune.data.split import choose_held_out
 from ltune.data.stream import Stream
 from ltune.data.tokens.encode import Encoder
 from ltune.errors import about, require
-from ltune.objectives.registry import build_encoder, objective_class
+from ltune.objectives.objective import Objective
+from ltune.objectives.registry import build_encoder, build_objective, encoder_class
 from ltune.types import Example, Examples, Position, RowIndices, Step, Vocabulary
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ class DataModule(LightningDataModule):
 
     def readers(self, part: Literal["train", "val"]) -> list[Reader]:
         if part not in self._readers:
-            sources, detect = self.config.data.sources(part), objective_class(self.config).encoder().detect
+            sources, detect = self.config.data.sources(part), encoder_class(self.config).detect
             with about(f"data.{part}"):
                 self._readers[part] = [Reader(self.config, source, part, detect) for source in sources]
         return self._readers[part]
@@ -227,6 +228,11 @@ class DataModule(LightningDataModule):
             "datamodule: a stream has no order to choose. Turn data.streaming off.",
             "datamodule",
         )
+        require(
+            self._objective.updates == 1,
+            "objective.updates: a stream does not repeat a batch. Set it to 1, or turn data.streaming off.",
+            "objective",
+        )
         limit = self.encoder.max_positions
         require(
             not limit or self.config.data.cutoff_len <= limit,
@@ -248,8 +254,13 @@ class DataModule(LightningDataModule):
         count, random = len(self.train_examples), np.random.default_rng([self.config.data_seed, 0, epoch])
         return random.permutation(count).tolist() if self.config.data.shuffle else list(range(count))
 
+    @cached_property
+    def _objective(self) -> Objective:
+        return build_objective(self.config)
+
     def epochs(self, step_size: int | None = None) -> Epochs:
-        return Epochs(self.train_examples, step_size or self.config.data.global_batch_size, self.order)
+        size = step_size or self.config.data.global_batch_size
+        return Epochs(self.train_examples, size, self.order, self._objective.updates)
 
     def count_steps(self, trainer: Trainer, step_size: int) -> int:
         """The updates of the whole run."""
@@ -276,7 +287,9 @@ class DataModule(LightningDataModule):
         return Epochs(self._examples(corpus, shuffle=False), size)
 
     def val_dataloader(self) -> Epochs | list[Epochs]:
-        return self.in_steps(self.val_set, self.config.data.global_batch_size) if self.val_set else []
+        """A row gets one answer here, so a step of as many answers as in training has more rows."""
+        size = self.config.data.global_batch_size * self._objective.samples
+        return self.in_steps(self.val_set, size) if self.val_set else []
 
     @property
     def position(self) -> Position:

@@ -33,6 +33,6 @@ class Memo:
             query = f"SELECT value FROM {self._table} WHERE tokens = ?"
             return [row and row[0] for row in (store.execute(query, [key]).fetchone() for key in keys)]
 
-    def remember(self, values: Mapping[bytes, float | str]) -> None:
+    def remember(self, values: Mapping[bytes, float | str | bytes]) -> None:
         with self._open() as store:
             store.executemany(f"INSERT OR REPLACE INTO {self._table} VALUES (?, ?)", values.items())

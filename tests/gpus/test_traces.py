@@ -17,7 +17,7 @@ from ltune.model.network import Network
 from ltune.model.optimizers import build_optimizer, restore_paged
 from ltune.model.planning.footprint import footprint
 from ltune.objectives.metrics import LossMetrics
-from ltune.objectives.objective import NextToken
+from ltune.objectives.objective import NextToken, Update
 from ltune.objectives.terms import LossTerms
 from tests.model.test_fast_path import CPU, SPEED_UPS, VOCABULARY, expected_speed_ups, sequences
 from tests.support.models import tiny
@@ -49,7 +49,7 @@ def traced(
     with Trace() as trace:
         sums = network(rows)
         sums["next_token"].backward()
-        scores.update(sums, terms.counts([tuple(rows)]))
+        scores.update(sums, Update([], terms.counts([tuple(rows)])))
     monkeypatch.undo()
     assert {(p.grad.device, p.grad.dtype) for p in network.trainable().values()} == {(META, torch.float32)}
     return trace

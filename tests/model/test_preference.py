@@ -106,7 +106,8 @@ def test_the_update_is_the_same_however_it_is_computed(work, name):
 def test_ktos_drift_is_the_mean_log_ratio_of_each_prompt_with_the_next_answer(work):
     data, objective, scored = work.data(job(work, "kto", 3)), ltune.KTO(), []
     policy, reference = torch.tensor([2.0, 4.0, 9.0]), torch.tensor([1.0, 2.0, 3.0])
-    objective.prepare(list(data.train_set), Models(lambda rows: scored.extend(rows) or policy, lambda _: reference))
+    models = Models(lambda rows: scored.extend(rows) or policy, lambda _: reference, None)
+    objective.prepare(list(data.train_set), models)
     assert objective._drift == 3
     texts = [data.encoder.tokenizer.decode(row.ids.tolist()) for row in scored]
     assert [("is 0 plus" in text, "is 8." in text) for text in texts] == [(True, True), (False, False), (False, False)]
@@ -173,7 +174,8 @@ def test_from_training_to_scores_card_report_and_export(work):
 
 def test_the_default_learning_rate_follows_the_objective(work):
     model, data = ltune.ModelConfig("m"), ltune.DataConfig("d")
-    rates = {name: build_objective(ltune.Config(model, data, objective=name)).learning_rate for name in OBJECTIVES}
+    plain = OBJECTIVES.keys() - {"grpo", "distill"}  # which need arguments
+    rates = {name: build_objective(ltune.Config(model, data, objective=name)).learning_rate for name in plain}
     assert rates == {"next_token": None, "llama2vec": None, **dict.fromkeys(NAMES, 5e-6)}
     assert ltune.Config(model, data, objective="dpo", optimizer=ltune.OptimizerConfig(lr=2e-4)).optimizer.lr == 2e-4
     values = work.values(job(work, "simpo") | {"trainer.max_steps": 1, "output_dir": "run"})

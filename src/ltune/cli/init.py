@@ -84,7 +84,7 @@ def _data_section(name: str, pairs: list[str] | None, objective: Named = "next_t
     """A dataset preset, a Hub id, or the user's file, whose shape is detected now."""
     from ltune.data.reading.reader import Reader
     from ltune.data.reading.sources import is_hub_id
-    from ltune.objectives.registry import objective_class
+    from ltune.objectives.registry import encoder_class
 
     require(
         all("=" in pair for pair in pairs or ()),
@@ -98,7 +98,7 @@ def _data_section(name: str, pairs: list[str] | None, objective: Named = "next_t
     if train == name and not is_hub_id(name):
         config = Config(ModelConfig(""), DataConfig(name, columns=columns), objective=objective)
         try:
-            reader = Reader(config, config.data.sources("train")[0], "train", objective_class(config).encoder().detect)
+            reader = Reader(config, config.data.sources("train")[0], "train", encoder_class(config).detect)
             shape, tally = reader.shape(0), reader.check()
         except UserError as error:
             hints = [hint for words, hint in _AS_FLAGS.items() if words in str(error)]

@@ -19,7 +19,7 @@ Given a type for their values, even Any, the parser would read quoted text in th
 
 ROLES = ("prompt", "response", "system", "text", "messages", "chosen", "rejected", "label")
 _ROLE_SETS = (
-    *({"prompt", "response"}, {"messages"}, {"text"}),
+    *({"prompt", "response"}, {"prompt"}, {"messages"}, {"text"}),
     *({"chosen", "rejected", *prompt} for prompt in ((), ("prompt",), ("messages",))),
     *({"label", *answer} for answer in ((), ("prompt", "response"), ("messages",))),
 )

@@ -151,6 +151,19 @@ def _absolute_sources(sources: Any) -> Sources | None:
     return _absolute(sources) if sources and re.search(r"[*?[]", sources) else _absolute_if_local(sources)
 
 
+def _absolute_objective(objective: Any) -> Any:
+    """Its teacher and its judges may be folders."""
+
+    def with_local(values: Any, key: str) -> Any:
+        is_named = isinstance(values, dict) and isinstance(values.get(key), str)
+        return values | {key: _absolute_if_local(values[key])} if is_named else values
+
+    if isinstance(objective, dict) and isinstance(rewards := objective.get("rewards"), list):
+        judged = [with_local(r, "model") if isinstance(r, dict) and r.get("name") == "judge" else r for r in rewards]
+        objective = objective | {"rewards": judged}
+    return with_local(objective, "teacher")
+
+
 def with_absolute_paths(config: Config) -> Config:
     """The same config, made independent of the working directory."""
 
@@ -161,6 +174,7 @@ def with_absolute_paths(config: Config) -> Config:
     return convert(
         config,
         output_dir=_absolute,
+        objective=_absolute_objective,
         model=lambda model: convert(
             model,
             name_or_path=local,

@@ -23,9 +23,13 @@ OBJECTIVES = {
     "orpo": BuiltIn("ltune.objectives.preference.ORPO"),
     "simpo": BuiltIn("ltune.objectives.preference.SimPO"),
     "kto": BuiltIn("ltune.objectives.preference.KTO"),
+    "grpo": BuiltIn("ltune.objectives.grpo.GRPO"),
+    "distill": BuiltIn("ltune.objectives.distill.Distill"),
     "llama2vec": BuiltIn("ltune.objectives.llama2vec.Llama2Vec", ("input", "output_summarize", "output_predict")),
 }
 """A new method is a file in objectives/, and a line here."""
+REWARD_SCORES = ("exact_match", "final_number", "json_equal", "json_valid", "calls_right", "rouge_l", "stopped")
+"""Those of `evaluate` that one answer has."""
 
 
 def is_path(name: object) -> bool:

@@ -5,7 +5,7 @@ from typing import Any, Literal, get_args
 
 from ltune.config.data import DataConfig, TokenizerConfig
 from ltune.config.model import ModelConfig
-from ltune.config.parts import OBJECTIVES, Named, Part, check, check_name, is_path
+from ltune.config.parts import OBJECTIVES, REWARD_SCORES, Named, Part, check, check_name, is_path
 from ltune.errors import UserError, require
 
 OptimizerName = Literal["adamw", "adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit", "lion_8bit", "adafactor", "sgd"]
@@ -131,7 +131,7 @@ class Config:
     tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
     """The tokenizer and the chat template."""
     objective: Named = "next_token"
-    """The loss: next_token, dpo, ipo, orpo, simpo, kto, llama2vec or a dotted path. With arguments: {name, ...}."""
+    """next_token, dpo, ipo, orpo, simpo, kto, grpo, distill, llama2vec or a dotted path. Arguments: {name, ...}."""
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     """The optimizer and its learning-rate schedule."""
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
@@ -179,6 +179,15 @@ class Config:
     def objective_part(self) -> Part:
         return Part.parse(self.objective, "objective", OBJECTIVES)
 
+    @property
+    def _own_rewards(self) -> list[str]:
+        """With the tools. A judge is among them, since it may be a server that the rows would be sent to."""
+        name, arguments = self.objective_part
+        given = (arguments.get(key) or [] for key in ("rewards", "tools", "environment") if name == "grpo")
+        entries = (entry for value in given for entry in (value if isinstance(value, list) else [value]))
+        names = (entry.get("class_path", entry.get("name")) if isinstance(entry, dict) else entry for entry in entries)
+        return [str(name) for name in names if name not in REWARD_SCORES]
+
     def without_own_code(self) -> tuple["Config", dict[str, str]]:
         """The config with ltune's parts in place of those that a dotted path names, and those paths by their keys."""
         named = {
@@ -194,6 +203,8 @@ class Config:
         config = replace(self, module=None, datamodule=None, data=replace(self.data, transform=None))
         if "objective" in paths:
             config = replace(config, objective="next_token", data=replace(config.data, remove_stop_words=False))
+        elif own := self._own_rewards:
+            config, paths = replace(config, objective="grpo"), paths | {"objective.rewards": ", ".join(own)}
         if "data.val_score" in paths:
             data = replace(config.data, val_score=None, val_score_examples=None, val_score_tokens=None)
             config = replace(config, data=data)

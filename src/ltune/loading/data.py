@@ -65,5 +65,7 @@ def explain_withheld(run: Run) -> None:
             f"This run's rows are read by {path}, which is not imported unasked, and ltune's own reader does not "
             f"find the rows that it trained on. {TRUST}",
         )
+    if path := run.withheld.get("objective.rewards"):
+        raise UserError(f"This run's rewards need {path}, which ltune does not call unasked. {TRUST}")
     if path := run.withheld.get("objective"):
         log.info(f"This run's objective, {path}, is not imported, so the loss here is next_token. {TRUST}")

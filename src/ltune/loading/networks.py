@@ -61,9 +61,11 @@ def load_network(
     return network.eval()
 
 
-def load_fast(run: Run, tuned: bool = True, bases: SharedBases | None = None) -> Network:
+def load_fast(
+    run: Run, tuned: bool = True, bases: SharedBases | None = None, dtype: torch.dtype | None = None
+) -> Network:
     """The same, with the speed-ups that pass the start-up check. That repays itself over many rows."""
-    return _sped_up(load_network(run, tuned, bases=bases), run.config.model)
+    return _sped_up(load_network(run, tuned, dtype, bases), run.config.model)
 
 
 def load_instead(run: Run, model: ModelConfig) -> Network:

@@ -6,6 +6,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from ltune.model.device import to_device
+from ltune.objectives.objective import Update
 from ltune.objectives.terms import LossTerms
 
 
@@ -20,11 +21,14 @@ class LossMetrics(Metric):
         self._weights, self._names = terms.weights, terms.names(validating)
         self.add_state("totals", torch.zeros(2, len(terms.weights), dtype=torch.float32), dist_reduce_fx="sum")
 
-    def update(self, sums: dict[str, Tensor] | None = None, counts: dict[str, float] | None = None) -> None:
+    def update(self, sums: dict[str, Tensor] | None = None, known: Update | None = None) -> None:
+        """With a micro-batch's sums, or with what is known of a whole update beforehand."""
         if sums:
-            self.totals[0] += torch.stack([sums[name].detach() for name in self._weights])
-        if counts:
-            self.totals[1] += to_device(np.array([counts[name] for name in self._weights], np.float32), self.device)
+            nothing = self.totals.new_zeros(())
+            self.totals[0] += torch.stack([sums.get(name, nothing).detach() for name in self._weights])
+        if known:
+            totals = [[values.get(name, 0) for name in self._weights] for values in (known.sums, known.counts)]
+            self.totals += to_device(np.array(totals, np.float32), self.device)
 
     def count(self, term: str) -> int:
         """On this rank."""

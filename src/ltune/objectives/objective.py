@@ -5,15 +5,20 @@ known before the model runs. Sums add up over micro-batches and ranks, so no obj
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ltune.data.preferences.encode import LabelledEncoder, PairEncoder
 from ltune.data.tokens.encode import Encoder
 from ltune.errors import require
 from ltune.model.output import Output
+from ltune.objectives.teacher import Teacher, TeacherOptions
+from ltune.rollouts.sampler import Sampler
+from ltune.scores.judge import Judge
 from ltune.types import Example, Ids, Score, Sequence
 
 TextKind = Literal["passage", "query"]
@@ -21,16 +26,52 @@ _ENCODERS = {"answers": Encoder, "pairs": PairEncoder, "labelled": LabelledEncod
 _PREFERENCE_LR = 5e-6
 
 
+class TokenScorer(Protocol):
+    def __call__(
+        self, sequences: list[Sequence], temperature: float = 1.0, by_reference: bool = False
+    ) -> list[NDArray[np.float32]]:
+        """The log-probabilities of each one's trained tokens."""
+
+
 @dataclass(frozen=True)
 class Models:
-    """The model as it is now, and as training found it. Both score any sequences, without dropout or gradients."""
+    """The model as it is now, and as training found it. Both score any sequences, without dropout or gradients.
+
+    The others are there for an objective that asks for them.
+    """
 
     log_probs: Callable[[list[Sequence]], Tensor]
     reference_log_probs: Callable[[list[Sequence]], Tensor]
+    token_log_probs: TokenScorer
+    sampler: Sampler | None = None
+    teacher: Teacher | None = None
+    judges: Mapping[str, Judge] = field(default_factory=dict)
 
     def __call__(self, sequences: list[Sequence]) -> Tensor:
         """The log-ratios: how much likelier each is than under the reference."""
         return -self.reference_log_probs(sequences) + self.log_probs(sequences)
+
+
+class Update(NamedTuple):
+    """What one update trains on. `prepare` returns one if more counts in it than the examples that need a pass."""
+
+    examples: list[Example]
+    counts: Mapping[str, float]
+    """What each term is a mean over."""
+    sums: Mapping[str, float] = {}
+    """What is known of the terms without a pass."""
+    logged: Mapping[str, float] = {}
+    """Further figures for the log."""
+    rollouts: list[dict[str, Any]] = []  # noqa: RUF012 (never changed)
+    """For the run to keep."""
+
+    @classmethod
+    def of(
+        cls, examples: list[Example], counts: Mapping[str, float], measured: Mapping[str, tuple[float, float]]
+    ) -> "Update":
+        """`measured` has the sum and the count of each term that needs no pass."""
+        counts = {**counts, **{name: count for name, (_, count) in measured.items()}}
+        return cls(examples, counts, {name: total for name, (total, _) in measured.items()})
 
 
 class Objective:
@@ -50,9 +91,21 @@ class Objective:
     """Whether `sums` needs predictions for other tokens than the trained ones, which the last layer otherwise skips."""
     uses_reference: bool = False
     """Whether it needs the log-probabilities of the model as training found it."""
+    headline = "loss"
+    """The term that shows how the training goes."""
+    updates: int = 1
+    """How many in a row are made on each batch. `prepare` runs before the first."""
+    max_new_tokens: int = 0
+    """Above 0, it samples answers of up to so many tokens, `samples` for each row, and gets `Models.sampler`."""
+    samples: int = 1
+    teacher: TeacherOptions | None = None
+    """With one, it gets `Models.teacher`, and each sequence of a micro-batch has that teacher's states."""
+    judges: Mapping[str, tuple[Any, str]] = {}
+    """Those of `Models.judges`, each as its model and its rubric."""
 
     @classmethod
-    def encoder(cls) -> type[Encoder]:
+    def encoder(cls, arguments: Mapping[str, Any] = {}) -> type[Encoder]:
+        """For an objective with these arguments. A stored run's rows are read without building it."""
         found = _ENCODERS.get(cls.rows) if isinstance(cls.rows, str) else cls.rows
         require(
             isinstance(found, type) and issubclass(found, Encoder),
@@ -67,6 +120,9 @@ class Objective:
         """What `optimizer.lr: auto` comes to for an adapter. None leaves that to the model's width."""
         return _PREFERENCE_LR if self.encoder().sides else None
 
+    def check(self, examples: list[Example], encoder: Encoder) -> None:
+        """Called with some of the examples before the weights load, to refuse what would fail later."""
+
     def counts(self, examples: list[Example]) -> dict[str, float]:
         """What each term is a mean over, in one whole update."""
         tokens = sum(int(sequence.trained.sum()) for example in examples for sequence in example)
@@ -76,7 +132,7 @@ class Objective:
         """Each term, added up over one micro-batch."""
         raise NotImplementedError("an objective needs a method sums(self, output)")
 
-    def prepare(self, examples: list[Example], models: Models) -> list[Example] | None:
+    def prepare(self, examples: list[Example], models: Models) -> list[Example] | Update | None:
         """Called with a whole update before its micro-batches, on every rank, for what depends on all of it.
 
         It may return other examples to train on instead, such as the same ones with further `extras`.

@@ -20,5 +20,9 @@ def build_objective(config: Config) -> Objective:
     return plugins.construct(objective_class(config), "objective", config.objective_part)
 
 
+def encoder_class(config: Config) -> type[Encoder]:
+    return objective_class(config).encoder(config.objective_part.arguments)
+
+
 def build_encoder(config: Config) -> Encoder:
-    return objective_class(config).encoder()(config)
+    return encoder_class(config)(config)

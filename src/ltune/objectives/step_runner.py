@@ -1,24 +1,44 @@
 """One rank's forward passes over a step, for training, validation and evaluation alike."""
 
 import math
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
+from ltune.engine.replies import Replies
 from ltune.errors import require
 from ltune.model import batches
 from ltune.model.network import Network
+from ltune.model.output import Output
 from ltune.model.planning.probes import probe_sequences
 from ltune.objectives.metrics import LossMetrics
-from ltune.objectives.objective import Models
+from ltune.objectives.objective import Models, Update
 from ltune.objectives.reference import Reference, key_of
+from ltune.objectives.teacher import Teacher
 from ltune.objectives.terms import LossTerms
+from ltune.rollouts.sampler import Sampler
+from ltune.scores.judge import Judge
 from ltune.types import Example, Sequence, Step, as_example, examples_in
+
+_NO_REFERENCE = "objective: the reference's log-probabilities need `uses_reference = True` in the class."
+
+
+class Companions(NamedTuple):
+    """What an objective has asked for beside the model."""
+
+    replies: Replies | None = None
+    """If it samples answers."""
+    teacher: Teacher | None = None
+    judges: Mapping[str, Judge] = {}
 
 
 @dataclass(frozen=True)
@@ -34,42 +54,67 @@ class StepRunner:
     ranks: int = 1
     add_up: Callable[[Tensor], Tensor] = lambda tensor: tensor
     """Over all ranks."""
+    companions: Companions = field(default_factory=Companions)
+    step: int | None = None
+    """The updates so far. None outside training."""
+    steps: int = 0
+    """Those of the whole run."""
 
-    def micro_batches(self, step: Step) -> list[tuple[list[Sequence], bool]]:
+    def micro_batches(self, examples: Iterable[Example]) -> list[tuple[list[Sequence], bool]]:
         """This rank's, each with whether it counts. FSDP needs equally many passes on every rank."""
         network, coupled = self.network, self.terms.objective.coupled
-        shares = batches.assign_to_ranks(step.examples, self.ranks)
+        shares = batches.assign_to_ranks(tuple(examples), self.ranks)
         mine = [(batch, True) for batch in network.split(shares[self.rank], self.budget, coupled)]
         if isinstance(network, FSDPModule):
             passes = max(len(network.split(share, self.budget, coupled)) for share in shares)
             mine += [(probe_sequences(network.vocabulary.size)[:1], False)] * (passes - len(mine))
         return mine
 
-    def prepared(self, step: Step) -> Step:
-        """As the objective wants it, which has then seen all of it. With the reference's log-probabilities, if used."""
-        models = Models(self._score, self._score_reference)
-        if (others := self.terms.objective.prepare(examples_in(step.sequences), models)) is not None:
+    @property
+    def models(self) -> Models:
+        replies, teacher, judges = self.companions
+        sampler = replies and Sampler(self.network, replies, self.step, self.steps, self.rank, self.ranks)
+        return Models(self._score, self._score_reference, self._score_tokens, sampler, teacher, judges)
+
+    def prepared(self, step: Step) -> Update:
+        """As the objective wants it, which has then seen all of it. With what the reference or a teacher says of it."""
+        others = self.terms.objective.prepare(examples_in(step.sequences), self.models)
+        if isinstance(others, Update):
+            return others._replace(examples=self._with_teacher(list(map(as_example, others.examples))))
+        if others is not None:
             require(others, "objective: prepare left no example of a batch. Return at least one.", "objective")
             step = step._replace(examples=tuple(map(as_example, others)))
+        examples = self._with_teacher(self._with_reference(step))
+        return Update(examples, self.terms.counts(examples_in(s for example in examples for s in example)))
+
+    def _with_reference(self, step: Step) -> list[Example]:
         if not self.reference:
-            return step
+            return list(step.examples)
         known = self._reference_log_probs(step)
 
         def with_reference(sequence: Sequence) -> Sequence:
             return sequence._replace(extras={**sequence.extras, "reference": np.array(known[key_of(sequence)])})
 
-        return step._replace(examples=tuple(tuple(map(with_reference, example)) for example in step.examples))
+        return [tuple(map(with_reference, example)) for example in step.examples]
 
-    def count(self, step: Step, metrics: LossMetrics) -> dict[str, float]:
-        counts = self.terms.counts(examples_in(step.sequences))
-        metrics.update(counts=counts if self.rank == 0 else None)
-        return counts
+    def _with_teacher(self, examples: list[Example]) -> list[Example]:
+        """Its states are large, so only the rank that trains on an example gets them."""
+        if not (teacher := self.companions.teacher):
+            return examples
+        examples = [tuple(list(example)) for example in examples]  # noqa: C414 (a row that comes twice is two objects)
+        mine = batches.assign_to_ranks(tuple(examples), self.ranks)[self.rank]
+        taught = iter(teacher.with_states([sequence for example in mine for sequence in example]))
+        own = {id(example): tuple(next(taught) for _ in example) for example in mine}
+        return [own.get(id(example), example) for example in examples]
+
+    def count(self, update: Update, metrics: LossMetrics) -> None:
+        metrics.update(known=update if self.rank == 0 else None)
 
     @torch.no_grad()
     def validate(self, step: Step, metrics: LossMetrics) -> None:
-        step = self.prepared(step)
-        self.count(step, metrics)
-        for batch, is_real in self.micro_batches(step):
+        update = self.prepared(step)
+        self.count(update, metrics)
+        for batch, is_real in self.micro_batches(update.examples):
             if is_real:
                 metrics.update(self.network(batch, self.terms.sums, self.terms.objective.reads_untrained))
             else:
@@ -79,19 +124,25 @@ class StepRunner:
         return self.add_up(torch.tensor(values, dtype=torch.float32, device=self.network.device)).tolist()
 
     @torch.no_grad()
-    def _log_probs(self, examples: list[Example], reference: Reference | None) -> dict[bytes, float]:
-        """Of each sequence, without dropout. The ranks share the work."""
-        network, step, was_training = self.network, Step(tuple(examples)), self.network.training
-        found: dict[bytes, Tensor] = {}
+    def _read(
+        self, examples: list[Example], reference: Reference | None, read: Callable[[Output], Iterable[Tensor]]
+    ) -> dict[bytes, Tensor]:
+        """What `read` gives for each of this rank's sequences, without dropout."""
+        network, was_training, found = self.network, self.network.training, dict[bytes, Tensor]()
         with reference.in_place(network) if reference else nullcontext():
             network.eval()
             try:
-                for batch, is_real in self.micro_batches(step):
-                    values = network(batch, lambda output: output.sequence_log_probs)
+                for batch, is_real in self.micro_batches(examples):
+                    values = network(batch, read)
                     found |= dict(zip(map(key_of, batch), values, strict=True)) if is_real else {}
             finally:
                 network.train(was_training)
-        keys = list(dict.fromkeys(map(key_of, step.sequences)))
+        return found
+
+    def _log_probs(self, examples: list[Example], reference: Reference | None) -> dict[bytes, float]:
+        """Of each sequence. The ranks share the work."""
+        found = self._read(examples, reference, lambda output: output.sequence_log_probs)
+        keys = list(dict.fromkeys(key_of(sequence) for example in examples for sequence in example))
         mine = dict(zip(found, torch.stack(list(found.values())).tolist(), strict=True)) if found else {}
         sums = self._on_all_ranks([mine.get(key, 0) for key in keys])
         repeats = self._on_all_ranks([key in mine for key in keys])  # a repeated row may fall to several ranks
@@ -121,10 +172,24 @@ class StepRunner:
         found = self._log_probs(examples, None)
         return torch.tensor([found[key_of(sequence)] for (sequence,) in examples])
 
+    def _score_tokens(
+        self, sequences: list[Sequence], temperature: float = 1.0, by_reference: bool = False
+    ) -> list[NDArray[np.float32]]:
+        def read(output: Output) -> Iterable[Tensor]:
+            return output.by_sequence(output.at_temperature(temperature).token_log_probs.cpu())
+
+        require(self.reference or not by_reference, _NO_REFERENCE, "objective")
+        # A prompt's answers stay on one rank, where they share its pass.
+        prompts = groupby(sequences, lambda sequence: sequence.ids[: sequence.trained.argmax()].tobytes())
+        found = self._read([tuple(own) for _, own in prompts], self.reference if by_reference else None, read)
+        parts = [{key: values.numpy() for key, values in found.items()}] * self.ranks
+        if self.ranks > 1:
+            torch.distributed.all_gather_object(parts, parts[0])
+        known = ChainMap(*parts)
+        return [known[key_of(sequence)] for sequence in sequences]
+
     def _score_reference(self, sequences: list[Sequence]) -> Tensor:
-        require(
-            self.reference, "objective: reference_log_probs needs `uses_reference = True` in the class.", "objective"
-        )
+        require(self.reference, _NO_REFERENCE, "objective")
         examples = self._each_alone(sequences)
         found = self._reference_log_probs(Step(tuple(examples)))
         return torch.tensor([found[key_of(sequence)] for (sequence,) in examples])

@@ -1,5 +1,7 @@
 """A config's objective as training and evaluation use it: checked, and with the terms that every run measures."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,7 +11,7 @@ from ltune.config import Config
 from ltune.errors import require
 from ltune.model.kernels.cross_entropy import Plain
 from ltune.model.output import Output
-from ltune.objectives.objective import Models, Objective
+from ltune.objectives.objective import Models, Objective, Update
 from ltune.objectives.registry import build_objective
 from ltune.types import Example, Score, Sequence, as_example
 
@@ -34,7 +36,10 @@ class LossTerms:
         return self.objective.counts(examples) | dict.fromkeys(_ALWAYS, tokens)
 
     def sums(self, output: Output) -> dict[str, Tensor]:
-        always = output.next_token_sums(guess=not torch.is_grad_enabled())
+        """Cross-entropy may cost a pass through the head of its own, so it is left out where nothing reads it."""
+        is_validating = not torch.is_grad_enabled()
+        is_read = self.weights["next_token"] or (is_validating and any(s.imitated for s in output.sequences))
+        always = output.next_token_sums(guess=is_validating) if is_read else {}
         return self.objective.sums(output) | always
 
     def names(self, validating: bool) -> list[str]:
@@ -43,7 +48,7 @@ class LossTerms:
         others = [name for name, weight in self.weights.items() if not weight and name not in _ALWAYS]
         names = ["loss", "perplexity", "token_accuracy"] if validating else ["loss"]
         names += weighted + others if len(weighted) > 1 else others
-        return list(dict.fromkeys(names))
+        return list(dict.fromkeys([self.objective.headline, *names]))
 
     def dry_run(self, name: str, examples: list[Example], vocabulary_size: int) -> None:
         """Try the objective on made-up logits, so that a fault in it shows before the weights load."""
@@ -86,7 +91,11 @@ class LossTerms:
         def made_up(sequences: list[Sequence]) -> Tensor:
             return -torch.ones(len(sequences))
 
-        others = self.objective.prepare(examples, Models(made_up, made_up))
+        def for_tokens(sequences: list[Sequence], temperature: float = 1.0, by_reference: bool = False) -> list[Any]:
+            return [-np.ones(sequence.trained.sum(), np.float32) for sequence in sequences]
+
+        others = self.objective.prepare(examples, Models(made_up, made_up, for_tokens))
+        others = others.examples if isinstance(others, Update) else others
         return [tuple(map(self._as_batched, as_example(example))) for example in others or examples]
 
     def _as_batched(self, sequence: Sequence) -> Sequence:

@@ -79,13 +79,14 @@ class Summary:
         reasons = f" ({listing(lost)})" if lost else ""
         files = [name for source in self.sources for name in source.files]
         packed = f", in {self.packed_rows:,} packed rows" if self.packed_rows else ""
+        trained = f", of which {self.trained_tokens:,} trained" if self.trained_tokens else " in prompts"
         shapes = "; ".join(dict.fromkeys(source.shape for source in self.sources))
         val = counted(self.val_examples, "example") if self.val_examples else "none"
         return [
             f"Shape       {shapes}; template: {self.template}",
             *([f"Files       {some_of(files)}"] if files else []),
             f"Rows        {self.read:,} read = {rows} + {sum(lost.values()):,} dropped{reasons}",
-            f"Tokens      {self.tokens:,}, of which {self.trained_tokens:,} trained{packed}; "
+            f"Tokens      {self.tokens:,}{trained}{packed}; "
             f"longest {self.longest:,}; {self.truncated:,} rows truncated",
             *([self.balance.line] if self.balance else []),
             f"Validation  {val}" + (f"; dropped: {listing(self.val_dropped)}" if self.val_dropped else ""),
@@ -98,7 +99,7 @@ class Summary:
         found = [f"Dropped {place}" for source in self.sources for place in source.places]
         found += [unread_key(*entry) for source in self.sources for entry in source.passed_over.items()]
         found += self.balance.warnings if self.balance else []
-        cut = self.cut_trained_tokens / (self.cut_trained_tokens + self.trained_tokens)
+        cut = self.cut_trained_tokens / max(self.cut_trained_tokens + self.trained_tokens, 1)
         if cut > 0.05 or self.truncated_answers > 0.1 * self.kept:
             found.append(
                 f"data.cutoff_len cuts {cut:.0%} of the text to be trained, "

@@ -93,6 +93,8 @@ class RunFolder:
         self.merged = self.path / "merged"
         self.evaluation = self.path / "evaluation.json"
         self.predictions = self.path / "predictions.jsonl"
+        self.rollouts = self.path / "rollouts.jsonl"
+        self.watched = self.path / "watched.jsonl"
         self.report = self.path / "report.html"
 
     @classmethod

@@ -17,6 +17,11 @@ _WORD = regex.compile(rf"[{_UNSPACED}]\p{{Mark}}*|[^\W{_UNSPACED}]+")
 """Where a script has no spaces, as Chinese, Japanese and Thai have none, each character counts as a word."""
 
 
+def rouge_l(answer: str, references: list[str]) -> float:
+    """Against the reference that suits it best."""
+    return max(_rouge_l([answer], [reference]) for reference in references)
+
+
 def _rouge_l(answers: list[str], references: list[str]) -> float:
     def normalized(text: str) -> str:
         return unicodedata.normalize("NFC", text.casefold())

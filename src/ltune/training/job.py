@@ -24,6 +24,7 @@ from ltune.loading.networks import tuned_weights
 from ltune.model.device import choose_dtype
 from ltune.model.loading.quantizer import quantization_warnings
 from ltune.model.weights import gather_weights
+from ltune.objectives.grpo import GRPO
 from ltune.reports.card import read_notes
 from ltune.reports.results import with_common_scores
 from ltune.run.folder import RunRecord
@@ -39,11 +40,14 @@ from ltune.training.callbacks.checkpoints import Checkpoints
 from ltune.training.callbacks.metrics import MetricsLog
 from ltune.training.callbacks.pause import Pause, Paused
 from ltune.training.callbacks.preview import Preview
+from ltune.training.callbacks.rollouts import Rollouts
 from ltune.training.callbacks.run_files import RunMetadata, WriteRunFiles, describe_data
 from ltune.training.callbacks.status import NoteStep
 from ltune.training.callbacks.stopping import EarlyEnd
 from ltune.training.callbacks.task_score import TaskScore
 from ltune.training.checkpoint_io import read_checkpoint
+from ltune.training.distributed.fsdp import Fsdp
+from ltune.training.learner import refuse_sampling
 from ltune.training.module import TRAINER_KEYS
 from ltune.training.monitor import Monitor
 from ltune.training.optim.schedules import nothing_to_learn
@@ -98,7 +102,9 @@ class Job:
 
     @cached_property
     def monitor(self) -> Monitor:
-        return Monitor.of(self.config.checkpoint, self._task_score_name, self.scores)
+        return Monitor.of(
+            self.config.checkpoint, self._task_score_name, self.scores, self.module.terms.objective.headline
+        )
 
     def _validation_interval(self) -> dict[str, None]:
         """A number of steps that no epoch reaches is counted across epochs."""
@@ -180,6 +186,8 @@ class Job:
         checkpoints = Checkpoints(self.config, folder, data, metrics, breakdown, self._identity, self.monitor)
         run_files = WriteRunFiles(folder, self.checkpoint, self._metadata if self.trainer.is_global_zero else None)
         last = [breakdown, Preview(data, folder, metrics.stopwatch), EarlyEnd(), checkpoints]
+        if isinstance(objective := self.module.terms.objective, GRPO):
+            last.insert(0, Rollouts(objective, data, folder, metrics.stopwatch))
         if self.task_score:
             last.append(self.task_score)
         if self._pause_at:
@@ -231,6 +239,8 @@ class Job:
         read_metrics(folder.metrics)
 
     def _check_before_loading(self) -> None:
+        if isinstance(self.trainer.strategy, Fsdp):
+            refuse_sampling(self.module.terms.objective)
         check_parts(self.module, self.data, self.trainer.strategy.root_device, self._dtype)
         skeleton = self.module.skeleton(self.data.vocabulary, self._dtype)
         for warning in quantization_warnings(skeleton.language_model, self.config.model):

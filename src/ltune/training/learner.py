@@ -1,5 +1,7 @@
 """What a Module trains: the network, the plan that suits it on this hardware, the reference, and the metrics."""
 
+import logging
+
 import torch
 from lightning import Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy
@@ -18,16 +20,21 @@ from ltune.model.planning.plan import Plan
 from ltune.model.planning.selfcheck import choose_speed_ups
 from ltune.model.planning.timing import fastest_size, sizes_to_time
 from ltune.objectives.metrics import LossMetrics
+from ltune.objectives.objective import Objective
 from ltune.objectives.reference import Reference, store_path
+from ltune.objectives.step_runner import Companions
 from ltune.objectives.terms import LossTerms
+from ltune.rollouts.sampler import Sampler
 from ltune.types import Sequence, examples_in
+
+log = logging.getLogger(__name__)
 
 
 class Learner(nn.Module):
-    def __init__(self, config: Config, terms: LossTerms, network: Network, plan: Plan) -> None:
+    def __init__(self, config: Config, terms: LossTerms, network: Network, plan: Plan, companions: Companions) -> None:
         """`network` is as training found it, before any checkpoint is restored."""
         super().__init__()
-        self._config, self.network = config, network
+        self._config, self.network, self.companions = config, network, companions
         self.train_metrics, self.val_metrics = (LossMetrics(terms, validating) for validating in (False, True))
         self.apply_plan(plan)
         uses_reference = terms.objective.uses_reference
@@ -67,37 +74,61 @@ class Learner(nn.Module):
             clip_grads_with_norm_(shards, limit, norm)
 
 
+def refuse_sampling(objective: Objective) -> None:
+    """For a model that is to be sharded."""
+    require(
+        not objective.max_new_tokens,
+        "trainer.strategy: a model that fsdp has sharded cannot generate, and this objective samples answers. Use ddp.",
+        "trainer.strategy",
+    )
+
+
 def build_learner(
-    config: Config, terms: LossTerms, skeleton: Network, data: DataModule, trainer: Trainer, step_size: int
+    config: Config,
+    terms: LossTerms,
+    skeleton: Network,
+    companions: Companions,
+    data: DataModule,
+    trainer: Trainer,
+    step_size: int,
 ) -> Learner:
     """Every rank must call this. `skeleton` has the network's shapes and dtype."""
     strategy, objective, dtype = trainer.strategy, terms.objective, skeleton.dtype
     device, sharded = strategy.root_device, isinstance(strategy, ModelParallelStrategy)
     hardware = hardware_of(device)
     if isinstance(strategy, ModelParallelStrategy):
+        refuse_sampling(objective)
         check_shardable(config, dtype)
         network = load_sharded(config, data.vocabulary, dtype, weight_bytes(skeleton, config), strategy)
     else:
         network = Network.load(config, data.vocabulary, device, dtype)
-    tokens = data.run_tokens(trainer.max_steps, trainer.max_epochs, step_size) if trainer.state.fn == "fit" else 0
+    rows, tokens, longest = 0, 0.0, data.longest + objective.max_new_tokens
+    if trainer.state.fn == "fit":
+        rows = data.run_steps(trainer.max_steps, trainer.max_epochs, step_size) * step_size
+        tokens = data.run_tokens(trainer.max_steps, trainer.max_epochs, step_size)
+        tokens += rows * objective.samples * objective.max_new_tokens / 2  # a guess at the sampled ones
     work = tokens / trainer.world_size * skeleton.language_model.num_parameters()
     speed_ups = choose_speed_ups(network, config.model, work, strategy.reduce_boolean_decision)
     require(
         not (sharded and objective.coupled and data.longest > (network.batch_length_limit or data.longest)),
         "This model needs a pass for each answer of a row, which trainer.strategy: fsdp cannot do. Use ddp.",
     )
+    if companions.replies and trainer.state.fn == "fit":
+        gap = Sampler(network, companions.replies).check()
+        log.info(f"Sampling    on the training weights; a token's log-probability differs from training's by {gap:.1e}")
     ranks, trains_tokens = trainer.world_size, network.trains_token_rows
     needs = footprint(skeleton, config, speed_ups, hardware, ranks, sharded, trains_tokens, objective.uses_reference)
     free = hardware.free_memory() // (1 if hardware.has_own_memory else trainer.num_devices)
+    if teacher := companions.teacher:  # its weights load later
+        free -= teacher.size.weights + teacher.size.workspace
     free = int(strategy.reduce(torch.tensor(free, device=device), reduce_op="min"))
-    plan = Plan(speed_ups, *fit_memory(config, needs, free, data.longest, hardware))
-    learner = Learner(config, terms, network, plan)
+    plan = Plan(speed_ups, *fit_memory(config, needs, free, longest, hardware))
+    learner = Learner(config, terms, network, plan, companions)
     may_time = hardware.has_own_memory and not (sharded or torch.are_deterministic_algorithms_enabled())
     if may_time and tokens and config.data.micro_batch_tokens == "auto":
-        rows = data.run_steps(trainer.max_steps, trainer.max_epochs, step_size) * step_size
         sizes = sizes_to_time(plan.budget.tokens, tokens / rows * step_size / ranks, tokens / ranks)
-        length = min(round(tokens / rows), data.longest)
+        length = min(round(tokens / rows / objective.samples), longest)
         size = strategy.broadcast(fastest_size(network, sizes, length) if sizes and trainer.is_global_zero else None)
         if size:
-            learner.apply_plan(plan._replace(budget=plan.budget._replace(preferred=max(size, data.longest))))
+            learner.apply_plan(plan._replace(budget=plan.budget._replace(preferred=max(size, longest))))
     return learner

@@ -22,13 +22,15 @@ from ltune.config import Config
 from ltune.config.parts import Part, check
 from ltune.datamodule import DataModule
 from ltune.errors import UserError, is_out_of_memory, require
+from ltune.evaluation.companions import open_companions
 from ltune.model.device import choose_dtype, without_lightning_casts
 from ltune.model.hardware import default_device
 from ltune.model.network import Network
 from ltune.model.optimizers import build_optimizer
 from ltune.model.planning.plan import Plan, circumstances
 from ltune.model.weights import gather_weights, restore_weights
-from ltune.objectives.step_runner import StepRunner
+from ltune.objectives.objective import Update
+from ltune.objectives.step_runner import Companions, StepRunner
 from ltune.objectives.terms import LossTerms
 from ltune.run import migrations
 from ltune.run.checkpoints import FORMAT_VERSION
@@ -38,7 +40,7 @@ from ltune.training.hooks import after_overrides, before_overrides, keep_hooks, 
 from ltune.training.learner import Learner, build_learner
 from ltune.training.optim.auto_lr import with_learning_rate
 from ltune.training.optim.lr_schedule import LRSchedule
-from ltune.training.restoring import own_arguments, saved_config, saved_network
+from ltune.training.restoring import as_plain_update, from_plain_update, own_arguments, saved_config, saved_network
 from ltune.types import Step, Vocabulary, count_tokens
 
 log = logging.getLogger(__name__)
@@ -94,6 +96,11 @@ class Module(LightningModule):
         self.results: dict[str, float] = {}
         """The last update's figures."""
         self._step, self._skeletons = Step(()), dict[tuple[Vocabulary, torch.dtype], Network]()
+        self._companions: dict[tuple[torch.device, torch.dtype], Companions] = {}
+        self._reused: Update | None = None
+        """The batch under way, while it has updates to come."""
+        self.rollouts: list[dict[str, Any]] = []
+        """Those that were sampled for the last update."""
         self._grad_norm: float | None = None
         self._steps_run = 0
         """Of training and validation. It shows whether an override has called `super()`."""
@@ -131,6 +138,13 @@ class Module(LightningModule):
             self._skeletons[vocabulary, dtype] = Network.load(self.config, vocabulary, torch.device("meta"), dtype)
         return self._skeletons[vocabulary, dtype]
 
+    def companions(self, data: DataModule, device: torch.device, dtype: torch.dtype) -> Companions:
+        """The objective's teacher and judges, without their weights."""
+        if (device, dtype) not in self._companions:
+            student = data.encoder, data.vocabulary, data.is_chat
+            self._companions[device, dtype] = open_companions(self.terms.objective, *student, device, dtype)
+        return self._companions[device, dtype]
+
     @property
     def learner(self) -> Learner:
         if self._learner is None:
@@ -159,7 +173,8 @@ class Module(LightningModule):
         )
         weights, self._loaded = self._loaded and self.state_dict(), None
         skeleton = self.skeleton(data.vocabulary, dtype)
-        self._learner = build_learner(self.config, self.terms, skeleton, data, trainer, self.step_size)
+        companions = self.companions(data, trainer.strategy.root_device, dtype)
+        self._learner = build_learner(self.config, self.terms, skeleton, companions, data, trainer, self.step_size)
         if weights:
             self.load_state_dict(weights)
 
@@ -211,10 +226,12 @@ class Module(LightningModule):
         """Lightning would look for tensors in a step to tell its size, and find none."""
         super().log(*args, batch_size=batch_size or len(self._step.examples) or 1, **kwargs)  # type: ignore[misc]
 
-    def _runner(self) -> StepRunner:
+    def runner(self, is_training: bool = True) -> StepRunner:
         learner, add_up = self.learner, partial(self.trainer.strategy.reduce, reduce_op="sum")
         limits, place = (learner.plan.budget, self.config.data.cutoff_len), (self.global_rank, self.trainer.world_size)
-        return StepRunner(learner.network, self.terms, learner.reference, *limits, *place, add_up)
+        progress = (self.global_step, self.total_steps) if is_training else (None, 0)
+        parts = learner.network, self.terms, learner.reference
+        return StepRunner(*parts, *limits, *place, add_up, learner.companions, *progress)
 
     # One update
 
@@ -229,10 +246,10 @@ class Module(LightningModule):
         self._step, self._grad_norm = step, None
         self._steps_run += 1
         with without_lightning_casts(self.device):
-            step = self._runner().prepared(step)
-            results = self._accumulate(step)
+            update = self._prepared(step)
+            results = self._accumulate(update)
             while self._lower_loss_scale():
-                results = self._accumulate(step)
+                results = self._accumulate(update)
             results["lr"] = self._schedule.learning_rate
             self.optimizers().step()  # type: ignore[union-attr]
         self.network.zero_grad()
@@ -240,20 +257,29 @@ class Module(LightningModule):
         if self.global_step == self._schedule.steps:
             self.trainer.should_stop = True  # so that the last step is validated, also in the middle of an epoch
         assert self._grad_norm is not None
-        self.results = results | {"grad_norm": self._grad_norm, "tokens": sum(map(count_tokens, step.examples))}
+        self.results = results | {"grad_norm": self._grad_norm, "tokens": sum(map(count_tokens, update.examples))}
         self.log_dict({name: float(value) for name, value in self.results.items()})
         return dict(self.results)
 
-    def _accumulate(self, step: Step) -> dict[str, float]:
+    def _prepared(self, step: Step) -> Update:
+        """A batch that makes several updates is prepared for the first."""
+        done, updates = step.start.step % self.terms.objective.updates, self.terms.objective.updates
+        update = (self._reused if done else None) or self.runner().prepared(step)
+        self.rollouts, self._reused = update.rollouts, update._replace(rollouts=[]) if done + 1 < updates else None
+        return update
+
+    def _accumulate(self, update: Update) -> dict[str, float]:
         """Add up the gradients of all ranks. It returns the step's scores."""
         # Dropout follows from the step's number, so there is no generator state to save.
         seeds = np.random.SeedSequence([self.config.seed_everything, self.global_step, self.global_rank])
-        while not self._try_accumulate(step, int(seeds.generate_state(1)[0])):
+        while not self._try_accumulate(update, int(seeds.generate_state(1)[0])):
             self.network.zero_grad()
             self.network.hardware.release_cache()
-        if isinstance(self.trainer.strategy, DDPStrategy):
+        # An update without a pass has gradients of 0 on any number of devices, and the optimizer's momentum.
+        if isinstance(self.trainer.strategy, DDPStrategy) or not update.examples:
             self._exchange_gradients()
-        results = {f"train/{name}": float(value) for name, value in self.learner.train_metrics.compute().items()}
+        scores = self.learner.train_metrics.compute()
+        results = {f"train/{name}": float(value) for name, value in {**scores, **update.logged, **scores}.items()}
         self._require_finite(results["train/loss"], "loss")
         return results
 
@@ -266,19 +292,19 @@ class Module(LightningModule):
         self.network.zero_grad()
         return True
 
-    def _try_accumulate(self, step: Step, seed: int) -> bool:
+    def _try_accumulate(self, update: Update, seed: int) -> bool:
         """Add up this rank's gradients. False means that memory ran out, and that the plan is now smaller."""
-        network, strategy, runner = self.network, self.trainer.strategy, self._runner()
+        network, strategy, runner = self.network, self.trainer.strategy, self.runner()
         torch.manual_seed(seed)
         self.learner.train_metrics.reset()
-        counts = runner.count(step, self.learner.train_metrics)
+        runner.count(update, self.learner.train_metrics)
         # DDP and FSDP average over ranks, and the update is a sum over them.
         factors = {
-            name: weight * self.trainer.world_size / (counts[name] or 1)
+            name: weight * self.trainer.world_size / (update.counts.get(name) or 1)
             for name, weight in self.terms.weights.items()
             if weight
         }
-        micro_batches = runner.micro_batches(step)
+        micro_batches = runner.micro_batches(update.examples)
         with strategy.block_backward_sync() if isinstance(strategy, DDPStrategy) else nullcontext():
             reads_untrained = self.terms.objective.reads_untrained
             for number, (batch, is_real) in enumerate(micro_batches, 1):
@@ -341,7 +367,7 @@ class Module(LightningModule):
         self._step = step
         self._steps_run += 1
         with without_lightning_casts(self.device):
-            self._runner().validate(step, self.learner.val_metrics)
+            self.runner(is_training=False).validate(step, self.learner.val_metrics)
 
     @before_overrides
     def on_validation_epoch_end(self) -> None:
@@ -372,6 +398,10 @@ class Module(LightningModule):
             "vocabulary": self.network.vocabulary._asdict(),
             "dtype": str(self.network.dtype).removeprefix("torch."),
         }
+        if self._reused:
+            checkpoint["ltune"]["reused"] = as_plain_update(self._reused)
+        if teacher := self.learner.companions.teacher:
+            checkpoint["ltune"]["teacher"] = teacher.identity
         checkpoint["hyper_parameters"] = _as_plain({**self.hparams, "config": asdict(self.config)})
 
     @before_overrides
@@ -381,7 +411,10 @@ class Module(LightningModule):
         facts = checkpoint["ltune"]
         if facts["circumstances"] == self._circumstances:
             self.learner.apply_plan(Plan.from_dict(facts["plan"], len(self.network.layers)))
+        if (teacher := self.learner.companions.teacher) and teacher.identity != facts.get("teacher"):
+            log.warning("The teacher's weights or its dtype are not those that this checkpoint has learnt from.")
         if self.trainer.state.fn == "fit":
+            self._reused = from_plain_update(facts["reused"]) if "reused" in facts else None
             self._saved_optimizer = next(iter(checkpoint.get("optimizer_states", ())), None)
 
     @classmethod

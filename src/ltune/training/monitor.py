@@ -18,9 +18,11 @@ class Monitor(NamedTuple):
     mode: str = "min"
 
     @classmethod
-    def of(cls, options: CheckpointConfig, task_score: str | None, known: KnownScores) -> "Monitor":
+    def of(
+        cls, options: CheckpointConfig, task_score: str | None, known: KnownScores, headline: str = "loss"
+    ) -> "Monitor":
         """`task_score` is the name under which `data.val_score` is logged."""
-        name = (task_score or LOSS) if options.monitor == "auto" else options.monitor
+        name = (task_score or f"val/{headline}") if options.monitor == "auto" else options.monitor
         if options.mode != "auto":
             return cls(name, options.mode)
         best = score_named(name.removeprefix("val/"), known).best or ("max" if name == task_score else None)

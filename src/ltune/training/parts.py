@@ -1,6 +1,7 @@
 """The Module and the DataModule of a config, ltune's or the user's, and the checks of them that need no weights."""
 
 import logging
+import math
 from contextlib import nullcontext
 from typing import Any
 
@@ -10,12 +11,17 @@ from ltune import plugins
 from ltune.config import Config
 from ltune.config.parts import Part, is_path
 from ltune.datamodule import DataModule
+from ltune.errors import require
 from ltune.model.loading.adapter import check_readable
 from ltune.model.optimizers import dry_run_optimizer
+from ltune.objectives.objective import Objective
 from ltune.training.module import TRAINER_KEYS, Module
 from ltune.training.optim.schedules import build_schedule
+from ltune.types import Example
 
 log = logging.getLogger(__name__)
+
+_CHECKED_EXAMPLES = 20_000
 
 
 def build_data(config: Config) -> DataModule:
@@ -35,6 +41,13 @@ def build_module(config: Config, trainer_options: dict[str, Any]) -> Module:
     return module
 
 
+def _some_examples(data: DataModule) -> list[Example]:
+    """From all over both sets."""
+    sets = filter(None, (None if data.config.data.streaming else data.train_set, data.val_set))
+    spread = (corpus[n] for corpus in sets for n in range(0, len(corpus), math.ceil(len(corpus) / _CHECKED_EXAMPLES)))
+    return [data.first_example, *spread]
+
+
 def check_parts(module: Module, data: DataModule, device: torch.device, dtype: torch.dtype) -> None:
     """Each part is tried on a little made-up input."""
     config, terms = module.config, module.terms
@@ -46,7 +59,17 @@ def check_parts(module: Module, data: DataModule, device: torch.device, dtype: t
         data.prepare_data()
     data.check()
     build_schedule(config.optimizer, 1_000_000)
-    if is_path(name := config.objective_part.name):
+    objective, name = terms.objective, config.objective_part.name
+    if type(objective).check is not Objective.check:
+        objective.check(_some_examples(data), data.encoder)
+    if teacher := module.companions(data, device, dtype).teacher:
+        longest, limit = data.longest + objective.max_new_tokens, teacher.size.max_positions
+        require(
+            longest <= (limit or longest),
+            f"objective.teacher has {limit} positions, and a row may have {longest} tokens. Lower data.cutoff_len.",
+            "data.cutoff_len",
+        )
+    if is_path(name) and not (objective.max_new_tokens or teacher):  # which no made-up model can stand in for
         terms.dry_run(name, [data.first_example], data.vocabulary.size)
     if (usual := terms.objective.learning_rate) and config.optimizer.peak > 20 * usual:
         log.warning(f"optimizer.lr is {config.optimizer.lr:g}, and {name} usually wants {usual:g} to {2 * usual:g}.")

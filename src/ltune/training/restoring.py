@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from ltune.config import Config
@@ -14,7 +15,8 @@ from ltune.errors import require
 from ltune.hub import identify_base
 from ltune.model.hardware import hardware_of
 from ltune.model.network import Network
-from ltune.types import Vocabulary
+from ltune.objectives.objective import Update
+from ltune.types import Sequence, Vocabulary
 
 
 def saved_config(checkpoint: dict[str, Any], path: Path) -> Config:
@@ -50,3 +52,24 @@ def own_arguments(kind: type, config: Config, hyper_parameters: dict[str, Any]) 
     """What a subclass of the Module was made with, as far as `kind` takes it."""
     saved = hyper_parameters | (Part.parse(config.module, "module").arguments if config.module else {})
     return {name: saved[name] for name in (inspect.signature(kind).parameters.keys() & saved.keys()) - {"config"}}
+
+
+def as_plain_update(update: Update) -> dict[str, Any]:
+    """For a checkpoint between two updates on one batch. Its rollouts are of weights that are gone."""
+
+    def plain(s: Sequence) -> list[Any]:
+        extras = {name: [array.tolist(), array.dtype.name] for name, array in s.extras.items()}
+        return [s.ids.tolist(), s.trained.tolist(), s.source, s.line, s.imitated, s.follows, extras]
+
+    figures = {name: {k: float(v) for k, v in getattr(update, name).items()} for name in ("counts", "sums", "logged")}
+    return {"examples": [list(map(plain, example)) for example in update.examples], **figures}
+
+
+def from_plain_update(values: dict[str, Any]) -> Update:
+    def sequence(plain: list[Any]) -> Sequence:
+        ids, trained, source, line, imitated, follows, extras = plain
+        arrays = {name: np.array(*array) for name, array in extras.items()}
+        return Sequence(np.array(ids, np.int32), np.array(trained), source, line, imitated, follows, arrays)
+
+    examples = [tuple(map(sequence, example)) for example in values["examples"]]
+    return Update(examples, values["counts"], values["sums"], values["logged"])

@@ -51,6 +51,8 @@ def describe(
     """`settings` are for telling what changed. `identity` holds what must not, by content rather than by path."""
     settings = settings_of(config, trainer_options)
     order = {key: settings[key] for key in (*_ORDER_KEYS, "optimizer.name") if key in settings}
+    if settings.get("objective.updates", 1) != 1:
+        order["objective.updates"] = settings["objective.updates"]
     if config.data.packing:
         order["data.cutoff_len"] = config.data.cutoff_len
     identity = {

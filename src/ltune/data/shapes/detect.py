@@ -156,6 +156,11 @@ def detect_shape(sample: Sample) -> Shape:
             f"{source}: data.columns names preferences. Set\n  objective: {'dpo' if 'chosen' in columns else 'kto'}",
             "data.columns",
         )
+        require(
+            columns.keys() - {"system"} != {"prompt"},
+            f"{source}: data.columns needs prompt and response. A prompt alone is for objective: grpo.",
+            "data.columns",
+        )
         kind = "chat" if "messages" in columns else "text" if "text" in columns else "pair"
         shape = replace(blank, name=kind, columns=columns, is_named=True, has_verdicts=_has_verdicts(sample))
         return sample.with_ignored(shape)

@@ -242,7 +242,10 @@ class Encoder:
 
     def plain_text(self, ids: list[int]) -> str:
         """A model's answer, as it can go back into a chat."""
-        return self._controls.removed(self.tokenizer.decode(ids))
+        return self.without_controls(self.tokenizer.decode(ids))
+
+    def without_controls(self, text: str) -> str:
+        return self._controls.removed(text)
 
     def prompt(self, conversation: Conversation) -> tuple[str, list[int]]:
         """What the model gets before it answers these messages: the text and its tokens."""

@@ -111,6 +111,8 @@ class Breakdown(Callback):
             self.history.baseline = loss
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
+        if pl_module.terms.objective.headline != "loss":  # a policy's loss says nothing of how good it is
+            return
         self.history.record(pl_module.results["train/loss"], pl_module.results["grad_norm"])
         self._end_on(self.history.problem(), trainer, pl_module)
 

@@ -59,7 +59,7 @@ def describe_data(data: DataModule, trainer: Trainer, step_size: int, inherited:
         log.warning(warning)
     sequence = data.first_example[0]
     sample = [(trained, tokenizer.decode(ids)) for trained, ids in spans(sequence)]
-    probe = sequence.ids[: max(int(sequence.trained.argmax()), 1)].tolist()
+    probe = sequence.ids[: int(sequence.trained.argmax()) if sequence.trained.any() else None].tolist()
     return facts | {"data": lines, "sample": sample, "probe": probe}
 
 

@@ -1,0 +1,71 @@
+"""Tiny models that stop or call tools often enough, and runs that sample."""
+
+import json
+import os
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+
+from benchmarks import trl_rollouts
+from tests.support.models import tiny
+from tests.support.runs import SGD, column, relative_error
+
+SCATTERED = "benchmarks.recorded.scattered"
+STEADY = SGD | {"optimizer.schedule": "constant", "trainer.gradient_clip_val": 0}
+
+
+@cache
+def stopping():
+    """Its answers have many lengths: about one token in eight is the stop token."""
+    model, folder = (
+        transformers.AutoModelForCausalLM.from_pretrained(tiny()),
+        tempfile.mkdtemp(dir=os.environ["HF_HOME"]),
+    )
+    with torch.no_grad():
+        model.model.embed_tokens.weight[:, 0], model.lm_head.weight[:, 0] = 3, 0
+        model.lm_head.weight[model.config.eos_token_id] = torch.eye(64)[0] * 1.2
+    model.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(tiny()).save_pretrained(folder)
+    return Path(folder)
+
+
+def grpo(**arguments):
+    objective = {"name": "grpo", "rewards": [SCATTERED], "samples": 4, "max_new_tokens": 8} | arguments
+    return STEADY | {"model.name_or_path": str(stopping()), "objective": objective}
+
+
+def rollouts(run, name="rollouts.jsonl"):
+    return [json.loads(line) for line in (run / name).read_text().splitlines()]
+
+
+def answers(run):
+    return [answer for group in rollouts(run) for answer in group["answers"]]
+
+
+def assert_equals_trl(work, options, recorded):
+    """The losses and the whole movement of an adapter that is not zero. It returns the run and TRL's logs."""
+    name, objective = options["model.name_or_path"], options["objective"]
+    torch.manual_seed(0)
+    settings = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False, r=4)
+    model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(name), settings)
+    for key, weight in model.named_parameters():
+        weight.data *= 0.05 if "lora_B" in key else 1
+    model.save_pretrained("start")
+    options = options | {"model.quantization": None, "model.adapter.name_or_path": "start"}
+    work.write(
+        "train.jsonl", [{"prompt": f"What is {n}?" + " Hello" * (n % 3), "response": "7" * n} for n in range(1, 13)]
+    )
+    run = work.fit(options | {"objective": objective | {"name": f"benchmarks.recorded.{recorded}"}})
+    batches, tokenizer = rollouts(work.path, "answers.jsonl"), transformers.AutoTokenizer.from_pretrained(name)
+    plain = {"output_dir": "trl", "optim": "sgd", "learning_rate": options["optimizer.lr"], "max_grad_norm": 0}
+    logs = trl_rollouts.train(objective, model, tokenizer, batches, **plain)["logs"]
+    assert column(run, "train/loss") == pytest.approx([log["loss"] for log in logs], abs=1e-5)
+    start, ours = (peft.load_peft_weights(str(folder)) for folder in ("start", run / "adapter"))
+    moves = ({key: end[key] - start[key] for key in start} for end in (ours, peft.get_peft_model_state_dict(model)))
+    assert relative_error(*moves) < 1e-4
+    return run, logs
