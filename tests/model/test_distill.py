@@ -13,17 +13,12 @@ from ltune.model.kernels.divergence import divergence
 from ltune.objectives.teacher import Teacher
 from tests.support.callbacks import named
 from tests.support.models import tiny, tokenizer
-from tests.support.rollouts import STEADY, assert_equals_trl, rollouts, stopping
+from tests.support.rollouts import STEADY, assert_equals_trl, distilling, rollouts, stopping, teacher
 from tests.support.runs import FULL, PLAIN, assert_same_run, assert_same_updates, column, slow, sums
 
 
-def teacher(**changes):
-    return str(tiny("qwen2", hidden_size=96, **changes))
-
-
 def distill(**arguments):
-    objective = {"name": "distill", "teacher": teacher()} | arguments
-    return STEADY | {"model.name_or_path": str(stopping()), "objective": objective, "data.cache_dir": "cache"}
+    return distilling(**arguments) | {"data.cache_dir": "cache"}
 
 
 @pytest.fixture

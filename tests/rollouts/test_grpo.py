@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from ltune.model.kernels.forest import build_forest
-from ltune.model.network import Network
 from ltune.objectives.grpo import advantages_of
 from tests.support.callbacks import named
 from tests.support.rollouts import answers, assert_equals_trl, grpo, rollouts, stopping
@@ -93,19 +92,6 @@ def test_samples_differ_by_step_row_sample_and_seed_whatever_the_models_generati
         settings.write_text(before)
     texts = [answer["text"] for run in runs for answer in answers(run) if answer["tokens"] > 3]
     assert len(set(texts)) == len(texts) > 12
-
-
-@pytest.fixture
-def passes(monkeypatch):
-    """The sequences of each training pass."""
-    seen, forward = [], Network.forward
-
-    def noting(network, sequences, *arguments):
-        seen.extend([sequences] * ("advantage" in sequences[0].extras and network.training))
-        return forward(network, sequences, *arguments)
-
-    monkeypatch.setattr(Network, "forward", noting)
-    return seen
 
 
 FIRST_ROW = """

@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from benchmarks import trl_rollouts
+from ltune.engine import reads
 from tests.support.models import tiny
 from tests.support.runs import SGD, column, relative_error
 
@@ -36,6 +37,15 @@ def stopping():
 
 def grpo(**arguments):
     objective = {"name": "grpo", "rewards": [SCATTERED], "samples": 4, "max_new_tokens": 8} | arguments
+    return STEADY | {"model.name_or_path": str(stopping()), "objective": objective}
+
+
+def teacher(**changes):
+    return str(tiny("qwen2", hidden_size=96, **changes))
+
+
+def distilling(**arguments):
+    objective = {"name": "distill", "teacher": teacher()} | arguments
     return STEADY | {"model.name_or_path": str(stopping()), "objective": objective}
 
 
@@ -69,3 +79,29 @@ def assert_equals_trl(work, options, recorded):
     moves = ({key: end[key] - start[key] for key in start} for end in (ours, peft.get_peft_model_state_dict(model)))
     assert relative_error(*moves) < 1e-4
     return run, logs
+
+
+def script(monkeypatch, write):
+    """Make the sampler draw `write(prompt, coin)` a character at a time, which no tokenizer would, and then stop.
+
+    The log-probabilities are the model's own. `coin` is 0 or 1, by the sample's seed.
+    """
+    words, choose = transformers.AutoTokenizer.from_pretrained(tiny()), reads.choose
+
+    def next_token(draw):
+        text = write(words.decode(draw.prompt), draw.seed[0] % 2)
+        ids = [words.encode(character, add_special_tokens=False)[0] for character in text]
+        return [*ids, words.eos_token_id][min(len(draw.answer), len(ids))]
+
+    def scripted(logits, draws):
+        if not words.decode(draws[0].prompt).endswith("assistant\n"):  # the start-up check
+            return choose(logits, draws)
+        tokens = torch.tensor(list(map(next_token, draws)))
+        return tokens, logits.log_softmax(1).gather(1, tokens[:, None])[:, 0]
+
+    monkeypatch.setattr(reads, "choose", scripted)
+
+
+def call(name, **arguments):
+    """As the template chatml writes it."""
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"

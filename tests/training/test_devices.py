@@ -18,6 +18,7 @@ from tests.model.test_llama2vec import ROWS
 from tests.support.callbacks import named
 from tests.support.families import shrunk
 from tests.support.models import tiny
+from tests.support.rollouts import answers, distilling, grpo
 from tests.support.runs import (
     FULL,
     SGD,
@@ -61,6 +62,10 @@ CASES = {
     "declining": SGD | {"model.name_or_path": str(shrunk("inkling_text")), "model.lora.target_modules": ["q_proj"]},
     "kto": SGD | {"objective": "kto", "data.train": "labelled.jsonl", "data.val": "labelled.jsonl", "optimizer.lr": 1},
     "dpo": SGD | FULL | {"objective": "dpo", "data.train": "pairs.jsonl", "data.val": "pairs.jsonl"},
+    "distill": distilling(nll_weight=0.5, beta=0.3),
+    "on-policy": distilling(on_policy=0.5, max_new_tokens=8),
+    "grpo": grpo(beta=0.1, updates=2, resample=1),
+    "grpo-sparse": grpo(rewards=["stopped"], samples=2, max_new_tokens=2, loss="rloo"),
     "plugins": {
         "objective": {"name": "examples.losses.Focal", "gamma": 200},
         "datamodule": "examples.rows.ShortFirst",
@@ -70,6 +75,8 @@ CASES = {
     "adam": ADAM,
     "bfloat16": SGD | FULL | {"model.dtype": "bfloat16"},
 }
+SAMPLING = ("on-policy", "grpo", "grpo-sparse")
+"""FSDP refuses these."""
 
 
 @pytest.fixture(scope="module")
@@ -98,6 +105,7 @@ def ranks(request, tmp_path_factory):
             commands += [
                 work.arguments(two | options | named("Spy", path=f"{name}-{strategy}.spy"), name=f"{name}-{strategy}")
                 for name, options in cases.items()
+                if strategy == "ddp" or name not in SAMPLING
             ]
             commands.append(
                 work.arguments(
@@ -136,7 +144,7 @@ def ranks(request, tmp_path_factory):
 @pytest.mark.parametrize(
     "case",
     [
-        *("lora-clipped", "full", "llama4", "hybrid", "declining", "kto", "plugins"),
+        *("lora-clipped", "full", "llama4", "hybrid", "declining", "kto", "distill", "plugins"),
         *slow("dpo", "lora", "full-clipped", "stream", "llama2vec", "sinks"),
     ],
 )
@@ -154,6 +162,13 @@ def test_two_ranks_give_one_process_update(ranks, case, strategy):
     assert relative_error(*exported) < 1e-5
     speed_ups = json.loads((ranks.path / f"{case}-{strategy}.spy.1").read_text())["speed_ups"]
     assert ("flatten" in speed_ups) == (case != "declining")
+
+
+@pytest.mark.parametrize("case", [SAMPLING[1], *slow(*SAMPLING[::2])])
+def test_two_ranks_sample_the_same_answers_and_give_one_process_update(ranks, case):
+    test_two_ranks_give_one_process_update(ranks, case, "ddp")
+    if "grpo" in case:
+        assert answers(ranks.path / f"{case}-ddp") == answers(ranks.path / case)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

@@ -73,7 +73,7 @@ class StepRunner:
     @property
     def models(self) -> Models:
         replies, teacher, judges = self.companions
-        sampler = replies and Sampler(self.network, replies, self.step, self.steps, self.rank, self.ranks)
+        sampler = Sampler(self.network, replies, self.step, self.steps, self.rank, self.ranks) if replies else None
         return Models(self._score, self._score_reference, self._score_tokens, sampler, teacher, judges)
 
     def prepared(self, step: Step) -> Update:

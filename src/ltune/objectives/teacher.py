@@ -109,7 +109,7 @@ class Teacher:
 
     @torch.no_grad()
     def _compute(self, sequences: list[Sequence]) -> dict[bytes, States]:
-        network, found = self._network, {}
+        network, found = self._network, dict[bytes, States]()
 
         def read(output: Output) -> list[States]:
             predictions = output.predictions

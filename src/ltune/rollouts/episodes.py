@@ -87,7 +87,10 @@ def result_tokens(encoder: Encoder, chat: Conversation, names: list[str], texts:
         {"role": "tool", "name": name, "tool_call_id": call["id"], "content": encoder.without_controls(text)}
         for name, call, text in zip(names, calls, texts, strict=True)
     ]
-    asking = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": calls}]
+    asking: list[Message] = [
+        {"role": "user", "content": "a"},
+        {"role": "assistant", "content": "", "tool_calls": calls},
+    ]
     text, ids = encoder.prompt(chat._replace(messages=asking + results))
     stop = encoder.template.stop_ids[1]
     earlier = text.partition(_MARK)[0].count(encoder.tokenizer.library.convert_ids_to_tokens(stop))

@@ -87,7 +87,7 @@ class PromptShape(Shape):
 
 
 def _ends_in_an_answer(chat: Any) -> bool:
-    last = chat[-1] if is_chat(chat) else None
+    last: Any = chat[-1] if is_chat(chat) else None
     return is_message(last) and str(last.get("role", last.get("from"))).lower() not in ("user", "human", "system")
 
 

@@ -18,7 +18,8 @@ from ltune.model.planning import probes
 from ltune.model.planning.selfcheck import Rounding
 from ltune.types import Sequence
 
-Item, Made = TypeVar("Item"), TypeVar("Made")
+Item = TypeVar("Item")
+Made = TypeVar("Made")
 
 _PROBE_TOKENS = 6
 _GAP_IN_FLOAT32, _GAP_IN_EPSILONS = 1e-3, 32

@@ -278,8 +278,9 @@ class Module(LightningModule):
         # An update without a pass has gradients of 0 on any number of devices, and the optimizer's momentum.
         if isinstance(self.trainer.strategy, DDPStrategy) or not update.examples:
             self._exchange_gradients()
-        scores = self.learner.train_metrics.compute()
-        results = {f"train/{name}": float(value) for name, value in {**scores, **update.logged, **scores}.items()}
+        scores = {name: float(value) for name, value in self.learner.train_metrics.compute().items()}
+        scores |= {name: value for name, value in update.logged.items() if name not in scores}
+        results = {f"train/{name}": value for name, value in scores.items()}
         self._require_finite(results["train/loss"], "loss")
         return results
 

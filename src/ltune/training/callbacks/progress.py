@@ -29,7 +29,8 @@ class Progress(ProgressBar):
         self._bars["train"].update()
 
     def _show_scores(self, trainer: Trainer) -> None:
-        logged, name = trainer.callback_metrics, trainer.lightning_module.terms.objective.headline  # type: ignore[union-attr]
+        module: Any = trainer.lightning_module
+        logged, name = trainer.callback_metrics, module.terms.objective.headline
         scores = {name: logged.get(f"train/{name}"), "val": logged.get(f"val/{name}"), **trainer.progress_bar_metrics}
         self._bars["train"].set_postfix({k: f"{v:.3f}" for k, v in scores.items() if v is not None}, refresh=False)
 
