@@ -98,7 +98,7 @@ class GRPO(Objective):
     rows = PromptEncoder
     headline = "reward"
     uses_reference = True
-    learning_rate = 5e-5
+    learning_rate = 1e-4
 
     def __init__(
         self,
