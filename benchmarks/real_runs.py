@@ -143,7 +143,7 @@ def rewards(bench: Bench, options: argparse.Namespace) -> None:
     start = warm_start(bench, keys)
     keys, asked = keys | {"model.adapter.name_or_path": start}, keys | {"objective": _SUMS}
     print(f"The start, {cost(start)}: {accuracy(before := bench.answers(start, asked, test))}")
-    run = bench.fit("sums-grpo", keys | asked, options.steps or 150)
+    run = bench.fit("sums-grpo", keys | asked, options.steps or 80)
     print(f"GRPO, {cost(run)}: {accuracy(bench.answers(run, asked, test), before)}", flush=True)
     plain = bench.fit("sums-supervised", keys, steps_for(run, start))
     print(f"Supervised, {cost(plain)}: {accuracy(bench.answers(plain, asked, test), before)}")
@@ -168,7 +168,7 @@ def calculator(bench: Bench, options: argparse.Namespace) -> None:
     keys |= {"objective": _CALCULATOR, "data.train": bench.write("svamp", rows[96:800])}
     before = bench.answers(start, keys, test_file)
     print(f"The start: {accuracy(before)}; calls in {fmean(bool(a['calls']) for a in before):.1%}", flush=True)
-    run = bench.fit("svamp-grpo", keys | {"model.adapter.name_or_path": start}, options.steps or 40)
+    run = bench.fit("svamp-grpo", keys | {"model.adapter.name_or_path": start}, options.steps or 24)
     after, calls = bench.answers(run, keys, test_file), logged(run, "train/calls")
     print(f"GRPO, {cost(run)}: {accuracy(after, before)}; calls in {fmean(bool(a['calls']) for a in after):.1%}")
     print(
