@@ -1,5 +1,7 @@
 """Finding a model on disk or on the Hub, short of loading its weights."""
 
+import importlib.util
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,7 +11,7 @@ import xxhash
 from huggingface_hub import constants, errors, try_to_load_from_cache
 from huggingface_hub.utils import httpx
 from safetensors import SafetensorError
-from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoConfig, GenerationConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
 from ltune.config import Config, ModelConfig
@@ -18,6 +20,11 @@ from ltune.errors import UserError, causes, first_line, require
 HTTPError = httpx.HTTPError
 """Of whichever HTTP library this version of the Hub's client uses."""
 _LOGIN = "set HF_TOKEN or run `hf auth login`"
+_FLA_TYPES = re.compile(
+    r"abc|comba|delta(_net|former)|(forgetting_)?transformer|gated_delta(net|product)|gla|gsa|hgrn2?|kda|lightnet|"
+    r"linear_attn|log_linear_mamba2|mamba3|mesa_net|mla|mom|nsa|path_attn|retnet|rodimus|rwkv[67]|samba"
+)
+"""Models that flash-linear-attention adds to transformers when it is imported."""
 
 
 def _statuses(error: BaseException) -> list[int]:
@@ -108,6 +115,21 @@ def find_file(name: str, filename: str, revision: str, cache_dir: str | None) ->
     return Path(found) if found else None
 
 
+def _add_fla_models(key: str, name: str, options: dict[str, Any]) -> bool:
+    """Whether the model is then known. It is a last resort, as it also replaces transformers' Mamba and BitNet."""
+    with fetching(key, name):
+        kind = PreTrainedConfig.get_config_dict(name, **options)[0]["model_type"]
+        if importlib.util.find_spec("fla"):
+            importlib.import_module("fla.models")
+    require(
+        kind in CONFIG_MAPPING or not _FLA_TYPES.fullmatch(kind),
+        f"{key}: {kind} is a model of flash-linear-attention, which needs a GPU. Run `pip install -U "
+        "flash-linear-attention`. For gated delta layers on any device, use the model_type qwen3_5_text.",
+        key,
+    )
+    return kind in CONFIG_MAPPING
+
+
 def load_architecture(model: ModelConfig) -> PreTrainedConfig:
     """The transformers config of the model."""
     key = "model.config_name_or_path" if model.config_name_or_path else "model.name_or_path"
@@ -115,7 +137,10 @@ def load_architecture(model: ModelConfig) -> PreTrainedConfig:
     try:
         with fetching(key, name):
             return AutoConfig.from_pretrained(name, **hub_options(model, name))
-    except UserError:
+    except UserError as error:
+        is_unknown = "does not recognize this architecture" in str(error.__cause__)
+        if is_unknown and _add_fla_models(key, name, hub_options(model, name)):
+            return load_architecture(model)
         adapter = None
         with suppress(UserError):  # the first error says more
             adapter = find_file(name, "adapter_config.json", model.revision, model.cache_dir)

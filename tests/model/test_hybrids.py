@@ -1,5 +1,7 @@
 """Convolutions and the gated delta rule on random forests, against each sequence alone and a token at a time."""
 
+import json
+import sys
 from functools import partial
 from itertools import pairwise
 
@@ -9,7 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
-from transformers import AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from ltune.model.hybrids import delta_rule, fla
@@ -22,6 +24,19 @@ from tests.support.families import shrunk
 from tests.support.models import tiny
 from tests.support.rehearsal import linear_attention
 from tests.support.runs import FULL, PLAIN, SGD, assert_same_updates, relative_error, slow, sums, weights
+
+FLA_MODELS = """
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+
+class GlaConfig(LlamaConfig):
+    model_type = "gla"
+
+class Gla(LlamaForCausalLM):
+    config_class = GlaConfig
+
+AutoConfig.register("gla", GlaConfig)
+AutoModelForCausalLM.register(GlaConfig, Gla)
+"""
 
 
 def assert_as_alone(sequences, flat, alone, *shapes, tolerance=2e-5):
@@ -97,6 +112,21 @@ def test_a_hybrid_is_pretrained_on_packed_rows_as_the_plain_path_does(work, arch
     fast = work.fit(options)
     assert "flatten" in torch.load(fast / "checkpoints/last.ckpt")["ltune"]["plan"]["speed_ups"]
     assert_same_updates(fast, work.fit(options | PLAIN | {"data.micro_batch_size": 1}, name="plain"))
+
+
+def test_a_model_of_flash_linear_attention_is_pretrained_once_that_is_installed(work, monkeypatch):
+    shape = json.loads((tiny() / "config.json").read_text()) | {"model_type": "gla"}
+    options = FULL | {"model.from_scratch": True, "tokenizer.name_or_path": str(tiny()), "trainer.max_steps": 1}
+    options["model.name_or_path"] = work.write("gla.json", json.dumps(shape))
+    assert "pip install -U flash-linear-attention" in work.fit_error(options)
+    work.write("packages/fla/models.py", FLA_MODELS)
+    monkeypatch.syspath_prepend(work.path / "packages")
+    for mapping in (CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING):
+        monkeypatch.setattr(mapping, "_extra_content", {})
+    try:
+        assert json.loads((work.fit(options) / "model/config.json").read_text())["architectures"] == ["Gla"]
+    finally:
+        del sys.modules["fla"], sys.modules["fla.models"]
 
 
 @pytest.mark.parametrize("architecture", ["qwen3_5_text", *slow("lfm2", "gpt_oss", "llama4_text")])
