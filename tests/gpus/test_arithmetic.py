@@ -20,6 +20,7 @@ from tests.gpus.test_joined_attention import behind_one_prompt
 from tests.model.test_fast_path import (
     FAST,
     MIXTURES,
+    SPEED_UPS,
     VOCABULARY,
     assert_agree,
     build,
@@ -163,13 +164,16 @@ def test_a_row_of_a_model_that_runs_padded_takes_a_kernel_with_no_plan_and_no_sq
     assert calls.keys() == {route}
 
 
-def kept_for_a_token(layers, speed_ups):
+def kept_for_a_token(layers, speed_ups, architecture="llama", **changes):
     """The bytes that a pass keeps for its backward pass, and the estimate for one layer."""
     shape = {"hidden_size": 256, "num_attention_heads": 16, "intermediate_size": 704, "num_hidden_layers": layers}
-    config, hardware = Config(ModelConfig(str(tiny(**shape))), DataConfig("unused")), hardware_of(HOST)
+    config, hardware = (
+        Config(ModelConfig(str(tiny(architecture, **shape | changes))), DataConfig("unused")),
+        hardware_of(HOST),
+    )
     network, totals = Network.load(config, VOCABULARY, HOST, hardware.dtype), []
     network.use(frozenset(speed_ups))
-    for length in (100, 200):
+    for length in (128, 256):
         rows, kept = [Sequence(ids, ids > 0) for ids in (torch.arange(length - n).numpy() for n in (0, 1))], {}
 
         def note(tensor, kept=kept):
@@ -179,7 +183,7 @@ def kept_for_a_token(layers, speed_ups):
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             network(rows)
         totals.append(sum(tensor.untyped_storage().nbytes() for tensor in kept.values()))
-    return (totals[1] - totals[0]) / 200, footprint(network, config, network.speed_ups, hardware, 1, False, False).layer
+    return (totals[1] - totals[0]) / 256, footprint(network, config, network.speed_ups, hardware, 1, False, False).layer
 
 
 @pytest.mark.parametrize(("name", "more"), [("T4", set()), ("A100", {"varlen"})])
@@ -187,6 +191,24 @@ def test_the_estimate_has_what_a_layer_keeps(name, more):
     with rehearsing(name):
         speed_ups = expected_speed_ups("llama") - {"share_prefixes"} | more
         (two, estimate), (three, _) = (kept_for_a_token(layers, speed_ups) for layers in (2, 3))
+    assert estimate == pytest.approx(three - two, rel=0.02)
+
+
+@pytest.mark.parametrize(("name", "more"), [("T4", set()), ("A100", {"varlen"})])
+def test_the_estimate_has_what_a_gated_delta_layer_keeps(name, more):
+    speed_ups, heads = SPEED_UPS | {"fused_layer"} | more, {"linear_key_head_dim": 128, "linear_value_head_dim": 64}
+    with rehearsing(name):
+        (two, estimate), (three, _) = (
+            kept_for_a_token(len(kinds), speed_ups - {"share_prefixes"}, "qwen3_5_text", layer_types=kinds, **heads)
+            for kinds in (("linear_attention",) * 2, ("linear_attention",) * 3)
+        )
+    assert estimate == pytest.approx(three - two, rel=0.02)
+
+
+def test_the_estimate_has_what_a_mixture_keeps():
+    speed_ups = expected_speed_ups("mixtral") - {"share_prefixes"} | {"varlen"}
+    with rehearsing("A100"):
+        (two, estimate), (three, _) = (kept_for_a_token(n, speed_ups, "mixtral", intermediate_size=64) for n in (2, 3))
     assert estimate == pytest.approx(three - two, rel=0.02)
 
 

@@ -136,7 +136,7 @@ def test_loss_and_gradients_equal_the_plain_libraries(monkeypatch, architecture,
 @pytest.mark.parametrize("architecture", ["llama", "phi", "gemma2", "gpt2", "lfm2", "qwen3_5_text", "gpt_oss"])
 def test_full_fine_tuning_equals_the_plain_library(architecture):
     built = build(architecture, quantization=None, lora=None)
-    assert built.speed_ups == SPEED_UPS - {"fused_lora"}
+    assert built.speed_ups - {"grouped_experts"} == SPEED_UPS - {"fused_lora"}
     assert_agree(measured(built), reference(built, architecture, nf4=False))
 
 

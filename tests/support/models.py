@@ -106,6 +106,7 @@ def tiny(architecture="llama", chat=True, sentencepiece=False, outliers=False, *
         tokenizer(chat, sentencepiece),
     )
     ids = {"vocab_size": len(words), "bos_token_id": 1, "eos_token_id": words.eos_token_id, "pad_token_id": None}
+    changes = {name: list(value) if isinstance(value, tuple) else value for name, value in changes.items()}
     config = AutoConfig.for_model(
         architecture, **ARCHITECTURES[architecture] | ids | {"initializer_range": 0.1} | changes
     )

@@ -22,6 +22,7 @@ from ltune.model.gradient_checkpointing import Checkpointing, choices, decoder_l
 from ltune.model.hardware import Hardware, hardware_of
 from ltune.model.hybrids.fla import FLA
 from ltune.model.hybrids.functions import STATELESS_SCAN, wrap_recurrences
+from ltune.model.hybrids.gated_norm import gated_norm_forwards
 from ltune.model.hybrids.row import Row, running_on
 from ltune.model.kernels import attention
 from ltune.model.kernels.attention import Declined
@@ -193,6 +194,7 @@ class Network(nn.Module):
         if "fused_layer" in speed_ups:
             fused = partial(FusedLayer, hardware=self.hardware, matmul=self._matmul, compiling=compiling, tiled=tiled)
             patches |= {layer: fused(layer, is_last=layer is self.layers[-1]) for layer in self.layers}
+            patches |= gated_norm_forwards(self.decoder, self.hardware)
         for mlp in filter(is_gated_mlp, self.decoder.modules()) if tiled else ():
             patches[mlp] = partial(in_tiles, patches.get(mlp, mlp.forward))
         for layer in self.layers[:recomputed_layers]:

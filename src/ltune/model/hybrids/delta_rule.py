@@ -22,7 +22,7 @@ from ltune.model.device import to_device
 from ltune.model.hybrids.row import Row
 from ltune.model.kernels.forest import Segment
 
-_SIZES = (1, 4, 16, 32, 64)
+CHUNK_SIZES = (1, 4, 16, 32, 64)
 _STATE_COST = 24
 """Passing a state on takes about as long as so many tokens of a chunk."""
 _FORGOTTEN = -44.0
@@ -52,7 +52,7 @@ class _Chunks(NamedTuple):
             counts = -(-lengths // size)
             return int(counts.sum() * (size + _STATE_COST) + counts.max() * _STATE_COST)
 
-        size, chunks, lasts = min(_SIZES, key=cost), list[tuple[int, int, int, int]](), list[int]()
+        size, chunks, lasts = min(CHUNK_SIZES, key=cost), list[tuple[int, int, int, int]](), list[int]()
         for segment in segments:
             parent = -1 if segment.parent is None else lasts[segment.parent]
             for start in range(segment.start, segment.stop, size):

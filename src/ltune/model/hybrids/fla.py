@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ltune.model.device import to_device
@@ -38,7 +39,7 @@ class _Calls(NamedTuple):
 
     @classmethod
     def of(cls, segments: list[Segment], device: torch.device) -> "_Calls":
-        levels, calls, slots, before = np.array(generations(segments)), [], [], list[int]()
+        levels, calls, slots, before = np.array(generations(segments)), [], list[NDArray[np.int64]](), list[int]()
         for level in range(levels.max() + 1):
             members = np.flatnonzero(levels == level).tolist()
             runs = [np.arange(segments[n].start, segments[n].stop) for n in members]

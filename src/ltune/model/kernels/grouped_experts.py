@@ -2,7 +2,8 @@
 
 transformers has those too, but it needs each whole stack at full size. PEFT then adds its adapter to that, and the
 backward pass makes a gradient as large. Here a few experts at a time are dequantized, again in the backward pass, and
-an adapter is two thin grouped matmuls. Llama 4 would otherwise run every expert on every token.
+an adapter is two thin grouped matmuls. Llama 4 would otherwise run every expert on every token, and stacks that train
+would be multiplied in float32.
 """
 
 from functools import cached_property, partial
@@ -15,6 +16,7 @@ from torch.nn import functional
 from transformers.integrations import moe
 
 from ltune.model.device import compute_dtype
+from ltune.model.gradient_checkpointing import recomputed
 from ltune.model.hardware import hardware_of
 from ltune.model.kernels.fused_lora import ADAPTER
 from ltune.model.kernels.lse_attention import ALIGNMENT
@@ -110,15 +112,14 @@ def _activated(experts: Any, x: Tensor) -> Tensor:
 def _forward(module: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """[tokens, hidden], and [tokens, k] twice -> [tokens, hidden]. Llama 4 weights the inputs, not the outputs."""
     (experts, adapters), dtype = _unwrapped(module), compute_dtype(hidden_states)
-    if not (adapters or packings(experts) or _is_llama4(experts)):  # transformers groups plain stacks as well
-        return type(experts).forward(experts, hidden_states, top_k_index, top_k_weights)
     groups, weights = _Groups(top_k_index, experts.num_experts), top_k_weights[..., None]
     first = "gate_up_proj" if getattr(experts, "has_gate", True) else "up_proj"
     with torch.autocast(hidden_states.device.type, enabled=False):
         x = hidden_states[:, None]
         x = (x * weights if _is_llama4(experts) else x).to(dtype).expand(*top_k_index.shape, -1).flatten(0, 1)
         x = _project(experts, adapters.get(first), first, _Permuted.apply(x, groups.order, False), groups)
-        x = _project(experts, adapters.get("down_proj"), "down_proj", _activated(experts, x).to(dtype), groups)
+        x = recomputed(_activated, False, experts, x).to(dtype)
+        x = _project(experts, adapters.get("down_proj"), "down_proj", x, groups)
         if getattr(experts, "has_post_expert_norm", False):
             x = experts._apply_post_expert_norm(x, groups.experts)
         x = _Permuted.apply(x, groups.order, True).unflatten(0, top_k_index.shape)

@@ -13,6 +13,8 @@ class Dimensions(NamedTuple):
     key_width: int
     inner: int
     """The MLP's width for one token, over all its active experts."""
+    routed: int
+    """The width of a router's input, and of each active expert's input and output. 0 without experts."""
 
     @classmethod
     def of(cls, architecture: PreTrainedConfig) -> "Dimensions":
@@ -26,5 +28,6 @@ class Dimensions(NamedTuple):
         hidden, heads = size("hidden_size"), size("num_attention_heads") or 1
         head = size("head_dim") or hidden // heads
         inner = size("moe_intermediate_size") or size("intermediate_size") or 4 * hidden
-        key_heads, active = size("num_key_value_heads") or heads, size("num_experts_per_tok") or 1
-        return cls(text.num_hidden_layers, hidden, heads * head, key_heads * head, inner * active)
+        key_heads, active = size("num_key_value_heads") or heads, size("num_experts_per_tok")
+        routed = hidden * (1 + 2 * active) if active else 0
+        return cls(text.num_hidden_layers, hidden, heads * head, key_heads * head, inner * (active or 1), routed)

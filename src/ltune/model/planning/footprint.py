@@ -13,6 +13,7 @@ from ltune.config import Config
 from ltune.model.batches import Budget
 from ltune.model.gradient_checkpointing import TILE, Checkpointing
 from ltune.model.hardware import Hardware
+from ltune.model.hybrids.memory import recurrence_bytes
 from ltune.model.kernels.fused_lora import is_fusable_mlp
 from ltune.model.loading.experts import expert_stacks
 from ltune.model.loading.prequantized import effective_quantization
@@ -128,7 +129,7 @@ def footprint(
 def _layer_bytes(skeleton: Network, config: Config, speed_ups: SpeedUps, hardware: Hardware) -> tuple[int, int]:
     """What one decoder layer keeps of a token for the backward pass, and its MLP's part of that."""
     size, lora = skeleton.dtype.itemsize, config.model.lora
-    _, hidden, query_width, key_width, inner = Dimensions.of(skeleton.language_model.config)
+    _, hidden, query_width, key_width, inner, routed = Dimensions.of(skeleton.language_model.config)
     recomputes = "fused_lora" in speed_ups and lora and any(map(is_fusable_mlp, skeleton.modules()))
 
     norms = 2 * hidden * (4 + size * (1 if lora else 2))  # the input in float32, and the output
@@ -140,11 +141,13 @@ def _layer_bytes(skeleton: Network, config: Config, speed_ups: SpeedUps, hardwar
         attention += size * query_width
     if any(name.endswith("q_norm") for name, _ in skeleton.named_modules()):
         attention += (size if "fused_layer" in speed_ups else 4) * (query_width + key_width)
+    text = skeleton.language_model.config.get_text_config()
+    attention = max(attention, recurrence_bytes(text, skeleton.dtype, "fused_layer" in speed_ups, not lora))
     if "fused_layer" in speed_ups and lora:
         norms = size * (2 * hidden + 7 * lora.r)  # their inputs, and the adapters' projections
     masks = (6 * hidden + inner) * 2 * size if lora and lora.dropout and "fused_lora" not in speed_ups else 0
     in_steps = any(isinstance(module, NewGELUActivation) for module in skeleton.modules())  # each keeps its input
-    mlp = size * inner * (2 if recomputes else 6 if in_steps else 4)
+    mlp = size * inner * (2 if recomputes else 6 if in_steps else 4) + size * routed
     return norms + attention + mlp + masks, mlp
 
 

@@ -59,7 +59,7 @@ def wanted_speed_ups(network: Network, options: ModelConfig, hardware: Hardware,
             switches[name] = False
     if switches["onednn"] == "auto":
         switches["onednn"] = switches["compile"] is not True and hardware.gains_from_onednn(network.dtype)
-    is_allowed = options.lora and options.speed.fused_lora  # it is to experts what that one is to linear layers
+    is_allowed = options.speed.fused_lora  # it is to experts what that one is to linear layers
     switches[GROUPED_EXPERTS] = is_allowed and not network.unsupported_reason(GROUPED_EXPERTS)
     # After the layers that it compiles, so that a fault of the compiler does not count against them.
     compiling = switches.pop("compile")
