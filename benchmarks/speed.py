@@ -29,10 +29,12 @@ def timed_work(config: Config, steps: int) -> float:
     return necessary_work(skeleton, islice(data.epochs(), 1, steps))
 
 
-def fastest_trl_setting(case: Path, steps: int, rows: int) -> str:
+def fastest_trl_setting(case: Path, steps: int, rows: int, settings: list[str] | None) -> str:
     """Each setting makes the whole run, as it will be timed."""
-    sizes = sorted({1, 2, min(rows, 8)})
-    settings, seconds = [*(f"padded-{size}" for size in sizes), *(f"padding_free-{size}" for size in sizes[1:])], {}
+    sizes, seconds = sorted({1, 2, min(rows, 8)}), {}
+    settings = settings or [*(f"padded-{size}" for size in sizes), *(f"padding_free-{size}" for size in sizes[1:])]
+    if len(settings) == 1:
+        return settings[0]
     for setting, result in try_trl(case, settings, steps, rows).items():
         if "error" in result:
             print(f"  TRL {setting} failed: {result['error']}")
@@ -50,7 +52,7 @@ def compare(name: str, options: argparse.Namespace, scratch: Path) -> None:
     print(f"{name}:", flush=True)
     config, steps = make_config(name, options.data, options.model, options.dropout), options.steps + 1
     config = write_case(config, steps, scratch / "case", options.warm_rows)
-    setting = options.trl_setting or fastest_trl_setting(scratch / "case", steps, config.data.global_batch_size)
+    setting = fastest_trl_setting(scratch / "case", steps, config.data.global_batch_size, options.trl_setting)
     work, runs = timed_work(config, steps), []
     flops = partial(matmul_flops, hardware_of(DEVICE), hardware_of(DEVICE).dtype)
     for _ in range(options.runs):
@@ -91,7 +93,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--steps", type=int, default=3, help="Timed updates in a run.")
     parser.add_argument("--warm_rows", type=int, help="Rows of the untimed first update that stay whole. Default: all.")
-    parser.add_argument("--trl_setting", help="Such as padded-1, to skip the search for the fastest.")
+    parser.add_argument("--trl_setting", nargs="+", help="Those to choose the fastest from, such as padded-1.")
     parser.add_argument("--dropout", type=float, default=0.0, help="LoRA's, on both sides.")
     parser.add_argument("--ltune", default="", help="Its flags, as in --ltune='--data.micro_batch_tokens 768'.")
     options = parser.parse_args()
