@@ -10,6 +10,7 @@ import shlex
 import shutil
 import signal
 from collections import deque
+from dataclasses import fields
 from functools import wraps
 from urllib.request import ProxyHandler, build_opener
 
@@ -22,7 +23,9 @@ import yaml
 import ltune
 from ltune.config.files import load_yaml, parse_config
 from ltune.config.schema import flatten, nest
+from ltune.endpoint import Endpoint
 from tests.export.programs import needs
+from tests.support.endpoints import endpoint
 from tests.support.models import tiny
 from tests.support.reference import DOCS, current, tables
 from tests.support.runs import column, pairs, saved_config
@@ -205,11 +208,11 @@ def test_from_a_file_to_a_gguf_model(page, work):
     assert re.search(r"Hello \d<\|im_end\|>\n<\|im_start\|>assistant\n⟦[ab]<\|im_end\|>⟧", page.run("inspect"))
 
     run = work.path / "run"
-    assert f"{run / 'adapter'} (step 1)" in page.run("fit")
+    assert f"{run / 'adapter'} (step 6)" in page.run("fit")
     assert (run / "adapter/adapter_model.safetensors").exists()
     assert (run / "report.html").exists()
 
-    assert re.match(r"1 example +base +tuned\nLoss ", page.run("evaluate"))
+    assert re.match(r"2 examples +base +prompted +tuned\nLoss ", page.run("evaluate"))
 
     assert page.run("chat").strip() == work.ltune("generate", "run", "--prompt", "Hello").strip() != ""
 
@@ -267,7 +270,7 @@ def test_evaluate_and_compare(page, work):
     loss = column(run, "val/loss")[-1]
     assert float(re.search(r"val/loss +(\S+)", page.run("validate"))[1]) == pytest.approx(loss, abs=1e-5)
 
-    assert re.match(rf"2 examples +base +tuned\nLoss +\S+ +{loss:.4f}\n", page.run("evaluate"))
+    assert re.match(rf"2 examples +base +prompted +tuned\nLoss +\S+ +- +{loss:.4f}\n", page.run("evaluate"))
     assert read_json(run / "evaluation.json")["tuned"]["loss"] == pytest.approx(loss, rel=1e-4)
 
     results = json.loads(page.run("evaluate"))
@@ -279,11 +282,31 @@ def test_evaluate_and_compare(page, work):
     assert re.match(r"2 examples +tuned\n", by_team)
     assert re.search(r"\nteam +Examples +Exact match, tuned\n[ab] ", by_team)
 
+    work.write("text_c4.jsonl", [{"text": f"What is {n} plus 7? It is {n + 7}."} for n in range(4)])
+    assert re.search(r"Tuned minus +base\nLoss +[+-]", page.run("evaluate"))
+
     page.run("evaluate")
     compared = page.run("compare")
     assert re.search(r"optimizer.lr +0.01 +0.02\n", compared)
-    assert re.search(r"Against runs/mine +runs/other\nLoss +[+-]", compared)
+    assert re.search(r"Against runs/mine +runs/other +Better if\nLoss +[+-]", compared)
     assert (run / "evaluations/comparison.html").exists()
+
+
+@pytest.mark.slow
+@on_page("baselines.md")
+def test_baselines_and_judges(page, work):
+    for name in ("mine", "other"):
+        work.fit(TICKETS, name=f"runs/{name}")
+    assert "The base model, with an instruction and 2 training rows" in page.run("evaluate")
+
+    work.write("answers.csv", "text,prediction\n" + "".join(f"Hello {n},a\n" for n in range(10, 16)))
+    assert re.search(r"(?s)tuned +other +answers.csv\n.*\nExact match .* 50.0% \S+ to \S+\n", page.run("evaluate"))
+
+    with endpoint(lambda _: "Verdict: 4") as (url, _):
+        for expected in (r"tuned +theirs\n", r"Judge's grade, 1 to 5 +4.00"):
+            words = [url if word.startswith("http") else word for word in page.take("evaluate")]
+            assert re.search(expected, work.ltune(*words))
+    assert page.keys_of_table("Key") == {field.name for field in fields(Endpoint)}
 
 
 def test_generate_and_chat(work, monkeypatch):
@@ -319,7 +342,7 @@ def test_exports(page, work):
 
     card = (run / "adapter/README.md").read_text()
     scored = page.run("evaluate")
-    assert re.match(r"2 examples +base +tuned +export\n", scored)
+    assert re.match(r"2 examples +base +prompted +tuned +export\n", scored)
     assert re.search(r"Answers that changed +\d of 2", scored)
     assert (run / "adapter/README.md").read_text() == card
 
@@ -457,6 +480,9 @@ def test_starting_points(page, work):
 
     page.run("fit")
     assert not read_json(third / "adapter/adapter_config.json")["base_model_name_or_path"]
+
+    assert "(rank 32)" in page.run("merge")
+    assert read_json(work.path / "runs/joined/merge.json")["weights"] == [0.7, 0.3]
 
 
 @pytest.mark.slow

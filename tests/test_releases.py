@@ -1,6 +1,7 @@
 """What every release wrote still opens, resumes and exports. The folders in `releases` are never edited."""
 
 import json
+import re
 import shutil
 import tomllib
 
@@ -164,6 +165,14 @@ def test_a_run_evaluates_as_it_did(work, stored):
     for model in ("base", "tuned"):
         assert now[model].keys() >= then[model].keys()
         assert now[model]["loss"] == pytest.approx(then[model]["loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize("name", SUPERVISED)
+def test_a_run_compares_by_its_stored_scores_and_merges_with_its_held_out_rows(work, stored):
+    shutil.copytree("run", "twin")
+    assert re.search(r"\nExact match +\+0.0% .* higher\n", work.ltune("compare", "run", "twin"))
+    work.ltune("merge", "run", "twin")
+    assert float(work.ltune("validate", "run+twin").split()[1]) == pytest.approx(column(stored, "val/loss")[-1], 1e-4)
 
 
 @pytest.mark.parametrize("name", [TWINS, IMPLICIT, MISREAD])

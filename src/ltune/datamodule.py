@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ from ltune.data.corpus import Corpus
 from ltune.data.order import Epochs
 from ltune.data.packing import Packed
 from ltune.data.reading.reader import Reader
+from ltune.data.shapes.references import listed, opens_a_list
 from ltune.data.shapes.shape import Shape
 from ltune.data.split import choose_held_out
 from ltune.data.stream import Stream
@@ -49,8 +51,18 @@ class DataModule(LightningDataModule):
         if part not in self._readers:
             sources, detect = self.config.data.sources(part), encoder_class(self.config).detect
             with about(f"data.{part}"):
-                self._readers[part] = [Reader(self.config, source, part, detect) for source in sources]
+                readers = [Reader(self.config, source, part, detect) for source in sources]
+                for number, reader in enumerate(readers):
+                    if part == "val" and self._lists_references(reader):
+                        readers[number] = Reader(self.config, replace(reader.source, lists="references"), part, detect)
+            self._readers[part] = readers
         return self._readers[part]
+
+    def _lists_references(self, val: Reader) -> bool:
+        """A model that is not trained to answer with lists is not expected to."""
+        if val.source.lists or not any(map(listed, val.first_answers())):
+            return False
+        return not any(opens_a_list(answer) for train in self.readers("train") for answer in train.first_answers())
 
     @cached_property
     def encoder(self) -> Encoder:

@@ -154,6 +154,15 @@ class Client:
             raise self._fault(f"has {len(names)} models. Name one, as in URL#MODEL: {', '.join(names[:10])}.")
         return names[0]
 
+    def listing(self) -> Any:
+        """What the server says of the model, if anything. Its date changes when the server takes other weights."""
+        with self._connection() as connection:
+            response = self._send(connection, "GET", "models")
+        with suppress(ValueError, KeyError, TypeError):
+            models = response.json()["data"]
+            return [model for model in models if model["id"] == self.model] or models  # some answer to any name
+        return None
+
     def _send(self, connection: Any, method: str, path: str, body: Any = None) -> Any:
         """Again after a fault that may pass: when the server says, or else after twice as long each time."""
         for tries in range(1, _TRIES + 1):

@@ -91,13 +91,6 @@ def test_what_a_run_prints_and_leaves(work):
     assert all(value > 0 for name in ("step_seconds", "peak_memory_bytes", "tokens") for value in column(run, name))
 
 
-def test_a_run_on_labels_ends_on_its_held_out_score(work):
-    rows = work.write("a.jsonl", [{"prompt": f"Q{n}", "response": "yes"} for n in range(12)])
-    output = work.ltune(*work.arguments({"data.train": rows, "data.val_size": 4, "trainer.max_steps": 12}))
-    assert "Of 4 held-out rows, exactly right: 0 before, 4 after." in output
-    assert "Expected" not in output
-
-
 def test_the_sample_answers_are_no_part_of_an_updates_seconds(work, monkeypatch):
     clock, generate = SimpleNamespace(perf_counter=lambda: 0), preview.generate
 

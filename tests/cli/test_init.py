@@ -1,6 +1,7 @@
 """`ltune init` and the presets."""
 
 import io
+import re
 from pathlib import Path
 
 import pytest
@@ -70,8 +71,26 @@ def test_another_objective_leaves_behind_what_the_preset_chose_for_its_own(work,
     rows = {"orpo": pairs(8), "kto": labelled(8), "llama2vec": (CONFIGS / "data/llama2vec_sample.jsonl").read_text()}
     work.ltune("init", preset, "--data", work.write("rows.jsonl", rows[objective]), "--objective", objective)
     config = read_config(f"{preset}.yaml")
-    assert (config.objective, config.optimizer.lr, config.data.val_size) == (objective, "auto", 0.05)
+    assert (config.objective, config.optimizer.lr, config.data.val_size) == (
+        objective,
+        "auto",
+        {"llama2vec": 3}.get(objective, 2),
+    )
     work.ltune("inspect", "--config", f"{preset}.yaml", "--model.name_or_path", tiny(), *SMALL)
+
+
+@pytest.mark.parametrize(
+    ("rows", "held_out", "batch", "epochs"), [(1, 0, 4, 6), (280, 56, 8, 6), (1000, 200, 8, 2), (6000, 300, 16, 1)]
+)
+def test_a_file_gets_its_own_sizes(work, rows, held_out, batch, epochs):
+    work.ltune("init", "smollm2", "--data", work.write("rows.jsonl", sums(rows)))
+    values = yaml.safe_load(Path("smollm2.yaml").read_text())
+    assert (values["data"]["val_size"], values["data"]["global_batch_size"]) == (held_out, batch)
+    assert values["trainer"]["max_epochs"] == epochs
+    if rows == 280:
+        assert "Updates: about 168" in work.stderr
+        shown = work.ltune("inspect", "--config", "smollm2.yaml", "--model.name_or_path", tiny())
+        assert re.search(r"Steps in all +168", shown)
 
 
 def test_a_presets_own_objective_changes_nothing(work):

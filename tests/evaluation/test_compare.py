@@ -1,12 +1,13 @@
 """Kept evaluations, and `ltune compare`."""
 
 import json
+import re
 import shutil
 
 import numpy as np
 import pytest
 
-from ltune.reports.comparison import comparison_tables
+from ltune.reports.comparison_tables import comparison_tables
 from ltune.scores.intervals import paired_interval
 from tests.evaluation.test_scores import answer_with
 from tests.support.runs import Workspace
@@ -80,9 +81,47 @@ def test_answers_that_were_cut_sooner_are_not_compared(work, evaluate):
 def test_long_values_are_shown_where_they_differ():
     templates = [f"{'a' * 90}{first}{'b' * 90}{second}{'c' * 90}" for first, second in ("xx", "yx", "yz")]
     result = {"config": {"tokenizer.chat_template": templates}, "scores": {}, "disagreements": []}
-    ((_, (_, *cells)),) = comparison_tables(result, ["a", "b", "c"], {})
-    assert [cell.strip(".abc") for cell in cells] == ["x", "x", "z"]
-    assert len(set(cells)) == 3
+    ((_, *rows),) = comparison_tables(result, ["a", "b", "c"], {})
+    assert [re.sub('[".abc]', "", cell) for _, cell in rows] == ["xx", "yx", "yz"]
+    assert all("..." in cell and len(cell) < 160 for _, cell in rows)
+
+
+def test_it_names_its_rows_and_takes_another_shared_file(work, evaluate):
+    for run in "ab":
+        evaluate(run, ROWS, range(5))
+        evaluate(run, ROWS[:5], range(5))
+    shown = work.ltune("compare", "a", "b")
+    assert re.search(r"Scores on +\S*5.jsonl\nAlso shared, with --data +\S*12.jsonl\n", shown)
+    chosen = json.loads(work.ltune("compare", "a", "b", "--data", "12.jsonl", "--json"))
+    assert (chosen["data"], chosen["scores"]["exact_match"]["values"]) == ([str(work.path / "12.jsonl")], [5 / 12] * 2)
+    assert "They share: " in work.refused("compare", "a", "b", "--data", "train.jsonl")
+
+
+def test_a_gain_in_one_field_shows_with_its_direction_and_by_a_path(work, evaluate, monkeypatch):
+    def answer(n, area):
+        return {"name": "x" * 80, "area": area, "food": "y" * 80, "price": n}
+
+    rows = [
+        {"prompt": str(n), "response": answer(n, "river"), "attributes": {"type": ("pub", "inn")[n % 4 > 0]}}
+        for n in range(20)
+    ]
+    scripts = {"a": lambda n: answer(n if n else -1, "centre" if n else "river"), "b": lambda n: answer(n % 2, "river")}
+    for run, script in scripts.items():
+        answer_with(monkeypatch, lambda text, script=script: json.dumps(script(int(text))))
+        work.ltune("evaluate", run, "--no_base", "--data", work.write("rows.jsonl", rows), "--by", "attributes.type")
+        assert re.search(r"attributes.type +Examples .*\ninn +15 .*\npub +5 ", work.stdout)
+    result = json.loads(work.ltune("compare", "a", "b", "--by", "attributes.type", "--json"))
+    assert result["fields"]["area"]["recall"] == [1 / 20, 1]
+    assert [(group["value"], group["values"]) for group in result["by"]["groups"]] == [
+        ("inn", [0, 1 / 15]),
+        ("pub", [0, 1 / 5]),
+    ]
+    assert (result["scores"]["json_equal"]["better"], result["scores"]["loss"]["better"]) == ("higher", "lower")
+    shown = work.ltune("compare", "a", "b")
+    assert re.search(r"\narea +5.0% / 5.0% +100.0% / 100.0% +\+95.0% \(.*\), better\nprice .*, worse\n", shown)
+    assert re.search(r"Equal as JSON +\+10.0% \(.*\), may be noise +higher\n", shown)
+    assert re.search(r'Wrong in a +.*"area": "centre"', shown)
+    assert "Did you mean attributes.type" in work.refused("compare", "a", "b", "--by", "attribute.type")
 
 
 def test_an_evaluation_of_the_first_release_is_kept_and_compared(work, evaluate):

@@ -1,6 +1,7 @@
 """What `evaluate` keeps, reuses and lists."""
 
 import json
+import shutil
 from html import escape
 
 import pytest
@@ -41,6 +42,7 @@ def test_an_interrupted_evaluation_goes_on_where_it_was(work, options, monkeypat
     run, solve, sizes = work.fit(options), evaluated_model.solve, []
     arguments = ("evaluate", run, *BRIEF, "--no_base", "--train_rows", 0)
     whole = json.loads(work.ltune(*arguments))
+    shutil.rmtree("cache")
 
     def stopping(network, problems, *rest):
         sizes.append(len(problems))

@@ -34,7 +34,8 @@ def score(work, template, references, answers, known=()):
     rows, encoder = validation_rows(work, template, references)
     written, _ = validation_rows(work, template, answers, "answers.jsonl")
     scorer = Scorer(rows, encoder, known, [])
-    return scorer, scorer.score("tuned", lambda _: [Outcome(ids=row.answer, stopped=True) for row in written])
+    outcomes = [Outcome(ids=row.answer, stopped=True) for row in written]
+    return scorer, scorer.score("tuned", lambda asked: scorer.parsed(asked, outcomes))
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
@@ -69,7 +70,8 @@ def test_a_label_after_other_reasoning_is_right(work):
 def test_reasoning_that_never_ends_gives_no_answer(work):
     rows, encoder = validation_rows(work, "qwen3", [("", "It is 7.")])
     unended = Outcome(ids=encoder.tokenizer.encode("<think>\nIt is 7."), stopped=True)
-    scores = Scorer(rows, encoder, (), []).score("tuned", lambda _: [unended])
+    scorer = Scorer(rows, encoder, (), [])
+    scores = scorer.score("tuned", lambda asked: scorer.parsed(asked, [unended]))
     assert (scores["final_number"], scores["rouge_l"]) == (0, 0)
 
 

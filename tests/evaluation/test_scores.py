@@ -8,7 +8,7 @@ from ltune.engine.tool_calls import Call
 from ltune.evaluation.outcomes import Outcome
 from ltune.scores.calls import calls_agree, score_calls
 from ltune.scores.tasks import JsonTask, NumberTask, Task, choose_task
-from ltune.scores.text import score_answers
+from ltune.scores.text import rouge_l
 from tests.support.models import tokenizer
 from tests.support.runs import Workspace, sums
 
@@ -16,7 +16,7 @@ from tests.support.runs import Workspace, sums
 def answer_with(monkeypatch, script):
     """`script` maps the message before an answer to that answer."""
 
-    def completions(model, max_new_tokens, labels, constraint, answered, rows):
+    def completions(model, max_new_tokens, labels, constraint, rows):
         return [Outcome(ids=tokenizer().encode(script(r.text), add_special_tokens=False), stopped=True) for r in rows]
 
     monkeypatch.setattr("ltune.evaluation.evaluate._answers", completions)
@@ -88,7 +88,7 @@ def call(name, **arguments):
     ],
 )
 def test_rouge_l_in_any_script(answer, reference, overlap):
-    assert score_answers([answer], [reference], [True], set())["rouge_l"] == pytest.approx(overlap)
+    assert rouge_l(answer, [reference]) == pytest.approx(overlap)
 
 
 def test_a_reference_that_does_not_fit_the_task_still_counts():

@@ -19,7 +19,7 @@ from ltune.loading.data import load_encoder
 from ltune.loading.networks import load_fast
 from ltune.run.run import Run
 from ltune.scores.intervals import wilson_interval
-from ltune.scores.text import score_answers
+from ltune.scores.text import label_scores
 from tests.support.callbacks import named
 from tests.support.models import tiny
 from tests.support.runs import FULL, Workspace, column, jsonl, sums
@@ -77,8 +77,8 @@ def test_evaluate_compares_base_and_tuned(work, classifier):
 
 def test_scores():
     assert wilson_interval(8, 10) == pytest.approx((0.4902, 0.9433), abs=1e-4)
-    scores = score_answers(["a", "b", "b", "?"], ["a", "a", "b", "b"], [True] * 3 + [False], {"a", "b", "c"})
-    assert (scores["stopped"], scores["invalid_label"]) == (0.75, 0.25)
+    scores = label_scores(["a", "b", "b", "?"], ["a", "a", "b", "b"], {"a", "b", "c"})
+    assert scores["invalid_label"] == 0.25
     assert scores["macro_f1"] == pytest.approx((2 / 3 + 1 / 2) / 2)
 
 

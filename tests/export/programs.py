@@ -34,6 +34,7 @@ def _serving(command, port, health, log, **options):
             error.add_note(error.read().decode())
             raise
 
+    ask.url = f"http://127.0.0.1:{port}"
     with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file, **options) as server:
         try:
             while server.poll() is None:

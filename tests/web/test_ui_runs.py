@@ -261,5 +261,6 @@ def test_a_comparison_is_that_of_the_command(pages, work):
         work.ltune("evaluate", name, "--max_new_tokens", 2)
     shown = text_of(pages.get("/compare/tables", params={"path": ["slow", "fast"]}).json()["html"])
     assert "optimizer.lr 0.001 0.01" in shown
-    assert " ".join(work.ltune("compare", "slow", "fast").partition("Curves")[0].split()) == shown
+    printed = work.ltune("compare", "slow", "fast").partition("Curves")[0]
+    assert " ".join(printed.replace(f"{work.path}/", "").split()) == shown
     assert "Tick from 2 to 6" in pages.get("/compare", params={"path": "slow"}).text

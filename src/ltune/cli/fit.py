@@ -8,7 +8,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 from ltune.cli.parser import ConfigCLI
 from ltune.display import aligned, printable
 from ltune.export.export import deliver
-from ltune.reports.results import current_preview, validation_table
+from ltune.reports.results import closing_table, current_preview, validation_table
 from ltune.run.run import Run
 from ltune.training.job import Job
 
@@ -20,8 +20,6 @@ class TrainerCLI(ConfigCLI):
 
 def _answers(run: Run) -> str:
     preview = current_preview(run)
-    if scores := [f"{preview[f'{when}_right']} {when}" for when in ("before", "after") if f"{when}_right" in preview]:
-        return f"Of {preview['asked']} held-out rows, exactly right: {', '.join(scores)}."
     keys = (key for key in ("prompt", "expected", "before", "after") if key in preview)
     return "\n".join(f"{key.capitalize():<10}{textwrap.shorten(printable(preview[key]), 400)}" for key in keys)
 
@@ -33,7 +31,7 @@ def _outcome(run: Run) -> str:
     needs_code = scores_with_code or run.written.model.trust_remote_code
     flags = ["--trust_code"] if needs_code else []
     places.append(["Next", shlex.join(["ltune", command, str(run.folder.path), *flags])])
-    parts = [aligned(validation_table(run)), _answers(run), aligned(places)]
+    parts = [aligned(validation_table(run)), _answers(run), aligned(closing_table(run)), aligned(places)]
     return "\n" + "\n\n".join(filter(None, parts))
 
 

@@ -1,12 +1,13 @@
 """`ltune init`: a config from a preset, from flags, or from a few questions."""
 
 import logging
+import math
 import shlex
 import sys
 import textwrap
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ltune.cli.arguments import Parser
 from ltune.config import Config, DataConfig, ModelConfig
@@ -14,6 +15,7 @@ from ltune.config.files import dump_yaml, parse_config
 from ltune.config.parts import OBJECTIVES, Named, Part
 from ltune.config.presets import BUNDLED, FOLDER, Preset, dataset_sources, find_preset, presets
 from ltune.config.schema import KEYS, SECTIONS, flatten, nest
+from ltune.config.sizing import sizes_for
 from ltune.errors import UserError, did_you_mean, require
 
 log = logging.getLogger(__name__)
@@ -66,7 +68,7 @@ def _interview(options: Namespace) -> None:
         options.data = _choose("Data", _group("datasets"), ", or the path of your file")
     while not options.columns:
         try:
-            _data_section(options.data, None, options.objective or "next_token")
+            _open_data(options.data, None, options.objective or "next_token")
             break
         except UserError as error:
             log.info(error)
@@ -80,7 +82,14 @@ def _interview(options: Namespace) -> None:
         options.hardware = _choose("Hardware", {name: text for name, (text, _) in _HARDWARE.items()})
 
 
-def _data_section(name: str, pairs: list[str] | None, objective: Named = "next_token") -> dict[str, Any]:
+class _Data(NamedTuple):
+    section: dict[str, Any]
+    rows: int | None = None
+    """The sound ones, of the user's own file."""
+    has_answers: bool = False
+
+
+def _open_data(name: str, pairs: list[str] | None, objective: Named = "next_token") -> _Data:
     """A dataset preset, a Hub id, or the user's file, whose shape is detected now."""
     from ltune.data.reading.reader import Reader
     from ltune.data.reading.sources import is_hub_id
@@ -109,7 +118,23 @@ def _data_section(name: str, pairs: list[str] | None, objective: Named = "next_t
                 f"{tally.dropped.total():,} of its {tally.read:,} rows are bad. Fix them, or set data.on_error to skip:"
             )
             log.warning("\n  ".join([heading, *tally.errors]))
-    return section
+        return _Data(section, tally.read - tally.dropped.total(), shape.has_answers)
+    return _Data(section)
+
+
+def _sized(values: dict[str, Any], rows: int, has_answers: bool) -> dict[str, Any]:
+    """Epochs and batch are known only for answers that are learnt by next-token loss, one to a row."""
+    data, trainer = values["data"], values.get("trainer", {})
+    sizes = sizes_for(rows, data.get("global_batch_size", DataConfig.global_batch_size))
+    data, chosen = data | {"val_size": sizes.held_out}, f"{sizes.held_out:,} of {rows:,} rows are held out"
+    is_plain = values.get("objective", "next_token") == "next_token" and not data.get("packing")
+    if has_answers and is_plain and "max_steps" not in trainer:
+        data["global_batch_size"] = sizes.batch_size
+        values = values | {"trainer": trainer | {"max_epochs": sizes.epochs}}
+        updates = sizes.epochs * math.ceil((rows - sizes.held_out) / sizes.batch_size)
+        chosen += f". Batch size: {sizes.batch_size}. Epochs: {sizes.epochs}. Updates: about {updates:,}"
+    log.info(f"{chosen}.")
+    return values | {"data": data}
 
 
 def _commented(values: dict[str, Any], prefix: str = "") -> str:
@@ -157,9 +182,12 @@ def _customized(preset: Preset, options: Namespace) -> str:
         kept = {
             key: value for key, value in values["data"].items() if key not in ("train", "val", "val_size", "columns")
         }
-        values["data"] = _data_section(options.data, options.columns, values.get("objective", "next_token")) | kept
+        data = _open_data(options.data, options.columns, values.get("objective", "next_token"))
+        values["data"] = data.section | kept
         if kept.get("streaming"):
             values["data"].pop("val_size", None)
+        elif data.rows:
+            values = _sized(values, data.rows, data.has_answers)
     if options.hardware:
         kept = {key: value for key, value in values.get("trainer", {}).items() if key not in ("devices", "strategy")}
         values["trainer"] = kept | _HARDWARE[options.hardware][1]

@@ -3,7 +3,7 @@
 import json
 import os
 from contextlib import suppress
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import date
 from pathlib import Path
 from typing import Any, Literal
@@ -63,6 +63,13 @@ class Source:
     """Of an .xlsx file. null: the one that holds anything."""
     weight: float | None = None
     """Its proportion of the examples, against the other sources' weights. Smaller sources repeat to reach theirs."""
+    lists: Literal["json", "references"] | None = None
+    """What a list in the answer's place is: one answer in JSON, or several right ones. null: by the training rows."""
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """All but its place. Checkpoints hold a digest of this, so a key that was added later counts only when set."""
+        return {key: value for key, value in asdict(self).items() if value or key != "lists"} | {"path": None}
 
     @property
     def local_path(self) -> Path:
@@ -102,6 +109,11 @@ class Source:
         require(
             source.weight is None or (isinstance(source.weight, int | float) and 0 < source.weight < float("inf")),
             f"{key}: the weight of {source.path} must be a number above 0, not {source.weight}.",
+            key,
+        )
+        require(
+            source.lists in (None, "json", "references"),
+            f"{key}: lists must be json, for one answer, or references, for several right ones.",
             key,
         )
         _check_columns(source.columns, f"{key}: columns")

@@ -8,7 +8,6 @@ import heapq
 import json
 import logging
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
 from itertools import chain, count, islice, takewhile
 
 import numpy as np
@@ -84,10 +83,7 @@ class Stream:
     @property
     def fingerprint(self) -> str:
         data = self.encoder.config.data
-        sources = [
-            [asdict(reader.source) | {"path": None}, [table.fingerprint for table in reader.tables]]
-            for reader in self.readers
-        ]
+        sources = [[reader.source.options, [table.fingerprint for table in reader.tables]] for reader in self.readers]
         key = [sources, self.encoder.fingerprint, data.shuffle_buffer, data.max_train_examples]
         return xxhash.xxh3_128_hexdigest(json.dumps(key).encode())
 

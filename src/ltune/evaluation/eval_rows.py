@@ -1,8 +1,9 @@
 """The rows that an evaluation scores: those that the model has not been trained on, and counts of the others."""
 
+import logging
 from collections import Counter
-from dataclasses import replace
-from typing import Any
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -12,14 +13,19 @@ from ltune.config import Config
 from ltune.config.data import Sources
 from ltune.config.files import with_absolute_paths
 from ltune.data.corpus import Corpus
+from ltune.data.reading.reader import Reader
+from ltune.data.shapes.references import listed, opens_a_list
 from ltune.datamodule import DataModule
-from ltune.errors import require
+from ltune.errors import UserError, require
 from ltune.loading.data import data_config, explain_withheld, load_encoder, restore_split
 from ltune.loading.lineage import trained_prompts
 from ltune.reports.results import NOT_SAMPLED
 from ltune.reports.summary import dropped_rows
 from ltune.run.ownership import inputs_of, spare_inputs
 from ltune.run.run import Run
+from ltune.scores.overlap import are_sentences
+
+log = logging.getLogger(__name__)
 
 _TRAINED_ON, _CAPPED = "trained on", "over max_val_examples"
 
@@ -32,22 +38,92 @@ def data_module(run: Run, config: Config) -> DataModule:
     return data
 
 
-def open_data(run: Run, source: Sources | None, max_examples: int | None) -> DataModule:
-    """Its validation set is the run's, or else `source`."""
+class OpenedData(NamedTuple):
+    module: DataModule
+    """Its validation set is what is scored."""
+    has_own_shape: bool = False
+    """Whether the run's columns, transform or objective did not fit the rows, which were read without them."""
+
+
+def _with_val(config: Config, **changes: Any) -> Config:
+    """With these changes to each source of `data.val`."""
+    sources: list[Any] = [asdict(replace(source, **changes)) for source in config.data.sources("val")]
+    return replace(config, data=replace(config.data, val=sources))
+
+
+def _val_readers(config: Config) -> list[Reader]:
+    """They have found their shapes."""
+    readers = DataModule(_with_val(config, lists="json")).readers("val")
+    _ = [reader.shape(table) for reader in readers for table in range(len(reader.tables))]
+    return readers
+
+
+def _fitted(run: Run, config: Config) -> tuple[Config, list[Reader]]:
+    """As the run reads its own rows, or else by the rows' own shape, with a next-token loss."""
+    try:
+        return config, _val_readers(config)
+    except UserError as error:
+        hint = (
+            "\nFor --data, name them like this: --data '{path: FILE, columns: {prompt: A, response: B}}', or {text: A}."
+        )
+        fault = UserError(f"{error}{hint if error.key == 'data.columns' else ''}", error.key)
+    options = replace(config.data, columns=None, transform=None, remove_stop_words=False)
+    plain = replace(config, data=options, objective="next_token")
+    try:
+        readers = _val_readers(plain)
+    except UserError:
+        raise fault from None
+    # Answers that skip a transform may be other ones than the model has learnt, which would pass for its mistakes.
+    if config.data.transform and not (run.record.is_chat and all(reader.shape(0).is_text for reader in readers)):
+        raise fault
+    log.info(f"{readers[0].source.path} is not shaped like the run's rows, and is read as: {readers[0].shape(0)}")
+    return plain, readers
+
+
+def _meaning_of_lists(run: Run, val: Reader) -> str:
+    """A run's record tells whether it answers with lists. Of any other model, only sentences are references."""
+    if not (items := [item for answer in val.first_answers() for item in listed(answer) or ()]):
+        return "json"
+    if trained := [text for is_trained, text in run.record.sample if is_trained]:
+        are_references = not opens_a_list(trained[-1])
+    else:
+        are_references = are_sentences(items) and not any(item.startswith(("{", "[")) for item in items)
+    meaning, other = ("several references", "json") if are_references else ("one answer in JSON", "references")
+    log.info(f"A list in {val.source.path} is taken for {meaning}. If not: --data '{{path: FILE, lists: {other}}}'")
+    return "references" if are_references else "json"
+
+
+def open_data(run: Run, source: Sources | None, max_examples: int | None) -> OpenedData:
+    """With the run's validation set, or else with `source`."""
     explain_withheld(run)
-    config = data_config(run)
+    config, has_own_shape = data_config(run), False
     options = config.data
     if source:
         columns = options.columns or options.sources("train")[0].columns
         options = replace(options, val=source, val_size=0, columns=columns, max_val_examples=None, streaming=False)
         config = replace(config, data=options)
         spare_inputs(run.folder.predictions, inputs_of(with_absolute_paths(config)), "Give --data a copy of it.")
+    if source and not config.datamodule:
+        fitted, (first, *_) = _fitted(run, config)
+        lists = fitted.data.sources("val")[0].lists or _meaning_of_lists(run, first)
+        config, has_own_shape = _with_val(fitted, lists=lists), fitted is not config
     require(
         options.val or options.val_size,
         f"{run.folder.path} was trained without validation data. Give some with --data.",
     )
-    config = replace(config, data=replace(options, max_val_examples=max_examples or options.max_val_examples))
-    return data_module(run, config)
+    if max_examples:  # `unseen_rows` draws the sample, unless there may be no end of rows to draw from
+        limit = max_examples if options.streaming else None
+        config = replace(config, data=replace(config.data, max_val_examples=limit))
+    return OpenedData(data_module(run, config), has_own_shape)
+
+
+def sample_of(corpus: Corpus, count: int | None, config: Config) -> Corpus:
+    """So many prompts, each with all the rows that have it."""
+    prompts = corpus.prompts
+    firsts = corpus.only(np.isin(np.arange(len(corpus)), np.unique(prompts, return_index=True)[1]))
+    if count is None or count >= len(firsts):
+        return corpus
+    return corpus.keep(np.isin(prompts, firsts.cap(count, "", config).prompts), _CAPPED)
 
 
 def _left_out(corpus: Corpus, is_held_out: bool) -> dict[str, int]:
@@ -59,10 +135,11 @@ def _left_out(corpus: Corpus, is_held_out: bool) -> dict[str, int]:
     return {NOT_SAMPLED if reason == _CAPPED else reason: count for reason, count in counts.items() if count}
 
 
-def unseen_rows(run: Run, data: DataModule) -> tuple[Corpus, dict[str, Any]]:
+def unseen_rows(run: Run, data: DataModule, max_examples: int | None) -> tuple[Corpus, dict[str, Any]]:
     """The validation set without the rows that were trained on, unless it has no others, and its description."""
     corpus, trained, is_held_out = data.given_val_set, trained_prompts(run), bool(data.config.data.val_size)
     assert corpus
+    corpus = sample_of(corpus, max_examples, data.config)
     sample, trained_on = xxhash.xxh3_64_hexdigest(corpus.prompts.tobytes()), None
     if trained is not None:
         is_unseen = ~np.isin(corpus.prompts, trained)

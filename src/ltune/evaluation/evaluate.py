@@ -1,38 +1,37 @@
-"""The base model against the tuned one, by loss and by greedy generation."""
+"""The tuned model against its base and others, by loss and by greedy generation."""
 
-import gc
 import logging
-from collections.abc import Collection
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
-
-import torch
-import xxhash
 
 from ltune.config.data import Sources
 from ltune.data.corpus import Corpus
 from ltune.datamodule import DataModule
-from ltune.display import progress_bar
 from ltune.engine.grammars import Schema
 from ltune.errors import UserError, require
+from ltune.evaluation.answer_files import AnswerFile, is_answer_file
+from ltune.evaluation.chat_models import LocalModel, base_encoder, open_chat_model
 from ltune.evaluation.eval_rows import data_module, open_data, unseen_rows
-from ltune.evaluation.evaluated_model import EvaluatedModel, Export, example_key
+from ltune.evaluation.evaluated_model import EvaluatedModel, Export
+from ltune.evaluation.judging import Judging, read_rubric
+from ltune.evaluation.losses import change_interval, next_token_scores, objective_scores, row_losses, tokens_digest
+from ltune.evaluation.other_columns import OtherColumn, against, asking, takes_prompting
 from ltune.evaluation.outcomes import Labels, Outcome, Problem
-from ltune.evaluation.prompts import Constraint, EvalRow, eval_rows, room_for
-from ltune.evaluation.scorer import Scorer
+from ltune.evaluation.prompting import choose_prompting
+from ltune.evaluation.prompts import Constraint, EvalRow, eval_rows, one_for_each_prompt, room_for
+from ltune.evaluation.scorer import Answer, Scorer
 from ltune.evaluation.training_rows import score_training_rows
 from ltune.loading.data import data_config, load_encoder
 from ltune.loading.pretrained import Pretrained, has_base
-from ltune.model import batches
-from ltune.objectives.metrics import LossMetrics
-from ltune.objectives.objective import NextToken, Objective
+from ltune.objectives.objective import NextToken
 from ltune.objectives.reference import Reference
-from ltune.objectives.step_runner import StepRunner
 from ltune.objectives.terms import LossTerms
 from ltune.reports.card import is_edited, write_card
-from ltune.reports.comparison import cost_of_export
+from ltune.reports.differences import Column, Difference, difference, shared_scores
 from ltune.reports.page import write_report
 from ltune.reports.results import known_scores
+from ltune.reports.rows import check_column, grouped_scores
 from ltune.run.evaluations import Evaluation, file_away, keep, rows_digest
 from ltune.run.locks import turn
 from ltune.run.metrics import read_metrics
@@ -40,61 +39,52 @@ from ltune.run.run import Run
 from ltune.run.stamp import is_current
 from ltune.run.status import update_status
 from ltune.scores.custom import Metric
-from ltune.scores.intervals import wilson_interval
+from ltune.scores.judge import MAX_TOKENS
 
 log = logging.getLogger(__name__)
 
 _TRAINING_ROWS = 256
 
 
-def _objective_scores(
-    model: EvaluatedModel, terms: LossTerms, reference: Reference | None, data: DataModule, corpus: Corpus
-) -> dict[str, Any]:
-    network, options = model.network, data.config.data
-    budget = batches.Budget(8192, network.hardware.micro_batch_tokens, options.micro_batch_size)
-    runner = StepRunner(network, terms, reference, budget, options.cutoff_len)
-    scores = LossMetrics(terms, validating=True).to(network.device)
-    # Larger steps share more prefixes, but an objective that looks at a whole step must see those of validation.
-    step_size = 64 if type(terms.objective).prepare is Objective.prepare else options.global_batch_size
-    steps = data.in_steps(corpus, step_size)
-    for step in progress_bar(f"Loss of the {model.name} model", len(steps), "batch", iterable=steps, leave=False):
-        runner.validate(step, scores)
-    results: dict[str, Any] = {key: float(value) for key, value in scores.compute().items()}
-    fractions = {"token_accuracy", *(name for name, score in terms.scores.items() if score.is_fraction)}
-    for key in results.keys() & fractions:
-        hits = round(results[key] * scores.count(key), 1)  # a tie counts half
-        results[f"{key}_interval"] = list(wilson_interval(hits, scores.count(key)))
-    return results
+@dataclass(frozen=True)
+class Options:
+    """The flags of `ltune evaluate`."""
 
+    data: Sources | None = None
+    max_examples: int | None = None
+    max_new_tokens: int | None = None
+    """Preferences have no one right answer, so for them nothing is generated without it."""
+    batch_size: int = 128
+    metric: Sequence[str] = ()
+    by: str | None = None
+    no_base: bool = False
+    rank_base: bool = False
+    system: str | None = None
+    shots: int | None = None
+    against: Sequence[Any] = ()
+    judge: Any = None
+    rubric: str | None = None
+    pairwise: bool = False
+    judge_tokens: int | None = None
+    train_rows: int | None = None
+    export: Export | None = None
+    schema: Schema | None = None
 
-def _next_token_scores(
-    model: EvaluatedModel, corpus: Corpus, answered: dict[bytes, Outcome], name: str
-) -> dict[str, Any]:
-    """`answered` has the rows whose loss came with their answers. `name` is the loss's."""
-    others = [Problem(example) for example in corpus if example_key(example) not in answered]
-    outcomes = [*filter(None, (answered.get(example_key(example)) for example in corpus)), *model.outcomes(others)]
-    tokens, right = sum(outcome.tokens for outcome in outcomes), sum(outcome.right_tokens for outcome in outcomes)
-    loss = sum(outcome.total_loss for outcome in outcomes) / tokens
-    accuracy = {"token_accuracy": right / tokens, "token_accuracy_interval": list(wilson_interval(right, tokens))}
-    return {name: loss, "perplexity": float(torch.tensor(loss).exp())} | accuracy
+    def __post_init__(self) -> None:
+        for name in ("max_examples", "max_new_tokens", "batch_size", "judge_tokens"):
+            require(getattr(self, name) is None or getattr(self, name) >= 1, f"--{name} must be at least 1.")
+        for name in ("train_rows", "shots"):
+            require((getattr(self, name) or 0) >= 0, f"--{name} must not be negative.")
+        require(self.rubric is not None or not self.judge, "--judge needs --rubric, which says what a good answer is.")
+        for name in ("rubric", "pairwise", "judge_tokens"):
+            require(self.judge or getattr(self, name) in (None, False), f"--{name} is for --judge. Name a judge.")
 
 
 def _answers(
-    model: EvaluatedModel,
-    max_tokens: int | None,
-    labels: Labels,
-    constraint: Constraint,
-    answered: dict[bytes, Outcome],
-    rows: list[EvalRow],
+    model: EvaluatedModel, max_tokens: int, labels: Labels, constraint: Constraint, rows: list[EvalRow]
 ) -> list[Outcome]:
-    """They are also noted in `answered`, by their examples."""
-    problems = [
-        Problem(row.example, row.prompt, labels if row.conversation else None, constraint.grammar(row.conversation))
-        for row in rows
-    ]
-    outcomes = model.outcomes(problems, max_tokens or room_for(rows))
-    answered |= {example_key(row.example): outcome for row, outcome in zip(rows, outcomes, strict=True)}
-    return outcomes
+    problems = [Problem(row.example, row.prompt, labels, constraint.grammar(row.conversation)) for row in rows]
+    return model.outcomes(problems, max_tokens)
 
 
 def _training_rows(run: Run, data: DataModule, count: int | None, has_other_rows: bool) -> Corpus | None:
@@ -113,94 +103,193 @@ def _training_rows(run: Run, data: DataModule, count: int | None, has_other_rows
     return data.train_set
 
 
-def evaluate(
-    run: Run,
-    source: Sources | None = None,
-    max_examples: int | None = None,
-    max_new_tokens: int | None = None,
-    batch_size: int = 128,
-    metrics: Collection[str] = (),
-    by: str | None = None,
-    with_base: bool = True,
-    rank_base: bool = False,
-    train_rows: int | None = None,
-    export: Export | None = None,
-    schema: Schema | None = None,
-) -> dict[str, Any]:
-    """Score both models on the run's validation set, or on `source`, less the rows that were trained on.
+class _Evaluator:
+    """Building it makes every check that needs no weights."""
 
-    `max_new_tokens` defaults to one and a half times the longest reference, and 8 more. Preferences have no one right
-    answer, so for them nothing is generated without it. `train_rows` is how many training rows are searched for the
-    highest losses. An `export` is scored as a third model, and compared with the tuned one. With a `schema`, every
-    answer is JSON that fits it.
-    """
-    for name, value in (("max_examples", max_examples), ("max_new_tokens", max_new_tokens), ("batch_size", batch_size)):
-        require(value is None or value >= 1, f"--{name} must be at least 1.")
-    require(train_rows is None or train_rows >= 0, "--train_rows must not be negative.")
-    with_base = with_base and has_base(run)
-    require(with_base or not rank_base, "--rank_base needs the base model. Remove --no_base.")
-    custom = [Metric(path, "--metric") for path in metrics]
-    data = open_data(run, source, max_examples)
-    corpus, results = unseen_rows(run, data)
-    terms, reference = LossTerms.of(data.config), None
-    rows = list(eval_rows(corpus, data.encoder)) if max_new_tokens or data.encoder.has_answers else []
-    require(
-        rows or not (custom or by),
-        "--metric and --by score answers, and these rows get none. For preferences, add --max_new_tokens.",
-    )
-    require(rows or schema is None, "--schema shapes answers, and these rows get none. Remove it.")
-    constraint = Constraint(run, schema)
-    if schema is not None:
-        results["schema"] = schema
-    scorer = Scorer(rows, load_encoder(run), run.record.labels, custom) if rows else None
-    if scorer and by:
-        scorer.check_column(by)
-    labels = scorer.label_spans() if scorer else {}
-    require(labels or not rank_base, "--rank_base ranks labels, and these answers are not labels alone. Remove it.")
-    training_rows = _training_rows(run, data, train_rows, bool(source))
-    results |= {"answered": len(rows), "step": run.step, "weights": run.digest}
-    tokens = xxhash.xxh3_64_hexdigest(corpus.column("hash").tobytes())
-    results["rows"] = rows_digest(scorer.predictions) if scorer else tokens
-    read_metrics(run.folder.metrics)  # the report needs it, after all the work
-    update_status(run.folder, step=run.step)
-    results |= data.encoder.baselines(corpus)
-    if rows:
-        results["max_new_tokens"] = max_new_tokens or room_for(rows)
-    results["base"] = None
-    models = [name for name, is_wanted in (("base", with_base), ("tuned", True), ("export", export)) if is_wanted]
-    for name in dict.fromkeys(["base", *models]) if terms.objective.uses_reference else models:
-        model = EvaluatedModel(run, name, batch_size, export if name == "export" else None)
-        answered: dict[bytes, Outcome] = {}
-        if terms.objective.uses_reference and not reference:
-            reference = Reference(model.network, data.config, None)
-        if name in models:
-            ranked = labels if name != "base" or rank_base else {}
-            answering = partial(_answers, model, max_new_tokens, ranked, constraint, answered)
-            scores = scorer.score(name, answering) if scorer else {}
-            if type(terms.objective) is NextToken:
-                losses = _next_token_scores(model, corpus, answered, run.loss_name)
-            else:
-                losses = _objective_scores(model, terms, reference, data, corpus)
-            results[name] = losses | {"exact_match": None} | scores
-        if name == "tuned":
-            if training_rows:
-                score_training_rows(run, training_rows, train_rows or _TRAINING_ROWS, model)
-            if not export:  # the next export needs these rows again
-                model.forget()  # its rows were kept only in case of an interruption
-        del model
-        gc.collect()  # one model in memory at a time
-    if scorer and by:
-        results["by"] = {"column": by, "groups": scorer.grouped_by(by, models)}
-    evaluation = Evaluation(results, scorer.predictions if scorer else [])
-    if export:
-        cost = cost_of_export(evaluation, type(terms.objective) is NextToken, known_scores(run))
-        results["exported"] = {"path": str(export.path), "digest": export.digest} | cost
+    def __init__(self, run: Run, options: Options) -> None:
+        self._run, self._options, with_base = run, options, has_base(run) and not options.no_base
+        require(with_base or not options.rank_base, "--rank_base needs the base model. Remove --no_base.")
+        self._metrics = [Metric(path, "--metric") for path in options.metric]
+        self._data, self._has_own_shape = open_data(run, options.data, options.max_examples)
+        self._corpus, self.results = unseen_rows(run, self._data, options.max_examples)
+        self._terms, self._constraint = LossTerms.of(self._data.config), Constraint(run, options.schema)
+        self._loss_name = run.loss_name if self._data.config.objective == run.config.objective else "next_token"
+        self._scorer, self._max_tokens = self._open_scorer()
+        self._labels = self._scorer.label_spans() if self._scorer else {}
+        require(self._labels or not options.rank_base, "--rank_base ranks labels, and these answers are none.")
 
+        self._base = EvaluatedModel(run, "base", options.batch_size)
+        self._models = [self._base] * with_base + [EvaluatedModel(run, "tuned", options.batch_size)]
+        if options.export:
+            self._models.append(EvaluatedModel(run, "export", options.batch_size, options.export))
+        self._others = self._open_others(self._scorer, with_base) if self._scorer else {}
+        self._judging = self._open_judge() if options.judge else None
+        self._training_rows = _training_rows(run, self._data, options.train_rows, bool(options.data))
+        self._reference: Reference | None = None
+        self._losses: dict[str, list[Outcome]] = {}
+        read_metrics(run.folder.metrics)  # the report needs it, after all the work
+
+    def _open_scorer(self) -> tuple[Scorer | None, int]:
+        """And the most tokens in an answer."""
+        options, encoder = self._options, self._data.encoder
+        each = list(eval_rows(self._corpus, encoder)) if options.max_new_tokens or encoder.has_answers else []
+        rows = one_for_each_prompt(each)
+        self.results |= {"answered": len(rows), "repeated_prompts": len(each) - len(rows)}
+        if not rows:
+            hint = "Remove it" if encoder.has_answers else "For preferences, add --max_new_tokens"
+            for flag in ("metric", "by", "system", "shots", "against", "judge"):
+                require(not getattr(options, flag), f"--{flag} is for answers, and these rows get none. {hint}.")
+            require(options.schema is None, "--schema shapes answers, and these rows get none. Remove it.")
+            return None, 0
+        scorer = Scorer(rows, load_encoder(self._run), self._run.record.labels, self._metrics)
+        if options.by:
+            check_column(scorer.predictions, options.by)
+        references = sum(len(row.get("references", [None])) for row in scorer.predictions)
+        max_tokens = options.max_new_tokens or room_for(rows)
+        self.results |= {"references": references, "max_new_tokens": max_tokens, "headline": scorer.headline}
+        return scorer, max_tokens
+
+    def _open_others(self, scorer: Scorer, with_base: bool) -> dict[str, OtherColumn]:
+        run, options, scored = self._run, self._options, self._corpus.prompts
+        is_whole = not (self.results["left_out"] or self.results["held_out"])
+        models = [
+            AnswerFile(named, run, scorer, is_whole)
+            if is_answer_file(named)
+            else open_chat_model(named, "--against", run, options.batch_size, options.schema)
+            for named in options.against
+        ]
+        prompting, columns = None, {}
+        if with_base or any(map(takes_prompting, models)):
+            shots = options.shots
+            if shots is None and self._has_own_shape:
+                log.info("No model is shown training rows, which may be of another task. --shots 3 shows them.")
+                shots = 0
+            prompting = choose_prompting(run, options.system, shots, scorer.known_labels, scored)
+        else:
+            unused = "is for the base model, or for a model or an endpoint in --against, and there is neither."
+            require(
+                options.system is None and not options.shots, f"--{'shots' if options.shots else 'system'} {unused}"
+            )
+        if prompting:
+            self.results["prompting"] = prompting.described
+        if prompting and with_base:
+            base = LocalModel(self._base, base_encoder(run), run.written.model.name_or_path, options.schema)
+            columns["prompted"] = OtherColumn({}, asking(base, prompting.chats, self._max_tokens))
+        for number, model in enumerate(models, 1):
+            columns[f"against_{number}"] = column = against(model, run, prompting, scored, self._max_tokens)
+            self.results.setdefault("against", {})[f"against_{number}"] = column.described
+        return columns
+
+    def _open_judge(self) -> Judging:
+        options = self._options
+        require(
+            len(self._columns) > 1 or not options.pairwise,
+            "--pairwise needs answers to compare the tuned ones with. Add --against, or keep the base model.",
+        )
+        rubric = read_rubric(options.rubric or "")
+        model = open_chat_model(options.judge, "--judge", self._run, options.batch_size)
+        return Judging(model, rubric, options.judge_tokens or MAX_TOKENS, options.pairwise)
+
+    @property
+    def _columns(self) -> list[str]:
+        return [*(model.name for model in self._models), *self._others]
+
+    def _load_reference(self, model: EvaluatedModel) -> Reference:
+        """For the scores of `model`, beside which the base model does not stay in memory."""
+        if not self._reference:
+            self._reference = Reference(self._base.network, self._data.config, None)
+        if model is not self._base:
+            self._base.unload()
+        return self._reference
+
+    def _score(self, model: EvaluatedModel) -> dict[str, Any]:
+        """One that has the run's tokens, and so a loss."""
+        scores, answered = {}, list[tuple[EvalRow, Outcome]]()
+        if scorer := self._scorer:
+            labels = self._labels if model is not self._base or self._options.rank_base else {}
+
+            def generate(rows: list[EvalRow]) -> list[Answer]:
+                outcomes = _answers(
+                    model, self._max_tokens, labels if rows is scorer.rows else {}, self._constraint, rows
+                )
+                answered.extend(zip(rows, outcomes, strict=True))
+                return scorer.parsed(rows, outcomes)
+
+            scores = scorer.score(model.name, generate)
+        if type(self._terms.objective) is NextToken:
+            self._losses[model.name] = row_losses(model, self._corpus, [pair for pair in answered if pair[1].tokens])
+            losses = next_token_scores(self._losses[model.name], self._loss_name)
+        else:
+            losses = objective_scores(model, self._terms, self._load_reference, self._data, self._corpus)
+        return losses | {"exact_match": None} | scores
+
+    def _score_all(self) -> None:
+        """With one model in memory at a time."""
+        results, scorer = self.results, self._scorer
+        for model in self._models:
+            results[model.name] = self._score(model)
+            if model is self._base and scorer and "prompted" in self._others:
+                results["prompted"] = scorer.score("prompted", self._others["prompted"].generate)
+            if model.name == "tuned" and self._training_rows:
+                score_training_rows(self._run, self._training_rows, self._options.train_rows or _TRAINING_ROWS, model)
+            model.unload()
+        for name in results.get("against", ()):
+            assert scorer
+            results[name] = scorer.score(name, self._others[name].generate)
+            self._others[name].unload()
+
+    def _differences(self, first: str, second: str, predictions: list[dict[str, Any]]) -> dict[str, Difference]:
+        pair = [Column(self.results[name], predictions, name) for name in (first, second)]
+        found = {name: difference(name, *pair) for name in shared_scores(pair, list(known_scores(self._run)))}
+        if {first, second} <= self._losses.keys():
+            interval = change_interval(self._losses[first], self._losses[second])
+            found[self._loss_name] = found[self._loss_name]._replace(interval=interval)
+        return found
+
+    def evaluate(self) -> Evaluation:
+        run, options, results, scorer = self._run, self._options, self.results, self._scorer
+        predictions = scorer.predictions if scorer else []
+        results |= {"step": run.step, "weights": run.digest, "base": None, "prompted": None}
+        results["rows"] = rows_digest(predictions) if scorer else tokens_digest(self._corpus)
+        results |= self._data.encoder.baselines(self._corpus)
+        if options.schema is not None:
+            results["schema"] = options.schema
+        update_status(run.folder, step=run.step)
+        self._score_all()
+        for metric in self._metrics:
+            if not any(name.partition(".")[0] == metric.name for name in results["tuned"]):
+                log.warning(f"--metric: {metric.name} returns None for every answer of the tuned model.")
+        if scorer and self._judging:
+            results["judge"] = self._judging.described
+            for name, scores in self._judging.score(scorer, self._columns).items():
+                results[name] |= scores
+        if options.by:
+            results["by"] = {"column": options.by, "groups": grouped_scores(predictions, options.by, self._columns)}
+        results["differences"] = {
+            other: {name: change.as_json() for name, change in self._differences(other, "tuned", predictions).items()}
+            for other in self._columns
+            if other not in ("tuned", "export")
+        }
+        if export := options.export:
+            cost = self._differences("tuned", "export", predictions)
+            results["exported"] = {
+                "path": str(export.path),
+                "digest": export.digest,
+                "changed_answers": sum(row["export"] != row["tuned"] for row in predictions),
+                "differences": {name: change.value for name, change in cost.items()},
+                "intervals": {name: change.interval for name, change in cost.items()},
+            }
+        return Evaluation(results, predictions)
+
+
+def evaluate(run: Run, options: Options) -> dict[str, Any]:
+    """Score the models on the run's validation set, or on `options.data`, less the rows that were trained on."""
+    evaluation = _Evaluator(run, options).evaluate()
     try:
         _save(run, evaluation)
     except UserError as error:  # the work is done, and the caller still gets its result
         log.warning(f"The scores are not saved. {error}")
-    return results
+    return evaluation.results
 
 
 def _save(run: Run, evaluation: Evaluation) -> None:

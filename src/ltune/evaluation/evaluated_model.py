@@ -1,5 +1,6 @@
-"""The base model, the tuned one or an export, under evaluation. It is loaded only for a row that it has never seen."""
+"""A model under evaluation. Its answers are stored under its weights, and it is loaded only for a new row."""
 
+import gc
 import json
 import time
 from collections.abc import Callable
@@ -7,7 +8,7 @@ from contextlib import closing
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -51,42 +52,55 @@ def example_key(example: Example) -> bytes:
     return b"".join(map(key_of, example))
 
 
-def _key(problem: Problem, max_new_tokens: int) -> bytes:
-    request = [problem.prompt, max_new_tokens, problem.labels] if problem.prompt else None
-    if problem.grammar:
-        request = [request, problem.grammar.source]
+def _key(problem: Problem) -> bytes:
+    request = [problem.prompt, problem.labels, problem.grammar and problem.grammar.source]
     return xxhash.xxh3_128_digest(example_key(problem.example) + json.dumps(request).encode())
 
 
+def _within(stored: str | None, max_new_tokens: int) -> Outcome | None:
+    """A greedy answer holds under any limit that it ended within, and under a lower one its start does."""
+    if not stored:
+        return None
+    limit, fields = json.loads(stored)
+    outcome = Outcome(*fields)
+    if len(outcome.ids) >= max_new_tokens:
+        return outcome._replace(ids=outcome.ids[:max_new_tokens], stopped=False)
+    return outcome if outcome.stopped or len(outcome.ids) < limit else None
+
+
 class EvaluatedModel:
-    def __init__(self, run: Run, name: str, batch_size: int, export: Export | None = None) -> None:
-        """`name` is base or tuned, or export if one is given."""
-        self.name, self._run, self._batch_size, self._export = name, run, batch_size, export
-        path = cache_folder(run.config) / f"outcomes-{_identity(run, name != 'base', export)}.sqlite"
+    def __init__(self, run: Run, name: str, batch_size: int, export: Export | None = None, title: str = "") -> None:
+        """`name` is base or tuned, or export if one is given. Messages call it by its `title`, if it has one."""
+        self.name, self.title, self.run, self._batch_size, self._export = name, title or name, run, batch_size, export
+        path = cache_folder(run.config) / f"answers-{_identity(run, name != 'base', export)}.sqlite"
         self._cache = Memo(path, "outcomes", "the scores of rows")
 
     @cached_property
     def network(self) -> Network:
-        return self._export.load() if self._export else load_fast(self._run, tuned=self.name == "tuned")
+        return self._export.load() if self._export else load_fast(self.run, tuned=self.name == "tuned")
+
+    def unload(self) -> None:
+        if vars(self).pop("network", None) is not None:
+            gc.collect()
 
     def outcomes(self, problems: list[Problem], max_new_tokens: int = 1, what: str = "rows") -> list[Outcome]:
         """They are saved as they come, so that an interruption loses none."""
-        keys = [_key(problem, max_new_tokens) for problem in problems]
+        keys = list(map(_key, problems))
         stored = zip(keys, self._cache.recall(keys), strict=True)
-        found = {key: Outcome(*json.loads(text)) for key, text in stored if text}
+        found = {key: outcome for key, text in stored if (outcome := _within(text, max_new_tokens))}
         missing = {key: problem for key, problem in zip(keys, problems, strict=True) if key not in found}
         if missing:
             if any(problem.prompt for problem in missing.values()):
                 self.network.keep_dense()
-            options = Sampling(max_new_tokens), self._batch_size, self._run.config.data.micro_batch_size
+            options = Sampling(max_new_tokens), self._batch_size, self.run.config.data.micro_batch_size
             stream, missing_keys = solve(self.network, list(missing.values()), *options), list(missing)
-            title, unsaved, saved_at = f"Scoring {what} with the {self.name} model", {}, time.monotonic()
+            title, unsaved, saved_at = f"Scoring {what} with the {self.title} model", {}, time.monotonic()
             done = len(keys) - len(missing)
             try:
                 with closing(stream), progress_bar(title, len(keys), "row", initial=done, leave=False) as bar:
                     for number, outcome in stream:
                         key = missing_keys[number]
-                        found[key], unsaved[key] = outcome, json.dumps(outcome)
+                        found[key], unsaved[key] = outcome, json.dumps([max_new_tokens, outcome])
                         bar.update()
                         if time.monotonic() > saved_at + _SAVE_SECONDS:
                             self._cache.remember(unsaved)
@@ -95,5 +109,10 @@ class EvaluatedModel:
                 self._cache.remember(unsaved)
         return [found[key] for key in keys]
 
-    def forget(self) -> None:
-        self._cache.path.unlink(missing_ok=True)
+    def remembered(self, question: Any, compute: Callable[[], Any]) -> Any:
+        """Any other result of these weights. Both it and the `question` are JSON's values."""
+        key = xxhash.xxh3_128_digest(json.dumps(question, sort_keys=True, default=str).encode())
+        (stored,) = self._cache.recall([key])
+        if stored is None:
+            self._cache.remember({key: (stored := json.dumps(compute()))})
+        return json.loads(stored)

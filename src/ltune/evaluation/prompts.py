@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -44,6 +44,16 @@ class EvalRow(NamedTuple):
     conversation: Conversation | None = None
     example: Example = ()
     """The row as it is trained."""
+    turn: int | None = None
+    """The answer's index in the conversation, if that has it."""
+    others: tuple["EvalRow", ...] = ()
+    """Further right answers to the same prompt."""
+
+    @property
+    def history(self) -> Conversation:
+        """What the answer follows."""
+        assert self.conversation
+        return self.conversation._replace(messages=self.conversation.messages[: self.turn], alternatives=())
 
     @property
     def place(self) -> str:
@@ -55,29 +65,39 @@ class EvalRow(NamedTuple):
         return json.loads(json.dumps(self.row, default=str), parse_constant=lambda _: None)
 
 
-def _turns(
-    conversation: Conversation, answers: list[int], encoder: Encoder
-) -> Iterator[tuple[str, list[int], list[int]]]:
+def _turns(place: tuple[str, int], chat: Conversation, answers: list[int], encoder: Encoder) -> Iterator[EvalRow]:
     """Whole, whatever `cutoff_len` is."""
-    dialogue = encoder.dialogue(conversation)
+    dialogue = encoder.dialogue(chat)
     for index in answers:
         history = dialogue.messages[:index]
         prompt, span = dialogue.turn(history, dialogue.messages[index])
         if len(prompt) < (encoder.max_positions or len(prompt) + 1):
-            yield history[-1]["content"], prompt, span[:-1]
+            yield EvalRow(*place, history[-1]["content"], prompt, span[:-1], conversation=chat, turn=index)
 
 
 def eval_rows(corpus: Corpus, encoder: Encoder) -> Iterator[EvalRow]:
     """The last trained answer of each conversation that is to be imitated."""
     for source, line, row, record, example in corpus.records(encoder.config.data.system_prompt):
         if example[0].imitated and isinstance(chat := encoder.first_side(record), Conversation):
-            for turn in _turns(chat, chat.answers()[-1:], encoder):
-                yield EvalRow(source, line, *turn, row, chat, example if encoder.has_answers else ())
+            place, last, sides = (source, line), chat.answers()[-1:], chat.with_each_alternative()
+            others = [t._replace(row=row) for side in sides for t in _turns(place, side, side.answers(), encoder)]
+            for turn in _turns(place, chat, last, encoder):
+                yield turn._replace(row=row, example=example if encoder.has_answers else (), others=tuple(others))
+
+
+def one_for_each_prompt(rows: Iterable[EvalRow]) -> list[EvalRow]:
+    """A row that repeats a prompt gives it further references, and counts in its loss."""
+    merged: dict[tuple[int, ...], EvalRow] = {}
+    for row in rows:
+        if first := merged.get(key := tuple(row.prompt)):
+            row = first._replace(example=first.example + row.example, others=(*first.others, row, *row.others))
+        merged[key] = row
+    return list(merged.values())
 
 
 def room_for(asked: list[EvalRow]) -> int:
     """The most tokens in an answer, unless the user says."""
-    return max(len(question.answer) for question in asked) * 3 // 2 + 8
+    return max(len(each.answer) for question in asked for each in (question, *question.others)) * 3 // 2 + 8
 
 
 def earlier_turns(question: EvalRow, encoder: Encoder) -> list[EvalRow]:
@@ -85,8 +105,7 @@ def earlier_turns(question: EvalRow, encoder: Encoder) -> list[EvalRow]:
     chat = question.conversation
     if not chat or encoder.config.data.train_on == "last_response":
         return []
-    turns = _turns(chat, chat.answers()[:-1], encoder)
-    return [EvalRow(question.source, question.line, *turn, conversation=chat) for turn in turns]
+    return list(_turns((question.source, question.line), chat, chat.answers()[:-1], encoder))
 
 
 def label_spans(

@@ -11,7 +11,7 @@ import logging
 import re
 from contextlib import suppress
 from copy import copy
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -177,9 +177,9 @@ def _stream_fingerprint(data: DataModule, written: DataConfig, rules: int) -> st
     """It covers the sources' keys, as they were `written`. Of a transform it covered the file, and not yet the rows."""
     sources, options = [], data.config.data
     for reader, source in zip(data.readers("train"), written.sources("train"), strict=False):
-        keys = {k: v for k, v in asdict(source).items() if v is not None or k not in ("encoding", "sheet", "weight")}
+        keys = {k: v for k, v in source.options.items() if v is not None or k not in ("encoding", "sheet", "weight")}
         tables = [t.fingerprint.rpartition(":")[0] if options.transform else t.fingerprint for t in reader.tables]
-        sources.append([keys | {"path": None}, tables])
+        sources.append([keys, tables])
     key = [sources, _encoder_fingerprint(data, rules), options.shuffle_buffer, options.max_train_examples]
     return xxhash.xxh3_128_hexdigest(json.dumps(key).encode())
 

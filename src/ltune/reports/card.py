@@ -12,10 +12,18 @@ from ltune.config.schema import flatten
 from ltune.data.reading.sources import is_hub_id
 from ltune.errors import UserError
 from ltune.objectives.registry import objective_class
-from ltune.reports.results import NOT_SAMPLED, as_markdown, evaluation_tables, known_scores, validation_table
+from ltune.reports.results import (
+    as_markdown,
+    evaluation_tables,
+    known_scores,
+    legend_table,
+    rows_name,
+    validation_table,
+)
 from ltune.reports.serving import obstacle_to_serving
 from ltune.reports.snippet import adapter_name, public_name, usage_snippet
 from ltune.run.evaluations import evaluations_of
+from ltune.run.merged import read_recipe
 from ltune.run.run import Run
 from ltune.run.stamp import is_card_edited, write_stamped
 
@@ -40,20 +48,12 @@ def _names(paths: list[str]) -> str:
     return ", ".join(f"`{public_name(path)}`" for path in paths)
 
 
-def _rows_name(results: dict[str, Any]) -> str:
-    sources = zip(results["data"], results["parts"], strict=True)
-    name = ", ".join(f"{_names([path])} ({part})" if part else _names([path]) for path, part in sources)
-    if results["held_out"]:
-        name = f"rows that were held out of {name}"
-    return f"a sample of {name}" if NOT_SAMPLED in results["left_out"] else name
-
-
 def _results_by_data(run: Run) -> list[tuple[str, dict[str, Any]]]:
     """The latest evaluation on each source, with its public name. A sample stands beside the whole."""
     latest: dict[tuple[str, ...], tuple[str, dict[str, Any]]] = {}
     for results, _ in evaluations_of(run):
         if "export" not in results:
-            name = _rows_name(results)
+            name = rows_name(results, lambda path: _names([path]))
             latest.setdefault((name, *(str(Path(path).resolve()) for path in results["data"])), (name, results))
     return list(latest.values())
 
@@ -66,6 +66,7 @@ def _results(run: Run) -> str:
     for name, results in _results_by_data(run):
         caveat = f", of which {results['trained_on']:,} examples were trained on" if results["trained_on"] else ""
         parts += [f"On {name}{caveat}:", as_markdown(evaluation_tables(results, known_scores(run))[0])]
+        parts += map(as_markdown, filter(None, [legend_table(results)]))
     return "\n\n".join(["## Results", *parts]) if parts else ""
 
 
@@ -96,15 +97,23 @@ def card_text(run: Run, whole_model: bool, folder: Path | None = None) -> str:
         what = f"A model of the architecture of {origin}, trained from random weights"
     settings = [[key, str(value)] for key, value in flatten(asdict(config)).items() if key.startswith(_SETTINGS)]
     parent = f" Training started from the adapter `{adapter_name(run)}`." if model.adapter else ""
+    history = f"after {run.step:,} updates"
+    training = [
+        f"## Data\n\n{_names(sources)}\n\n```\n" + "\n".join(run.record.data[1:]) + "\n```",
+        "## Settings\n\n" + as_markdown([["Key", "Value"], *settings]),
+    ]
+    if recipe := read_recipe(run.folder):
+        parts = [[f"`{Path(path).name}`", f"{w:g}"] for path, w in zip(recipe["runs"], recipe["weights"], strict=True)]
+        history = f"merged from {len(parts)} adapters by PEFT's `{recipe['method']}`"
+        training = ["## Merged from\n\n" + as_markdown([["Run", "Weight"], *parts])]
     sections = [
         f"---\n{metadata.to_yaml()}\n---",
         f"# {(config.export.repo_id or run.folder.path.name).rpartition('/')[2]}",
-        f"{what}, after {run.step:,} updates with ltune {run.record.ltune_version}.{parent}",
+        f"{what}, {history} with ltune {run.record.ltune_version}.{parent}",
         run.record.notes.strip(),
         f"## Use\n\n```python\n{usage_snippet(run, whole_model)}\n```",
         _serving(run, folder),
-        f"## Data\n\n{_names(sources)}\n\n```\n" + "\n".join(run.record.data[1:]) + "\n```",
-        "## Settings\n\n" + as_markdown([["Key", "Value"], *settings]),
+        *training,
         _results(run),
     ]
     return "\n\n".join(filter(None, sections)) + "\n"

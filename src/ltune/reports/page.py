@@ -9,7 +9,14 @@ from jinja2 import Environment, PackageLoader
 from ltune.atomic import write_text
 from ltune.display import Cells
 from ltune.reports.charts import Chart, comparison_charts, run_charts
-from ltune.reports.results import current_preview, evaluation_tables, known_scores, validation_table
+from ltune.reports.results import (
+    closing_table,
+    current_preview,
+    evaluation_tables,
+    headings,
+    known_scores,
+    validation_table,
+)
 from ltune.run.evaluations import latest_evaluation, read_training_rows
 from ltune.run.metrics import read_metrics
 from ltune.run.run import Run
@@ -50,11 +57,12 @@ def write_comparison(runs: dict[str, Run], tables: list[Cells]) -> Path:
 def write_report(run: Run) -> None:
     rows, evaluation = read_metrics(run.folder.metrics), latest_evaluation(run)
     predictions = evaluation.predictions if evaluation else []
-    tables = [*(evaluation_tables(evaluation.results, known_scores(run)) if evaluation else []), validation_table(run)]
+    scores = evaluation_tables(evaluation.results, known_scores(run)) if evaluation else [closing_table(run)]
     html = _render(
         "page.html.jinja",
         run_charts(rows, run.record.baseline),
-        tables,
+        [*scores, validation_table(run)],
+        models=headings(evaluation.results) if evaluation else {"base": "base", "tuned": "tuned"},
         title=run.folder.path.name,
         run=run,
         minutes=sum(row.get("step_seconds", 0) for row in rows) / 60,

@@ -28,7 +28,8 @@ class Evaluation(NamedTuple):
 
 
 def rows_digest(predictions: Iterable[dict[str, Any]]) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps([[row["prompt"], row["reference"]] for row in predictions]).encode())
+    rows = [[row["prompt"], *row.get("references", [row["reference"]])] for row in predictions]
+    return xxhash.xxh3_64_hexdigest(json.dumps(rows).encode())
 
 
 def _write(folder: RunFolder, evaluation: Evaluation) -> None:

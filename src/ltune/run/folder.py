@@ -46,10 +46,10 @@ class RunRecord:
     """The answers, if they are a small set."""
     baseline: dict[str, float] = field(default_factory=dict)
     """Validation scores before the first update."""
-    preview: dict[str, str] = field(default_factory=dict)
+    preview: dict[str, Any] = field(default_factory=dict)
     """A held-out `prompt`, its `expected` answer, and the model's answer `before` and `after`.
 
-    For labels, also how many rows were `asked`, and how many were right.
+    `closing` is the task's score that `fit` ended on, with the step whose weights it is of.
     """
     exported_step: int | None = None
     """The step of the weights in adapter/ or model/. None while the run is unfinished."""
@@ -84,6 +84,7 @@ class RunFolder:
         self.metrics = self.path / "metrics.csv"
         self.record = self.path / "run.json"
         self.tokenizer = self.path / "tokenizer"
+        self.recipe = self.path / "merge.json"
         self.parent = self.path / "parent"
         self.prompts = self.path / "prompts.npy"
         self.checkpoints = self.path / "checkpoints"

@@ -160,6 +160,7 @@ def evaluation(
     results.setdefault("trained_on", None)
     results.setdefault("left_out", {})
     results.setdefault("held_out", False)
+    results.setdefault("repeated_prompts", 0)
     results.setdefault("parts", [""] * len(results["data"]))
     for row in predictions:
         row.setdefault("tuned_scores", {"exact_match": row["tuned"] == row["reference"]})

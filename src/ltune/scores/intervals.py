@@ -1,12 +1,17 @@
 """95% intervals of scores, and of the differences between two models' scores on the same rows."""
 
 import math
-from statistics import fmean, stdev
-from typing import Any
+from collections.abc import Callable, Sequence
+from statistics import NormalDist, fmean, stdev
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 Interval = tuple[float, float]
 Z = 1.959964
 """Standard deviations on each side of a 95% interval."""
+_RESAMPLES = 1000
 
 
 def wilson_interval(hits: float, total: int) -> Interval:
@@ -35,3 +40,50 @@ def paired_interval(first: list[Any], second: list[Any]) -> Interval | None:
         return None
     spread = Z * stdev(changes) / math.sqrt(len(changes))
     return fmean(changes) - spread, fmean(changes) + spread
+
+
+def loss_interval(changes: Sequence[float], tokens: Sequence[int]) -> Interval | None:
+    """Of the change in a loss, from each row's own. The loss is a mean over tokens, so a row counts by its length."""
+    if len(changes) < 2:
+        return None
+    change = fmean(changes, tokens)
+    residuals = [(own - change) * count for own, count in zip(changes, tokens, strict=True)]
+    spread = Z * stdev(residuals) / math.sqrt(len(changes)) / fmean(tokens)
+    return change - spread, change + spread
+
+
+class Statistics(NamedTuple):
+    """A score of a whole set, as counts that add up over its rows."""
+
+    rows: NDArray[np.float64]
+    score: Callable[[NDArray[np.float64]], float]
+    """From the sum of any choice of the rows."""
+
+    @classmethod
+    def of_mean(cls, values: Sequence[float]) -> "Statistics":
+        return cls(np.array([[value, 1.0] for value in values]), lambda totals: float(totals[0] / totals[1]))
+
+    def minus(self, other: "Statistics") -> "Statistics":
+        """On the same rows, so that a resample takes the same ones for both."""
+        width = self.rows.shape[1]
+        return Statistics(np.hstack([self.rows, other.rows]), lambda t: self.score(t[:width]) - other.score(t[width:]))
+
+    @property
+    def value(self) -> float:
+        return self.score(self.rows.sum(0))
+
+    def interval(self) -> Interval | None:
+        """By a seeded percentile bootstrap, widened as Student's t is, since it is too narrow for few rows."""
+        count, random = len(self.rows), np.random.default_rng(0)
+        if count < 2:
+            return None
+        draws = (np.bincount(random.integers(count, size=count), minlength=count) for _ in range(_RESAMPLES))
+        scores = [self.score(times @ self.rows) for times in draws]
+        t = Z + (Z**3 + Z) / (4 * (count - 1)) + (5 * Z**5 + 16 * Z**3 + 3 * Z) / (96 * (count - 1) ** 2)
+        tail = NormalDist().cdf(-t * math.sqrt(count / (count - 1)))
+        low, high = np.quantile(scores, [tail, 1 - tail]).tolist()
+        return low, high
+
+    def as_scores(self, name: str) -> dict[str, Any]:
+        interval = self.interval()
+        return {name: self.value} | ({f"{name}_interval": list(interval)} if interval else {})

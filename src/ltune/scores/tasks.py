@@ -65,6 +65,12 @@ def _fields(text: str) -> dict[str, Any]:
     return {name: part for name, part in flatten(value).items() if part is not None} if isinstance(value, dict) else {}
 
 
+def right_fields(answer: str, reference: str) -> dict[str, bool]:
+    """For each field of the reference."""
+    given = _fields(answer)
+    return {name: given.get(name) == value for name, value in _fields(reference).items()}
+
+
 class JsonTask(Task):
     def score(self, answer: str, reference: str, is_cut: bool = False) -> Scores:
         scores, value, expected = super().score(answer, reference), json_value(answer), json_value(reference)

@@ -37,6 +37,7 @@ from ltune.training import resume
 from ltune.training.callbacks.agreement import Agreement
 from ltune.training.callbacks.breakdown import Breakdown
 from ltune.training.callbacks.checkpoints import Checkpoints
+from ltune.training.callbacks.closing_score import ClosingScore
 from ltune.training.callbacks.metrics import MetricsLog
 from ltune.training.callbacks.pause import Pause, Paused
 from ltune.training.callbacks.preview import Preview
@@ -188,6 +189,7 @@ class Job:
         last = [breakdown, Preview(data, folder, metrics.stopwatch), EarlyEnd(), checkpoints]
         if isinstance(objective := self.module.terms.objective, GRPO):
             last.insert(0, Rollouts(objective, data, folder, metrics.stopwatch))
+        last.append(ClosingScore(data, folder, checkpoints))
         if self.task_score:
             last.append(self.task_score)
         if self._pause_at:

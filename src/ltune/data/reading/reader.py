@@ -3,6 +3,8 @@
 import math
 import os
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
 from itertools import islice
@@ -16,12 +18,14 @@ from ltune.data.reading.rows import BadRow, Row, Tally, Unusable
 from ltune.data.reading.sources import FileTable, Table, open_tables
 from ltune.data.reading.transform import Transformed
 from ltune.data.shapes.detect import SAMPLE_ROWS, known_columns
+from ltune.data.shapes.records import Conversation
 from ltune.data.shapes.sample import Detect, Sample
 from ltune.data.shapes.shape import Shape
 from ltune.errors import UserError, require
 
 STREAM_ROWS = 10_000
 """A stream may have no end, so this many rows stand for it."""
+_FIRST_ANSWERS = 200
 
 
 class Selected(NamedTuple):
@@ -72,12 +76,29 @@ class Reader:
         )
         sound = [row.value for row in sample if isinstance(row.value, dict)]
         if sound:
-            return self._detect_shape(Sample(table.name, sound, self.source.columns, self._config.data))
+            shape = self._detect_shape(Sample(table.name, sound, self.source.columns, self._config.data))
+            return self._with_references(shape) if self.source.lists == "references" else shape
         tally = Tally()
         for row in sample:
             assert isinstance(row.value, BadRow)
             tally.drop(table.name, row.line, row.value)
         raise UserError("\n  ".join([f"{table.name} has no rows that can be read.", *tally.errors]))
+
+    def _with_references(self, shape: Shape) -> Shape:
+        require(
+            shape.has_answers,
+            f"{self.source.path} has lists: references, but its rows have no one answer each. Remove that key.",
+        )
+        return replace(shape, has_references=True)
+
+    def first_answers(self) -> list[str]:
+        """Those that end the first rows of the first table."""
+        shape, answers = self.shape(0), []
+        for _, value in islice(self.tables[0].rows(), _FIRST_ANSWERS if shape.has_answers else 0):
+            with suppress(BadRow):
+                if isinstance(value, dict) and isinstance(chat := shape.read(value, None), Conversation):
+                    answers += [chat.messages[index]["content"] for index in chat.answers()[-1:]]
+        return answers
 
     def check(self) -> Tally:
         """The bad rows that show without a tokenizer."""

@@ -19,6 +19,14 @@ class Conversation(NamedTuple):
     """The indices of answers that are not to be trained."""
     variables: dict[str, Any] | None = None
     """The row's own for the chat template, and its documents."""
+    alternatives: tuple[str, ...] = ()
+    """Further right contents of the last message."""
+
+    def with_each_alternative(self) -> list["Conversation"]:
+        """In which only that answer is trained."""
+        *history, last = self.messages
+        alone = self._replace(context_only=self.context_only | set(range(len(history))), alternatives=())
+        return [alone._replace(messages=[*history, last | {"content": text}]) for text in self.alternatives]
 
     def answers(self, with_context: bool = False) -> list[int]:
         """Indices of assistant messages. One that opens the conversation has no prompt, and is never an answer."""

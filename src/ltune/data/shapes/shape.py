@@ -27,6 +27,7 @@ from ltune.data.shapes.messages import (
     unwrap_tools,
 )
 from ltune.data.shapes.records import Conversation, Record, Text, Tokenized, as_json, as_list, as_text, parsed
+from ltune.data.shapes.references import with_references
 from ltune.data.shapes.selectors import is_pattern, names_in, optional, required, select
 from ltune.types import IGNORE
 
@@ -85,6 +86,8 @@ class Shape:
     ignore_keys: tuple[str, ...] = ()
     has_verdicts: bool = False
     """Whether a `label` may mark an answer as bad although the columns are named."""
+    has_references: bool = False
+    """Whether a list in the last answer's place is several right answers, rather than one in JSON."""
 
     def __str__(self) -> str:
         used = ", ".join(f"{role}: {selector!r}" for role, selector in self.columns.items())
@@ -95,6 +98,11 @@ class Shape:
     def is_text(self) -> bool:
         """Whether its rows are plain text, which no chat template renders."""
         return self.name == "text"
+
+    @property
+    def has_answers(self) -> bool:
+        """Whether each row ends in one answer to imitate."""
+        return type(self) is Shape and self.name in ("pair", "instruction", "chat")
 
     @cached_property
     def _taken(self) -> set[str]:
@@ -186,7 +194,8 @@ class Shape:
                 raise BadRow("two system prompts", f"the chat has one of its own beside {selector}. Remove either")
             name = next(name for name in _SYSTEMS if optional(known, name))
             raise refusal(name, "the chat has another system message of its own")
-        return conversation._replace(variables=self._variables(known) or None)
+        conversation = conversation._replace(variables=self._variables(known) or None)
+        return with_references(conversation) if self.has_references else conversation
 
     def _variables(self, known: dict[str, Any]) -> dict[str, Any]:
         variables = parsed(optional(known, "chat_template_kwargs"), "chat_template_kwargs") or {}

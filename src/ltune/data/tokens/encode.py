@@ -194,7 +194,8 @@ class Encoder:
                 dialogue = self.dialogue(record._replace(messages=short))
                 sequences = [as_sequence(*piece) for piece in dialogue.pieces()]
                 unread[True] += dialogue.unreached
-                return sequences
+                others = (self.sequences(other, unread) for other in record.with_each_alternative())
+                return sum(others, sequences)
             case Text(text):
                 ids = self._document(text if self.config.data.packing else self._shortened(text, unread, True))
                 return [as_sequence(ids, [True] * len(ids))]

@@ -157,6 +157,7 @@ class WriteRunFiles(Callback):
             return record
         is_same = earlier.preview.get("after_step") == str(saved["global_step"])
         preview = {key: text for key, text in earlier.preview.items() if is_same or "after" not in key}
+        preview.pop("closing", None)
         return replace(record, validated_from=earlier.validated_from, baseline=earlier.baseline, preview=preview)
 
     def _link_checkpoints(self, checkpoint: Path) -> None:

@@ -4,6 +4,7 @@ Greedy answers draw no random numbers and leave no state, so the training is the
 """
 
 import logging
+import math
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,9 +17,10 @@ from ltune.datamodule import DataModule
 from ltune.display import progress_bar
 from ltune.engine.sampling import Sampling
 from ltune.errors import did_you_mean, require
+from ltune.evaluation.eval_rows import sample_of
 from ltune.evaluation.outcomes import Labels, Outcome, Problem, solve
-from ltune.evaluation.prompts import EvalRow, eval_rows, room_for
-from ltune.evaluation.scorer import Scorer
+from ltune.evaluation.prompts import EvalRow, eval_rows, one_for_each_prompt, room_for
+from ltune.evaluation.scorer import Answer, Scorer
 from ltune.model.network import Network
 from ltune.reports.summary import summarize
 from ltune.run.parent import NO_PROMPTS
@@ -43,8 +45,8 @@ class TaskScore(Callback):
     def rows(self) -> list[EvalRow]:
         data = self._data
         assert data.val_set
-        corpus = data.val_set.cap(self._options.val_score_examples, "val_score_examples", data.config)
-        rows = list(eval_rows(corpus, data.encoder))
+        corpus = sample_of(data.val_set, self._options.val_score_examples, data.config)
+        rows = one_for_each_prompt(eval_rows(corpus, data.encoder))
         require(rows, f"{_KEY} scores answers, and the validation rows have no prompts to answer. Remove it.")
         return rows
 
@@ -59,11 +61,14 @@ class TaskScore(Callback):
     def name(self) -> str:
         """As it is logged. Which scores these rows can have shows when the references themselves are scored."""
         scorer, choice = self._scorer, self._choice
-        if is_path(choice):
-            return f"val/{choice.rpartition('.')[2]}"
         label = next(iter(scorer.label_spans()), None)
-        scores = scorer.score("tuned", lambda rows: [Outcome(ids=r.answer, stopped=True, label=label) for r in rows])
+        scores = scorer.score(
+            "tuned", lambda rows: scorer.parsed(rows, [Outcome(ids=r.answer, stopped=True, label=label) for r in rows])
+        )
         names = [name for name, value in scores.items() if isinstance(value, float)]
+        if is_path(choice):  # of several numbers, the first is followed
+            own = choice.rpartition(".")[2]
+            return f"val/{next((name for name in names if name.startswith(f'{own}.')), own)}"
         require(
             choice in ("auto", *names),
             f"{_KEY}: these rows have no score {choice}.{did_you_mean(choice, names)} They have: {', '.join(names)}. "
@@ -88,10 +93,10 @@ class TaskScore(Callback):
         if trainer.sanity_checking and trainer.num_sanity_val_batches != trainer.num_val_batches:
             return  # the scores of a few batches are not kept
         scores = self._scorer.score("tuned", partial(self._answer, trainer, pl_module.network))
-        score = scores[self.name.removeprefix("val/")]
+        score = scores.get(self.name.removeprefix("val/"), math.nan)  # a metric may score no answer
         pl_module.log(self.name, score, prog_bar=True, sync_dist=True, reduce_fx="max")  # every rank has the same
 
-    def _answer(self, trainer: Trainer, network: Network, rows: list[EvalRow]) -> list[Outcome]:
+    def _answer(self, trainer: Trainer, network: Network, rows: list[EvalRow]) -> list[Answer]:
         """Each rank answers its part, and gets all the answers."""
         sampling, ranks = Sampling(self._options.val_score_tokens or room_for(rows)), trainer.world_size
         problems = [Problem(row.example, row.prompt, self._labels) for row in rows[trainer.global_rank :: ranks]]
@@ -101,4 +106,4 @@ class TaskScore(Callback):
         per_rank = [dict(iter(bar))] * ranks
         if ranks > 1:
             torch.distributed.all_gather_object(per_rank, per_rank[0])
-        return [per_rank[index % ranks][index // ranks] for index in range(len(rows))]
+        return self._scorer.parsed(rows, [per_rank[index % ranks][index // ranks] for index in range(len(rows))])

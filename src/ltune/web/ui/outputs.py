@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ltune.errors import UserError
 from ltune.export.gguf_header import WEIGHTS_KEY, header_text
+from ltune.reports.results import headings
 from ltune.run.evaluations import Evaluation, latest_evaluation
 from ltune.run.run import Run
 from ltune.run.stamp import is_current
@@ -17,7 +18,6 @@ from ltune.web.ui.run_view import RunView, changed_at
 from ltune.web.ui.workspace import Workspace
 
 _CHUNK = 2**20
-_TEXTS = ("prompt", "reference", "tuned", "base")
 ROW_FILTERS = {
     "wrong": "Wrong answers",
     "worse": "Wrong, where the base was right",
@@ -40,11 +40,11 @@ def worst_rows(evaluation: Evaluation, which: str, words: str) -> list[dict[str,
     """From the highest loss down."""
 
     def is_shown(row: dict[str, Any]) -> bool:
-        is_right = row["tuned_correct"]
-        kinds = {"wrong": not is_right, "worse": not is_right and row.get("base_correct"), "right": is_right}
-        return bool(kinds.get(which, True)) and any(words in str(row.get(key, "")).casefold() for key in _TEXTS)
+        is_right, was_right = row["tuned_correct"], row.get("base_correct") or row.get("prompted_correct")
+        kinds = {"wrong": not is_right, "worse": not is_right and was_right, "right": is_right}
+        return bool(kinds.get(which, True)) and any(words in str(row.get(key, "")).casefold() for key in texts)
 
-    words = words.strip().casefold()
+    words, texts = words.strip().casefold(), ("prompt", "reference", "references", *headings(evaluation.results))
     rows = filter(is_shown, evaluation.predictions)
     return sorted(rows, key=lambda row: (row["tuned_correct"], -(row.get("tuned_loss") or 0)))
 

@@ -11,8 +11,9 @@ from pydantic import BaseModel
 from ltune.errors import UserError, require
 from ltune.export.formats import GGUF_TYPES, Format
 from ltune.reports.charts import comparison_charts
-from ltune.reports.comparison import compare, comparison_tables
-from ltune.reports.results import evaluation_tables, known_scores, validation_table
+from ltune.reports.comparison import compare
+from ltune.reports.comparison_tables import comparison_tables
+from ltune.reports.results import closing_table, evaluation_tables, headings, known_scores, validation_table
 from ltune.run.evaluations import read_training_rows
 from ltune.run.run import Run
 from ltune.web.ui import outputs, permissions
@@ -48,7 +49,8 @@ def results(site: Here, run: TheRun, which: str = "wrong", words: str = "", page
         run=run,
         evaluation=evaluation and evaluation.results,
         tables=evaluation_tables(evaluation.results, known_scores(weights)) if weights and evaluation else [],
-        validation=validation_table(weights, run.history) if weights else [],
+        models={"tuned": "tuned"} | headings(evaluation.results) if evaluation else {},
+        validation=[closing_table(weights), validation_table(weights, run.history)] if weights else [],
         training=weights and read_training_rows(weights),
         filters=outputs.ROW_FILTERS,
         which=which,
@@ -102,8 +104,11 @@ def comparison(site: Here, path: Names) -> dict[str, str]:
     views = _compared(site, path)
     with logged_warnings() as warnings:
         result = compare(runs := [Run(view.folder.path) for view in views])
+    prefix = f"{site.workspace.path}/"
+    if result["scores"]:
+        result["rows"], *result["other_rows"] = (n.replace(prefix, "") for n in (result["rows"], *result["other_rows"]))
     tables = comparison_tables(result, [view.name for view in views], known_scores(*runs))
-    return {"html": render("comparison", prefix=f"{site.workspace.path}/", tables=tables, warnings=warnings, **result)}
+    return {"html": render("comparison", prefix=prefix, tables=tables, warnings=warnings, **result)}
 
 
 class Message(BaseModel):

@@ -1,0 +1,1 @@
+"""`ltune merge`: several runs' adapters, joined into a new run."""
