@@ -23,7 +23,6 @@ from ltune.config.files import parse_config
 from ltune.config.schema import nest
 from ltune.engine.replies import Replies
 from ltune.loading.networks import load_fast
-from ltune.objectives.objective import Models
 from ltune.rollouts.sampler import Sampler
 from ltune.rollouts.tools import Toolbox
 from ltune.run.metrics import read_metrics
@@ -83,7 +82,7 @@ class Bench:
             config = parse_config(nest(_SHARED | keys | {"data.train": rows}))
             data, objective = ltune.DataModule(config), ltune.GRPO(**config.objective_part.arguments)
             sampler = Sampler(load_fast(ltune.Run(run), dtype=torch.bfloat16), Replies(data.encoder))
-            groups = objective.answer(list(data.train_set), Models(None, None, None, sampler))
+            groups = objective.answer(list(data.train_set), sampler, {})
             found = [group.rollouts[0] for group in groups]
             path.write_text(json.dumps([{"right": r.reward, "calls": r.calls, "text": r.text} for r in found]))
         return json.loads(path.read_text())
@@ -102,7 +101,7 @@ def logged(run: str, name: str) -> list[float]:
 
 
 def cost(run: str) -> str:
-    return f"{len(logged(run, 'lr'))} updates, {sum(logged(run, 'cpu_seconds')):.0f} CPU seconds"
+    return f"{len(logged(run, 'lr'))} updates, {seconds(run):.0f} CPU seconds"
 
 
 def accuracy(answers: list[dict[str, Any]], before: list[dict[str, Any]] | None = None) -> str:
@@ -116,18 +115,29 @@ def accuracy(answers: list[dict[str, Any]], before: list[dict[str, Any]] | None 
     return text
 
 
-def steps_for(run: str, supervised: str) -> int:
-    """The supervised updates that take as long as the run did."""
-    return round(sum(logged(run, "cpu_seconds")) / median(logged(supervised, "cpu_seconds")))
+def seconds(run: str) -> float:
+    return sum(logged(run, "cpu_seconds"))
 
 
-def warm_start(bench: Bench, keys: Keys) -> str:
-    return bench.fit("sums-start", keys | _STEADY, 4)
+def supervised_for_as_long(bench: Bench, run: str, keys: Keys) -> str:
+    """Its schedule needs the steps beforehand, so one that ends over 5% early is made again with more."""
+    while True:
+        done = [str(path.parent) for path in sorted(bench.output.glob("*-supervised-*/report.html"))]
+        for plain in done:
+            if plain.startswith(f"{run}-") and seconds(plain) >= 0.95 * seconds(run):
+                return plain
+        pace = min(median(logged(plain, "cpu_seconds")) for plain in [warm_start(bench), *done])
+        steps = round(seconds(run) / pace)
+        bench.fit(f"{Path(run).name}-supervised-{steps}", keys, steps)
+
+
+def warm_start(bench: Bench) -> str:
+    return bench.fit("sums-start", bench.sums()[0] | _STEADY, 4)
 
 
 def rates(bench: Bench, options: argparse.Namespace) -> None:
     keys, held, _ = bench.sums()
-    start, keys = warm_start(bench, keys), keys | _STEADY | {"objective": _SUMS}
+    start, keys = warm_start(bench), keys | _STEADY | {"objective": _SUMS}
     print(f"The start: {accuracy(before := bench.answers(start, keys, held))}")
     for rate in options.rates:
         run = bench.fit(
@@ -140,12 +150,12 @@ def rates(bench: Bench, options: argparse.Namespace) -> None:
 
 def rewards(bench: Bench, options: argparse.Namespace) -> None:
     keys, _, test = bench.sums()
-    start = warm_start(bench, keys)
+    start = warm_start(bench)
     keys, asked = keys | {"model.adapter.name_or_path": start}, keys | {"objective": _SUMS}
     print(f"The start, {cost(start)}: {accuracy(before := bench.answers(start, asked, test))}")
     run = bench.fit("sums-grpo", keys | asked, options.steps or 80)
     print(f"GRPO, {cost(run)}: {accuracy(bench.answers(run, asked, test), before)}", flush=True)
-    plain = bench.fit("sums-supervised", keys, steps_for(run, start))
+    plain = supervised_for_as_long(bench, run, keys)
     print(f"Supervised, {cost(plain)}: {accuracy(bench.answers(plain, asked, test), before)}")
 
 
@@ -182,7 +192,7 @@ def teacher(bench: Bench, options: argparse.Namespace) -> None:
     print(f"The teacher, {cost(large)}: {accuracy(bench.answers(large, asked, test))}", flush=True)
     taught = {"objective": {"name": "distill", "teacher": large}, "data.cache_dir": str(bench.output / "cache")}
     student = bench.fit("student", keys | taught, options.steps or 100)
-    plain = bench.fit("student-supervised", keys, steps_for(student, warm_start(bench, keys)))
+    plain = supervised_for_as_long(bench, student, keys)
     for name, run in (("Supervised", plain), ("Distilled", student)):
         config = parse_config(nest(_SHARED | keys | taught | {"data.val": test, "model.adapter.name_or_path": run}))
         scores = Job(config, _TRAINER, None, training=False).validate()

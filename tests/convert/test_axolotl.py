@@ -153,7 +153,7 @@ def test_a_mixtures_experts_get_lora_only_by_name(work, targets):
 @pytest.mark.parametrize(
     ("entry", "names", "message"),
     [
-        (None, {"rl": "grpo"}, "rl: grpo has no counterpart"),
+        (None, {"rl": "gdpo"}, "rl: gdpo has no counterpart"),
         (None, {"reward_model": True}, "reward_model has no counterpart"),
         (None, {"processor_type": "AutoProcessor", "skip_prepare_dataset": True}, "trains on text only"),
         (None, {"micro_batch_size": "two"}, "micro_batch_size must be a number, not two"),

@@ -91,7 +91,7 @@ def test_a_name_that_turns_on_another_method_is_refused_unless_it_is_off(chats, 
 @pytest.mark.parametrize(
     ("base", "names", "message"),
     [
-        (BASES["axolotl"], {"kd_trainer": True, "kd_alpha": 0.9}, "kd_trainer asks for knowledge distillation"),
+        (BASES["axolotl"], {"kd_trainer": True, "kd_alpha": 0.9}, "the recipe names none. Add --teacher"),
         (BASES["axolotl"], {"plugins": ["axolotl.integrations.spectrum.SpectrumPlugin"]}, "what SpectrumPlugin does"),
         (BASES["axolotl"], {"unfrozen_parameters": ["^lm_head"]}, "training some of the layers"),
         (BASES["axolotl"], {"optimizer": "muon"}, "muon is an optimizer that ltune does not have"),

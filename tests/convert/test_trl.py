@@ -6,8 +6,10 @@ from dataclasses import fields
 import pytest
 import trl
 from trl.experimental.cpo import CPOConfig
+from trl.experimental.gkd import GKDConfig
 from trl.experimental.orpo import ORPOConfig
 from trl.scripts import sft
+from trl.scripts.grpo import GRPOScriptArguments
 
 from ltune.convert.foreign import TABLES
 from ltune.convert.systems.trl import PREFERENCE_LR
@@ -32,6 +34,7 @@ def recipe(work, rows="completions", **names):
 
 def test_every_name_of_trls_is_known():
     classes = (trl.SFTConfig, trl.DPOConfig, trl.KTOConfig, ORPOConfig, CPOConfig)
+    classes += (trl.GRPOConfig, trl.RLOOConfig, trl.DistillationConfig, GKDConfig, GRPOScriptArguments)
     own = {
         f.name for c in (*classes, trl.ModelConfig, trl.ScriptArguments, trl.DatasetMixtureConfig) for f in fields(c)
     }
@@ -131,7 +134,7 @@ def test_data_that_cannot_be_read_needs_a_row_like_it(work):
         ("pairs", {"output_dir": "Qwen2-Reward"}, "a recipe of reward"),
         ("pairs", {"desirable_weight": 2.0}, "splits each pair"),
         ("chats", {"lerning_rate": 1}, "Did you mean learning_rate?"),
-        ("chats", {"num_generations": 8, "reward_funcs": ["mine"]}, "no option num_generations, reward_funcs"),
+        ("chats", {"num_ppo_epochs": 8, "kl_coef": 1}, "no option kl_coef, num_ppo_epochs"),
         ("chats", {"dataset_train_split": "train[5:]"}, "the slice train[5:] has no counterpart"),
     ],
 )

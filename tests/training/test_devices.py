@@ -152,7 +152,8 @@ def test_two_ranks_give_one_process_update(ranks, case, strategy):
     one, two = ranks.path / case, ranks.path / f"{case}-{strategy}"
     for name in ("tokens", "train/loss", "grad_norm", "val/loss"):
         ours, theirs = ([value or 0 for value in column(run, name)] for run in (two, one))
-        assert ours == pytest.approx(theirs, rel=1e-4), name
+        cancels = case == "grpo-sparse" and name == "train/loss"  # its advantages add up to 0
+        assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-6 if cancels else 1e-12), name
     assert ("clipped" not in case) or min(column(one, "grad_norm")) > 0.05
     first, second = (weights(run, "step-000001.ckpt") for run in (one, two))
     assert relative_error(second, first) < 1e-6

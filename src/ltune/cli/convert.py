@@ -9,6 +9,7 @@ from ltune.config.files import dump_yaml, parse_config, read_yaml
 from ltune.convert.conversion import convert, detect_system
 from ltune.convert.foreign import SYSTEMS
 from ltune.convert.lookups import read_row
+from ltune.convert.sampling import SCRIPTS
 from ltune.errors import UserError, require
 
 log = logging.getLogger(__name__)
@@ -25,12 +26,13 @@ def main(command: str, arguments: list[str]) -> None:
     )
     parser.add_argument(
         "--objective",
-        choices=["next_token", "dpo", "orpo", "simpo", "kto"],
+        choices=["next_token", "dpo", "orpo", "simpo", "kto", *SCRIPTS],
         help="Which script of TRL's or the Handbook's ran it. Default: told from its names and its data.",
     )
     parser.add_argument(
         "--rows", metavar="FILE", help="A data file in the shape of the recipe's data, for when that cannot be read."
     )
+    parser.add_argument("--teacher", help="For distillation: a run, a model or an adapter. Default: the recipe's.")
     options = parser.parse_args(arguments)
     require(options.devices is None or options.devices >= 1, "--devices must be at least 1.")
 
@@ -38,7 +40,8 @@ def main(command: str, arguments: list[str]) -> None:
     stand_in = options.rows and read_row({"path": options.rows})
     try:
         system = options.system or detect_system(recipe)
-        conversion = convert(recipe, system, options.devices, options.objective, Path(options.recipe).parent, stand_in)
+        folder = Path(options.recipe).parent
+        conversion = convert(recipe, system, options.devices, options.objective, folder, stand_in, options.teacher)
         parse_config(conversion.config)
     except (UserError, TypeError, AttributeError) as error:
         reason = error if isinstance(error, UserError) else f"a value has the wrong type ({error})."

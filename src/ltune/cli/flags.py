@@ -21,7 +21,7 @@ from ltune.run.config_file import own_folder, read_values
 
 log = logging.getLogger(__name__)
 
-_OF_INSPECT = ("json", "dump", "samples", "gpu_memory")
+_OF_INSPECT = ("json", "dump", "samples", "gpu_memory", "rollouts")
 _OWN = {*KEYS, "ckpt_path"}
 
 

@@ -1,4 +1,4 @@
-"""`ltune inspect`: what would be trained on, and what it would cost. It loads no weights."""
+"""`ltune inspect`: what would be trained on, and what it would cost."""
 
 import json
 import os
@@ -16,11 +16,14 @@ from ltune.data.reading.rows import counted, listing
 from ltune.datamodule import DataModule
 from ltune.display import aligned, printable
 from ltune.errors import require
+from ltune.reports.results import shortened
+from ltune.reports.rollouts import answers_table
 from ltune.reports.summary import really_dropped
 from ltune.run.ownership import check_rows_file
 from ltune.training.inspection import Inspection, inspect
 
 _SHOWN_CHARACTERS = 600
+_PROMPTS = 16
 
 
 class InspectCLI(ConfigCLI):
@@ -29,6 +32,13 @@ class InspectCLI(ConfigCLI):
         parser.add_argument("--dump", type=str | None, help="Write the training sequences to this file, as JSON lines.")
         parser.add_argument("--samples", type=int, default=2, help="How many rows of each source to show.")
         parser.add_argument("--gpu_memory", type=float | None, help="Estimate memory for a GPU of this many GiB.")
+        parser.add_argument(
+            "--rollouts",
+            type=int | None,
+            nargs="?",
+            const=_PROMPTS,
+            help=f"Under grpo, load the weights and show the answers to so many prompts, by default {_PROMPTS}.",
+        )
         parser.add_argument("--ckpt_path", type=str | None, help=SUPPRESS)  # `fit --print_config` writes this key
 
 
@@ -69,6 +79,28 @@ def _histogram(lengths: Any) -> str:
     return aligned([["Tokens", "Rows", ""], *rows])
 
 
+def _group(group: dict[str, Any]) -> str:
+    prompt = f"--- {group['source']}:{group['line']}\n{shortened(group['prompt'], _SHOWN_CHARACTERS)}"
+    return f"{printable(prompt)}\n{aligned(answers_table(group, _SHOWN_CHARACTERS // 4))}"
+
+
+def _rollouts(figures: dict[str, Any], samples: int) -> list[str]:
+    groups = figures["groups"]
+    rows = [["Rollouts", f"{len(groups[0]['answers'])} answers to each of {counted(len(groups), 'prompt')}"]]
+    rows.append(["Mean reward", "-" if figures["reward"] is None else f"{figures['reward']:.3g}"])
+    for name, own in figures["rewards"].items():
+        if own["pass_rate"] is None:
+            rows.append([f"Mean of {name}", f"{own['mean']:.3g}"])
+        else:
+            some = f"{own['any_passes']:.0%} of prompts have an answer that passes"
+            rows.append([f"Pass rate of {name}", f"{own['pass_rate']:.1%}; {some}"])
+    rows.append(["Groups with different rewards", f"{figures['mixed']:.0%}"])
+    rows.append(["Answers that are cut off", f"{figures['cut']:.0%}"])
+    rows.append(["Tokens in an answer", f"{figures['length']:.1f}"])
+    rows += [["Tool calls in an answer", f"{figures['calls']:.2f}"]] if figures["calls"] else []
+    return [*map(_group, groups[:samples]), aligned(rows)]
+
+
 def _report(found: Inspection, samples: int) -> str:
     data, summary = found.data, found.summary
     sources = [
@@ -93,15 +125,20 @@ def _report(found: Inspection, samples: int) -> str:
         checks.insert(0, [counted(len(labels), "label"), ", ".join(shown)])
     colour = not os.environ.get("NO_COLOR") and (sys.stdout.isatty() or bool(os.environ.get("FORCE_COLOR")))
     options, marked = data.config.data, [_marked(sample, colour) for sample in found.samples(samples)]
+    legend = (
+        "Text in ⟦ ⟧ is trained. The rest is masked." if summary.trained_tokens else "The model is to answer these."
+    )
+    rollouts = found.rollouts.figures() if found.rollouts else {"warnings": []}
     parts = [
         f"These figures are for the stream's first {options.max_train_examples:,} rows." if options.streaming else "",
         printable("\n".join(summary.lines())),
         aligned([["Source", "Read", "Kept", "Held out", "Tokens", "Dropped"], *sources]),
-        "\n".join(["Text in ⟦ ⟧ is trained. The rest is masked.", *marked]) if marked else "",
+        "\n".join([legend, *marked]) if marked else "",
         _histogram(data.train_set.column("tokens")),
         aligned(checks),
         str(found.memory),
-        "\n".join(f"Warning: {printable(warning)}" for warning in found.warnings),
+        *(_rollouts(rollouts, samples) if found.rollouts else ()),
+        "\n".join(f"Warning: {printable(warning)}" for warning in found.warnings + rollouts["warnings"]),
     ]
     return "\n\n".join(filter(None, parts))
 
@@ -111,7 +148,9 @@ def main(command: str, arguments: list[str]) -> None:
     options = cli.config
     require(not options.ckpt_path, "inspect describes a run from its start. Remove --ckpt_path.")
     require(options.gpu_memory is None or options.gpu_memory > 0, "--gpu_memory must be above 0.")
-    found = inspect(cli.settings, cli.trainer_options, options.gpu_memory and int(options.gpu_memory * 2**30))
+    require(options.rollouts is None or options.rollouts > 0, "--rollouts must be above 0.")
+    gpu_bytes = options.gpu_memory and int(options.gpu_memory * 2**30)
+    found = inspect(cli.settings, cli.trainer_options, gpu_bytes, options.rollouts or 0)
     if options.dump:
         _dump(found.data, Path(options.dump))
     print(json.dumps(found.figures(options.samples), indent=2) if options.json else _report(found, options.samples))

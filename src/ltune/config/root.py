@@ -83,7 +83,7 @@ class CheckpointConfig:
     keep: int = 2
     """How many of the newest checkpoints stay."""
     monitor: str = "auto"
-    """The score that export.weights: best and sweeps follow. auto: that of data.val_score, else val/loss."""
+    """The score that export.weights: best and sweeps follow. auto: data.val_score's, else val/loss or val/reward."""
     mode: Literal["auto", "min", "max"] = "auto"
     """Which end of it is best. auto: the low end of a loss or of faults, the high end of other scores and your own."""
     minutes: float = 10.0

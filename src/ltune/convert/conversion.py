@@ -87,6 +87,7 @@ def convert(
     objective: str | None = None,
     folder: Path = Path(),
     stand_in: Row | None = None,
+    teacher: str | None = None,
 ) -> Draft:
     """`Draft` describes the arguments. Its `config` is the result, and its `report` tells the user the rest."""
     table = TABLES[system]
@@ -94,10 +95,11 @@ def convert(
     table.check(given)
     _check_method(table, given)
     _check_names(table, given)
-    draft = Draft(table.title, table.options, given, devices, objective, folder, stand_in)
+    draft = Draft(table.title, table.options, given, devices, objective, folder, stand_in, teacher)
     for name in given.defaults | given.values:
         if (option := table.options.get(name)) and option.convert:
             draft.keys[option.key] = given.take(name, read=option.convert)
     table.read(draft)
+    require(not teacher or "teacher" in draft.keys.get("objective", ()), "--teacher is for a recipe of distillation.")
     _account_for_the_rest(table, draft)
     return draft

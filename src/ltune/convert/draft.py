@@ -31,6 +31,8 @@ class Draft:
     """Where the recipe lies."""
     stand_in: lookups.Row | None
     """The user's word on what rows look like that cannot be read."""
+    teacher: str | None = None
+    """The user's word on which model teaches."""
     keys: dict[str, Any] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
     """What is not in the config, and why."""

@@ -20,7 +20,7 @@ def named_script(recipe: Given) -> str:
         for word in reversed(re.findall("[a-z]+", str(recipe.values.get(option)).lower())):
             require(
                 word not in _OTHER_SCRIPTS,
-                f"By its {option}, this is a recipe of {word}, a method that ltune does not have. "
+                f"By its {option}, this is a recipe of {word}, and of no method for preferences that ltune has. "
                 "If it is not, say what it is with --objective.",
             )
             if word in ("dpo", "orpo", "simpo", "kto"):
@@ -63,7 +63,7 @@ def set_objective(
     for prefix in ("data.train_on", "data.packing"):
         draft.drop(prefix, "it is for supervised training")
     if draft.keys.get("model.lora.dropout") and not keeps_dropout:
-        draft.drop("model.lora.dropout", "dropout is off for preferences there")
+        draft.drop("model.lora.dropout", "dropout is off for this method there")
     if objective["name"] == "kto":
         draft.differences["KTO's baseline"] = "ltune takes it over the whole update, not over each micro-batch"
 

@@ -62,7 +62,7 @@ def measure(site: Site, config: Config, fast: bool) -> Figures:
     trainer = {"accelerator": device.type, "devices": 1, "precision": precision, "logger": False}
     job = Job(config, trainer, None, training=True)
     data = job.data
-    parts = estimate(job.module, data.vocabulary, data.epochs(), data.longest, device, precision).parts
+    parts = estimate(job.module, data, data.epochs(), device, precision).parts
     # On a GPU, the peak is what torch has allocated.
     expected = sum(size for part, size in parts.items() if part != "runtime" or not site.hardware.has_own_memory)
     shutil.rmtree(job.folder.path, ignore_errors=True)

@@ -35,7 +35,8 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 """What the versions of transformers and their models call it."""
 
 
-def _cached_bytes(network: Network) -> int:
+def cached_bytes(network: Network) -> int:
+    """For one token."""
     shape = Dimensions.of(network.language_model.config)
     return network.dtype.itemsize * 2 * shape.layers * shape.key_width
 
@@ -61,7 +62,7 @@ class Flat:
     def __init__(self, network: Network, memory: int, shares_prefixes: bool) -> None:
         self._network, self._model, self._memory = network, _Model(network), memory
         self._shares_prefixes = shares_prefixes
-        self.cache = Cache(_cached_bytes(network))
+        self.cache = Cache(cached_bytes(network))
         self.states = States() if network.has_states else None
         self._paths: dict[Hashable, Path] = {}
 
@@ -169,7 +170,7 @@ class Padded:
         self._cache_name = next(names, None) if is_cached else None
         # A prompt is not taken in chunks, so its activations count too.
         activations = 16 * network.dtype.itemsize * Dimensions.of(network.language_model.config).hidden
-        self._budget = memory // (_cached_bytes(network) + activations)
+        self._budget = memory // (cached_bytes(network) + activations)
         self._batches: list[_Batch] = []
 
     def release(self, key: Hashable) -> None:

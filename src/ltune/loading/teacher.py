@@ -17,8 +17,6 @@ from ltune.hub import cache_folder, identify_adapter
 from ltune.loading.data import load_encoder
 from ltune.loading.networks import load_fast
 from ltune.loading.pretrained import open_model
-from ltune.model.hardware import hardware_of
-from ltune.model.kernels.divergence import LEAST_POSITIONS
 from ltune.model.network import Network
 from ltune.model.planning.dimensions import Dimensions
 from ltune.model.planning.footprint import weight_bytes
@@ -81,13 +79,12 @@ def _writes_alike(teacher: Encoder, student: Encoder) -> bool:
         return teacher.tokenizer.library.chat_template == student.tokenizer.library.chat_template
 
 
-def _size(run: Run, dtype: torch.dtype, device: torch.device) -> TeacherSize:
-    config, hardware = run.tuned_config, hardware_of(device)
-    skeleton = Network.load(config, run.record.vocabulary, torch.device("meta"), dtype)
-    shape, tokens = Dimensions.of(skeleton.language_model.config), run.record.vocabulary.size
-    layer = hardware.micro_batch_tokens * dtype.itemsize * (4 * shape.hidden + 3 * shape.inner)
-    logits = 3 * 4 * max(LEAST_POSITIONS * tokens, hardware.chunk_logits)
-    return TeacherSize(weight_bytes(skeleton, config), max(layer, logits), load_encoder(run).max_positions)
+def _size(run: Run, dtype: torch.dtype) -> TeacherSize:
+    config, vocabulary = run.tuned_config, run.record.vocabulary
+    skeleton = Network.load(config, vocabulary, torch.device("meta"), dtype)
+    shape = Dimensions.of(skeleton.language_model.config)
+    layer = dtype.itemsize * (4 * shape.hidden + 3 * shape.inner)
+    return TeacherSize(weight_bytes(skeleton, config), layer, vocabulary.size, load_encoder(run).max_positions)
 
 
 def _load(run: Run, dtype: torch.dtype) -> Network:
@@ -124,5 +121,5 @@ def open_teacher(
         *(str(dtype), tokens),
     ]
     identity = xxhash.xxh3_128_hexdigest(json.dumps(key, sort_keys=True, default=str).encode())
-    size, folder = _size(run, dtype, device), cache_folder(config)
+    size, folder = _size(run, dtype), cache_folder(config)
     return Teacher(partial(_load, run, dtype), identity, size, tokens, folder, options.store_bytes, device, dtype)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ltune import plugins
-from ltune.config.parts import check
+from ltune.config.parts import Part, check
 from ltune.data.tokens.encode import Encoder
 from ltune.engine.replies import Replies
 from ltune.errors import require
@@ -25,10 +25,13 @@ from ltune.rollouts.episodes import Limits, check_template, play
 from ltune.rollouts.groups import Group
 from ltune.rollouts.prompts import EnvironmentEncoder, Prompt, PromptEncoder
 from ltune.rollouts.rewards import KEY, Judged, OfEnvironment, Reward, build_reward
+from ltune.rollouts.sampler import Sampler
 from ltune.rollouts.tools import ENVIRONMENT, Toolbox
+from ltune.scores.judge import Judge
 from ltune.types import Example, Score, Sequence
 
 Scale = Literal["group", "batch", "none"]
+Judges = Mapping[str, Judge]
 
 
 class Variant(NamedTuple):
@@ -151,6 +154,10 @@ class GRPO(Objective):
         self.scores |= (_OF_TOOLS if self.toolbox else {}) | (_OF_REUSE if updates > 1 else {})
         self.weights = {"policy": 1.0} | dict.fromkeys(self.scores, 0.0)
 
+    def yardstick(self, part: Part) -> Any:
+        """Validation is greedy, and knows nothing of how the updates are made."""
+        return [part.arguments.get(name) for name in ("rewards", "tools", "environment")]
+
     def _is_rewarding(self, environment: str) -> bool:
         found = plugins.find(environment, ENVIRONMENT)
         return hasattr(found if isinstance(found, type) else self.toolbox.environments(1)[0], "get_reward")
@@ -172,33 +179,33 @@ class GRPO(Objective):
 
     # Sampling
 
-    def roll_out(self, examples: list[Example], models: Models) -> list[Group]:
+    def roll_out(self, examples: list[Example], sampler: Sampler, judges: Judges) -> list[Group]:
         """Each prompt's group."""
-        return self._groups(dict(enumerate(examples)), models, range(self.samples), self.temperature)
+        return self._groups(dict(enumerate(examples)), sampler, judges, range(self.samples), self.temperature)
 
-    def answer(self, examples: list[Example], models: Models) -> list[Group]:
+    def answer(self, examples: list[Example], sampler: Sampler, judges: Judges) -> list[Group]:
         """Each prompt's greedy answer, as a group of one."""
-        return self._groups(dict(enumerate(examples)), models, range(1), temperature=0)
+        return self._groups(dict(enumerate(examples)), sampler, judges, range(1), temperature=0)
 
-    def _groups(self, rows: dict[int, Example], models: Models, numbers: range, temperature: float) -> list[Group]:
+    def _groups(
+        self, rows: dict[int, Example], sampler: Sampler, judges: Judges, numbers: range, temperature: float
+    ) -> list[Group]:
         """The rows go by their places in the batch, and the samples by their numbers."""
-        sampler = models.sampler
-        assert sampler
 
         def work(prompts: list[tuple[Prompt, int]]) -> list[Group]:
             episodes = play(sampler, prompts, numbers, temperature, self.toolbox, self.limits)
-            return groups.score(episodes, len(numbers), self.rewards, sampler, models.judges)
+            return groups.score(episodes, len(numbers), self.rewards, sampler, judges)
 
         # Where batches are not part of the run, a row's seed must not depend on its place in one.
         places = {n: example[0].line if sampler.is_validating else n for n, example in rows.items()}
         return sampler.shared(work, [(Prompt.of(example), sampler.seed(places[n])) for n, example in rows.items()])
 
-    def _resampled(self, first: list[Group], examples: list[Example], models: Models) -> list[Group]:
+    def _resampled(self, first: list[Group], examples: list[Example], sampler: Sampler, judges: Judges) -> list[Group]:
         found = dict(enumerate(first))
         for attempt in range(1, self.resample + 1):
             if again := {number: examples[number] for number, group in found.items() if not group.is_mixed}:
                 numbers = range(attempt * self.samples, (attempt + 1) * self.samples)
-                found |= zip(again, self._groups(again, models, numbers, self.temperature), strict=True)
+                found |= zip(again, self._groups(again, sampler, judges, numbers, self.temperature), strict=True)
         return list(found.values())
 
     def _measured(self, found: list[Group]) -> dict[str, tuple[float, float]]:
@@ -215,13 +222,14 @@ class GRPO(Objective):
         return {name: (sum(values), len(values)) for name, values in columns.items()} | {"failed_calls": failed}
 
     def prepare(self, examples: list[Example], models: Models) -> Update:
-        assert models.sampler
-        if models.sampler.is_validating:  # where the loss is the negative of the reward
-            measured = self._measured(self.answer(examples, models))
+        sampler, judges = models.sampler, models.judges
+        assert sampler
+        if sampler.is_validating:  # where the loss is the negative of the reward
+            measured = self._measured(self.answer(examples, sampler, judges))
             total, count = measured["reward"]
             return Update.of([], {}, measured | {"policy": (-total, count)})
-        first = self.roll_out(examples, models)
-        found = self._resampled(first, examples, models)
+        first = self.roll_out(examples, sampler, judges)
+        found = self._resampled(first, examples, sampler, judges)
         sampled = np.concatenate([rollout.sequence.extras["sampled"] for group in first for rollout in group.rollouts])
         # From the first samples, since those that replace equal ones are no fair sample.
         measured = self._measured(first) | {"entropy": (-float(sampled.sum()), len(sampled))}

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ltune.config.parts import Part
 from ltune.data.preferences.encode import LabelledEncoder, PairEncoder
 from ltune.data.tokens.encode import Encoder
 from ltune.errors import require
@@ -119,6 +120,10 @@ class Objective:
     def learning_rate(self) -> float | None:
         """What `optimizer.lr: auto` comes to for an adapter. None leaves that to the model's width."""
         return _PREFERENCE_LR if self.encoder().sides else None
+
+    def yardstick(self, part: Part) -> Any:
+        """What of its config decides the meaning of its validation scores. A sweep ranks trials that agree in it."""
+        return part
 
     def check(self, examples: list[Example], encoder: Encoder) -> None:
         """Called with some of the examples before the weights load, to refuse what would fail later."""

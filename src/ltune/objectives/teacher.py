@@ -21,9 +21,9 @@ from ltune.errors import UserError, first_line
 from ltune.memo import Memo
 from ltune.model import batches
 from ltune.model.device import to_device
-from ltune.model.hardware import hardware_of
+from ltune.model.hardware import Hardware, hardware_of
 from ltune.model.kernels.cross_entropy import Fused, Head
-from ltune.model.kernels.divergence import Logits
+from ltune.model.kernels.divergence import LEAST_POSITIONS, Logits
 from ltune.model.kernels.matmuls import onednn_matmul, torch_matmul
 from ltune.model.network import Network
 from ltune.model.output import Output
@@ -44,9 +44,15 @@ class TeacherOptions(NamedTuple):
 
 class TeacherSize(NamedTuple):
     weights: int
-    """In bytes, as is what it needs for a pass."""
-    workspace: int
+    """In bytes, as is what a layer needs for a token."""
+    layer: int
+    tokens: int
     max_positions: int | None
+
+    def needs(self, hardware: Hardware) -> int:
+        """Beside the student, which is idle while the teacher reads, but not while their logits are compared."""
+        logits = 3 * 4 * max(LEAST_POSITIONS * self.tokens, hardware.chunk_logits)
+        return self.weights + max(hardware.micro_batch_tokens * self.layer, logits)
 
 
 class Teacher:

@@ -71,7 +71,8 @@ class Entry(NamedTuple):
         )
         job.check()
         score = score_named(job.monitor.name.removeprefix("val/"), job.scores)
-        objective = None if _follows_task(job) or score.is_fraction else job.config.objective
+        is_neutral = _follows_task(job) or score.is_fraction or job.monitor.name == "val/perplexity"
+        objective = None if is_neutral else job.module.terms.objective.yardstick(job.config.objective_part)
         digests = _scored_on(job), (job.data.fingerprint, job.data.val_fingerprint)
         learning_rate, date = job.config.optimizer.peak, job.data.encoder.date
         return cls(job.steps, learning_rate, job.monitor, *digests, objective, bool(cluster), date)
@@ -91,5 +92,6 @@ class Entry(NamedTuple):
         require(
             self.objective == first.objective,
             f"Its {name} would be that of another objective than the first trial's, so the two cannot be ranked. "
-            "Set data.val_score, or set checkpoint.monitor to a fraction such as val/preference_accuracy.",
+            "Set data.val_score, or set checkpoint.monitor to val/perplexity or to a fraction, such as "
+            "val/preference_accuracy.",
         )

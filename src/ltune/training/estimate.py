@@ -4,8 +4,10 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
+from ltune.datamodule import DataModule
 from ltune.hub import load_architecture
 from ltune.model import batches
 from ltune.model.device import PRECISION_OF, choose_dtype
@@ -15,8 +17,10 @@ from ltune.model.loading.prequantized import kept_as_stored
 from ltune.model.loading.quantizer import quantization_warnings
 from ltune.model.planning.footprint import fit_memory, footprint
 from ltune.model.planning.selfcheck import wanted_speed_ups
+from ltune.objectives.objective import Objective
+from ltune.rollouts.footprint import sampling_bytes
 from ltune.training.module import Module
-from ltune.types import Step, Vocabulary
+from ltune.types import Example, Sequence, Step
 
 _SAMPLED_STEPS = 50
 
@@ -25,7 +29,7 @@ class Estimate(NamedTuple):
     parts: dict[str, int]
     """Bytes of `weights`, `optimizer` (with gradients), `activations` and `runtime` (the libraries themselves).
 
-    On a CPU, `loading` is what the peak is higher by while the model loads.
+    There may also be a `teacher`. `sampling`, and `loading` on a CPU, are what the peak is higher by meanwhile.
     """
     available: int
     setting: str
@@ -51,11 +55,17 @@ def _cost(forest: Forest, copy_cost: float) -> int:
     return len(forest.ids) + int(copy_cost * sum(segment.depth for segment in forest.segments))
 
 
+def _answered(example: Example, objective: Objective) -> Example:
+    """At worst, each of its answers is of the greatest length, and like no other."""
+    prompt, length = example[-1].ids, objective.max_new_tokens
+    rows = (np.concatenate([prompt, np.full(length, number, prompt.dtype)]) for number in range(objective.samples))
+    return tuple(Sequence(ids, np.arange(len(ids)) >= len(prompt)) for ids in rows)
+
+
 def estimate(
     module: Module,
-    vocabulary: Vocabulary,
+    data: DataModule,
     steps: Iterable[Step],
-    longest: int,
     device: torch.device,
     precision: str | int | None = None,
     ranks: int = 1,
@@ -73,21 +83,25 @@ def estimate(
     dtype, runtime = choose_dtype(config.model.dtype, precision, device), hardware.runtime_memory()
     available = gpu_bytes or runtime + hardware.free_memory() // (1 if hardware.has_own_memory else ranks)
 
-    skeleton = module.skeleton(vocabulary, dtype)
+    skeleton = module.skeleton(data.vocabulary, dtype)
     speed_ups = frozenset(wanted_speed_ups(skeleton, config.model, hardware))
     flatten, share = "flatten" in speed_ups, {"flatten", "share_prefixes"} <= speed_ups
     needs = footprint(
         skeleton, config, speed_ups, hardware, ranks, sharded, skeleton.trains_token_rows, objective.uses_reference
     )
-    free = available - runtime - needs.weights
+    teacher = module.companions(data, device, dtype).teacher
+    teaching, longest = teacher.size.needs(hardware) if teacher else 0, data.longest + objective.max_new_tokens
+    free = available - runtime - needs.weights - teaching
     budget, checkpointing = fit_memory(config, needs, free, longest, hardware)
     sample = list(islice(steps, _SAMPLED_STEPS + 1))
-    tokens = longest if len(sample) > _SAMPLED_STEPS else 0
+    tokens, sampling = longest if len(sample) > _SAMPLED_STEPS else 0, 0
     copy_cost = 0 if "varlen_prefixes" in speed_ups else needs.shared_cost
     for step in sample:
-        for batch in batches.split(
-            batches.assign_to_ranks(step.examples, ranks)[0], budget, flatten, share, objective.coupled
-        ):
+        examples = batches.assign_to_ranks(step.examples, ranks)[0]
+        if objective.max_new_tokens:
+            examples = [_answered(example, objective) for example in examples]
+            sampling = max(sampling, sampling_bytes(skeleton, config, hardware, examples, free - needs.optimizer))
+        for batch in batches.split(examples, budget, flatten, share, objective.coupled):
             rows = [sequence.ids for sequence in batch]
             tokens = max(
                 tokens, _cost(build_forest(rows, share), copy_cost) if flatten else len(rows) * max(map(len, rows))
@@ -99,6 +113,8 @@ def estimate(
         "activations": needs.activations(tokens, checkpointing),
         "runtime": runtime,
     }
+    parts |= {"teacher": teaching} if teacher else {}
+    parts |= {"sampling": max(sampling - parts["activations"], 0)} if sampling else {}
     warnings = []
     if sum(parts.values()) > available:
         warnings.append(
@@ -110,7 +126,7 @@ def estimate(
         stored = architecture.dtype or torch.float32
         if (stored != dtype or config.model.quantization) and not kept_as_stored(config.model, architecture):
             count = sum(p.numel() for p in skeleton.parameters() if not (config.model.lora and p.requires_grad))
-            parts["loading"] = max(stored.itemsize * count - parts["optimizer"] - parts["activations"], 0)
+            parts["loading"] = max(stored.itemsize * count - (sum(parts.values()) - needs.weights - runtime), 0)
     warnings += quantization_warnings(skeleton.language_model, config.model)
     setting = f"{hardware.device.type}, {str(dtype).removeprefix('torch.')}, up to {tokens:,} tokens a pass"
     setting += f", {checkpointing}" if checkpointing.layers else ""

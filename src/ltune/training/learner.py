@@ -120,7 +120,7 @@ def build_learner(
     needs = footprint(skeleton, config, speed_ups, hardware, ranks, sharded, trains_tokens, objective.uses_reference)
     free = hardware.free_memory() // (1 if hardware.has_own_memory else trainer.num_devices)
     if teacher := companions.teacher:  # its weights load later
-        free -= teacher.size.weights + teacher.size.workspace
+        free -= teacher.size.needs(hardware)
     free = int(strategy.reduce(torch.tensor(free, device=device), reduce_op="min"))
     plan = Plan(speed_ups, *fit_memory(config, needs, free, longest, hardware))
     learner = Learner(config, terms, network, plan, companions)

@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from ltune.convert import steps
+from ltune.convert import sampling, steps
 from ltune.convert.draft import Draft
 from ltune.convert.given import Given, as_flag, as_list, as_number, as_text
 from ltune.convert.preference import check_objective, compare_with_trl, pair_loss, set_objective
@@ -48,6 +48,7 @@ OPTIONS = arguments.EVERYWHERE | {
     **derived("trainer.devices", f"ray_num_workers {' '.join(_COPIES)}"),
     **derived("objective", "rl rl_beta dpo_beta trl orpo_alpha simpo_gamma cpo_alpha rpo_alpha dpo_label_smoothing"),
     **derived("objective", "dpo_loss_type dpo_loss_weights kto_desirable_weight kto_undesirable_weight"),
+    **derived("objective", "kd_alpha kd_ce_alpha kd_beta kd_temperature kd_online_server_model"),
     "optimizer": Option("optimizer.name", None),
     "lr_scheduler": Option("optimizer.schedule", as_text),
     "cosine_min_lr_ratio": Option("optimizer.schedule_kwargs", None),
@@ -73,6 +74,8 @@ UNMATCHED = arguments.UNMATCHED | {
     "default_system_message": "data.system_prompt gives one to every conversation that has none",
     "tokenizer_use_mistral_common": "ltune formats chats with the tokenizer's Jinja template",
     "dataset_exact_deduplication": "ltune keeps duplicates, and `ltune inspect` counts them",
+    "kd_online_* kd_normalize_topk": "ltune runs the teacher itself, and compares the whole vocabulary",
+    "kd_temperature_min": "ltune keeps one temperature",
     "min_sample_len": "ltune keeps short rows",
     "max_prompt_len eval_sequence_len": "ltune has one limit, data.cutoff_len",
     "pretrain_multipack_attn": "packed examples cannot see each other in ltune",
@@ -92,7 +95,6 @@ UNMATCHED = arguments.UNMATCHED | {
     "resize_token_embeddings_to_32x tokenizer_legacy dataset_shard_* pose_*": NO_COUNTERPART,
 }
 METHODS = arguments.METHODS | {
-    "kd_trainer": "knowledge distillation",
     "use_dft liger_use_token_scaling": "dynamic fine-tuning",
     "use_eaft": "entropy-adaptive fine-tuning",
     "dpo_use_weighting": "WPO",
@@ -111,6 +113,7 @@ METHODS = arguments.METHODS | {
 NEUTRAL = arguments.NEUTRAL | {
     **dict.fromkeys(("pretrain_multipack_attn", "peft_init_lora_weights", "peft_autocast_adapter_dtype"), (True,)),
     "dpo_ld_alpha": (1,),
+    "kd_trainer": (False,),
     "shuffle_merged_datasets": (True, False),
     "shuffle_before_merging_datasets": (True, False),
 }
@@ -123,7 +126,7 @@ SPEED = (
     "dataset_keep_in_memory skip_prepare_dataset heads_k_stride ring_attn_func context_parallel ddp device* "
     "world_size use_ray ray_* *_memory* low_cpu_mem_usage lora_on_cpu qlora_sharded_model_loading gc_* deepcompile "
     "experimental_skip_move_to_device torchdistx_path total_*_tokens resources_per_worker "
-    "dpo_use_logits_to_keep fa_varlen_kwargs_in_collator multipack_real_batches num_dataset_shards_to_save"
+    "dpo_use_logits_to_keep fa_varlen_kwargs_in_collator multipack_real_batches num_dataset_shards_to_save vllm"
 )
 RECORDS = (
     f"{arguments.RECORDS} wandb_* *mlflow* *comet* use_trackio *swanlab* *otel_* *profiler_* gradio_* strict "
@@ -158,6 +161,8 @@ def _check(recipe: Given) -> None:
 def _plugins(draft: Draft) -> None:
     for plugin in draft.recipe.names("plugins"):
         name = plugin.rpartition(".")[2]
+        if name == "KDPlugin":  # kd_trainer turns it on
+            continue
         if is_among(plugin, _FAST_PLUGINS):
             draft.speed.append(name)
         elif is_among(plugin, _LOGGING_PLUGINS):
@@ -229,6 +234,28 @@ def _preferences(draft: Draft, name: str) -> None:
     compare_with_trl(draft)
 
 
+def _grpo(draft: Draft, given: Given) -> None:
+    objective = sampling.grpo(draft, given)
+    objective["beta"] = objective["beta"] or draft.recipe.number("rl_beta", 0.0)
+    set_objective(draft, objective, {}, keeps_dropout=True)
+    draft.put("tokenizer.chat_template_kwargs", given.take("chat_template_kwargs"))
+
+
+def _distill(draft: Draft) -> None:
+    """Its loss is kd_alpha times the squared temperature times the divergence, and kd_ce_alpha times cross-entropy."""
+    recipe, teacher = draft.recipe, sampling.teacher_of(draft, "kd_online_server_model")
+    temperature = recipe.number("kd_temperature", 1.0)
+    scale = recipe.number("kd_alpha", 1.0) * temperature**2
+    require(scale > 0, "kd_alpha and kd_temperature must be above 0.")
+    draft.keys["objective"] = {
+        **{"name": "distill", "teacher": teacher, "beta": recipe.number("kd_beta", 0.0), "temperature": temperature},
+        "nll_weight": float(f"{recipe.number('kd_ce_alpha', 0.0) / scale:.6g}"),
+    }
+    draft.differences["the divergence"] = "ltune takes it over the whole vocabulary, not the teacher's likeliest tokens"
+    if scale != 1:
+        draft.differences["the loss's scale"] = f"it is divided by {scale:g}, which matters to SGD and to clipping"
+
+
 def _updates(draft: Draft) -> None:
     recipe, keys = draft.recipe, draft.keys
     size = recipe.count("micro_batch_size") * recipe.count("gradient_accumulation_steps")
@@ -295,13 +322,21 @@ def _outputs(draft: Draft) -> None:
 
 def _read(draft: Draft) -> None:
     _plugins(draft)
-    rl = draft.recipe.choice("rl", "", ("", "dpo", "ipo", "orpo", "simpo", "kto"))
+    rl = draft.recipe.choice("rl", "", ("", "dpo", "ipo", "orpo", "simpo", "kto", "grpo"))
     _model(draft)
-    if rl:
+    of_grpo = draft.recipe.section("trl") if rl == "grpo" else None
+    if of_grpo:
+        _grpo(draft, of_grpo)
+    elif rl:
         _preferences(draft, rl)
+    elif draft.recipe.flag("kd_trainer"):
+        _distill(draft)
     check_objective(draft, "rl")
     read_datasets(draft, rl)
     _updates(draft)
+    if of_grpo:
+        sampling.count_prompts(draft, of_grpo)
+        sampling.account_for_section(draft, of_grpo)
     _precision(draft)
     _outputs(draft)
 

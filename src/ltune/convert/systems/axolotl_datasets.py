@@ -5,6 +5,7 @@ from pathlib import Path
 from string import Formatter
 from typing import NamedTuple
 
+from ltune.config.parts import is_path
 from ltune.convert.draft import Draft
 from ltune.convert.given import Given, as_list
 from ltune.convert.lookups import Row
@@ -169,12 +170,29 @@ def _preferences(entry: Given, kind: str, rl: str, template: str) -> Reading:
     return Reading(known[name or "default"], family)
 
 
+def _prompts(draft: Draft, entry: Given, source: Source, template: str) -> Reading:
+    """Its type is a function of the user's, which makes a row transform."""
+    kind = entry.text("type")
+    require(
+        draft.keys.setdefault("data.transform", kind) == kind,
+        f"{entry.where('type')} differs from the other datasets', and ltune has one data.transform for all.",
+    )
+    if not kind:
+        return Reading({}, "none" if isinstance(draft.first_row(source).get("prompt"), str) else template)
+    if not is_path(kind) or kind.partition(".")[0] in ("chat_template", "chatml", "llama3"):
+        raise _unknown(entry, kind, [])
+    draft.remarks.append(f"The prompts from {kind} are taken for chats. For text, set tokenizer.chat_template: none.")
+    return Reading({}, template)
+
+
 def _reading(draft: Draft, entry: Given, source: Source, rl: str, usual_type: str) -> Reading:
     template = _template(entry, _template(draft.recipe, _OWN))
+    if rl == "grpo":
+        return _prompts(draft, entry, source, template)
     if isinstance(entry.take("type"), dict):
         given, first = entry.section("type"), draft.first_row(source)
         return _own_preferences(given, rl, first) if rl else _own_instructions(draft, given, first)
-    kind = entry.text("type", usual_type)
+    kind = re.sub(r"^axolotl\.integrations\.kd\.(online_)?", "", entry.text("type", usual_type))
     if kind and not kind.startswith("passthrough"):
         return _preferences(entry, kind, rl, template) if rl else _supervised(draft, entry, kind, template)
     row = draft.first_row(source) if rl else {}  # it goes to TRL as it is, which puts no template around text
@@ -238,6 +256,7 @@ def read_datasets(draft: Draft, rl: str) -> None:
             reading = _reading(draft, entry, sources[0], rl, "pretrain" if is_pretraining else "")
             read += [(part, source, reading) for source in sources]
     require(read and read[0][0] == "train", "The recipe names no training data. Add datasets.")
+    draft.put("data.transform", keys.pop("data.transform", None))
     template = _choose_template(draft, [reading.template for _, _, reading in read if reading.template])
     draft.put("tokenizer.chat_template", template)
     for part, source, reading in read:

@@ -9,6 +9,7 @@ from typing import Any
 from ltune.convert.draft import Draft
 from ltune.convert.given import as_list
 from ltune.convert.preference import named_script, pair_loss, refuse_terms, set_objective
+from ltune.convert.sampling import SCRIPTS
 from ltune.convert.sources import Source, is_file, kept_columns, source
 from ltune.convert.systems import trl
 from ltune.convert.table import Option, another_method, as_attention, as_dtype, as_modules, derived
@@ -143,7 +144,9 @@ def _preferences(draft: Draft, script: str, is_trls: bool) -> None:
 def read_objective(draft: Draft) -> None:
     """A recipe does not name its script."""
     recipe, keys, script = draft.recipe, draft.keys, _guess_script(draft)
-    require(script != "kto", f"{draft.title} has no script for kto. If it ran TRL's, add --system trl.")
+    require(
+        script not in ("kto", *SCRIPTS), f"{draft.title} has no script for {script}. If it ran TRL's, add --system trl."
+    )
     if is_trls := "dataset_mixture" in recipe or ("dataset_name" in recipe and "dataset" not in recipe):
         keys["data.packing"] = recipe.flag("packing", False)
         keys.setdefault("data.cutoff_len", trl.DEFAULTS["max_length"])

@@ -1,9 +1,9 @@
-"""TRL: the files that `trl sft`, `trl dpo` and `trl kto` take as --config, and those of its ORPO and CPO scripts."""
+"""TRL: the files that its commands take as --config, and those of its ORPO, CPO and GKD scripts."""
 
 import re
 from typing import Any
 
-from ltune.convert import steps
+from ltune.convert import sampling, steps
 from ltune.convert.draft import Draft
 from ltune.convert.given import as_flag, as_list, as_number, as_text
 from ltune.convert.lookups import Row
@@ -49,6 +49,7 @@ OPTIONS = arguments.OPTIONS | {
     **derived("objective", "beta loss_type loss_weights label_smoothing rpo_alpha simpo_gamma cpo_alpha"),
     **derived("objective", "desirable_weight undesirable_weight"),
     "num_processes": Option("trainer.devices", None),
+    **sampling.OPTIONS,
 }
 DEFAULTS = arguments.DEFAULTS | {
     "learning_rate": 2e-5,
@@ -147,6 +148,11 @@ def _guess_script(draft: Draft, row: Row) -> str:
     """A recipe does not name its script, so its names tell, and then its rows."""
     recipe = draft.recipe
     loss = recipe.values.get("loss_type")
+    if draft.teacher or "teacher_model_name_or_path" in recipe:
+        return "gkd" if recipe.values.keys() & {"lmbda", "seq_kd", "max_new_tokens", "max_length"} else "distill"
+    if recipe.values.keys() & {"reward_funcs", "num_generations"}:
+        names = " ".join(str(recipe.values.get(name)) for name in ("hub_model_id", "output_dir", "run_name"))
+        return "rloo" if "rloo" in names.lower() or "normalize_advantages" in recipe else "grpo"
     if isinstance(loss, str) and loss in _SCRIPT_OF_LOSS:
         return _SCRIPT_OF_LOSS[loss]
     for script, names in _SIGNS.items():
@@ -175,6 +181,9 @@ def first_row(draft: Draft) -> Row:
     try:
         row = draft.first_row(first)
     except UserError:
+        if recipe.values.keys() & {"reward_funcs", "teacher_model_name_or_path"} and not kept:
+            draft.remarks.append(f"{first['path']} could not be read, so its prompts are taken for chats.")
+            return {"prompt": None}
         if kept.keys() in ({"messages"}, {"text"}):
             return dict.fromkeys(kept)
         if not kept and "dataset_text_field" in recipe:
@@ -232,6 +241,26 @@ def _preferences(draft: Draft, script: str, row: Row) -> None:
         draft.keys["optimizer.lr"] = PREFERENCE_LR
 
 
+def _sampled(draft: Draft, script: str, row: Row) -> None:
+    recipe, keys, is_gkd = draft.recipe, draft.keys, script == "gkd"
+    objective = sampling.grpo(draft, recipe, script) if script in ("grpo", "rloo") else sampling.distill(draft, script)
+    set_objective(draft, objective, {}, keeps_dropout=not recipe.flag("disable_dropout", is_gkd))
+    if is_gkd:
+        draft.differences["chats"] = "ltune trains all the answers of a row's chat, and GKD the last"
+        return
+    require("prompt" in row, f"TRL's {script} reads the column prompt, and the rows have {', '.join(row)}.")
+    if isinstance(row["prompt"], str):
+        as_text_alone(draft)
+    keys["data.cutoff_len"] = recipe.count("max_prompt_length", 2048)
+    draft.differences["long prompts"] = "ltune drops and counts those over data.cutoff_len"
+    if not recipe.flag("shuffle_dataset", True):
+        keys["data.shuffle"] = False
+    if "learning_rate" not in recipe:
+        keys["optimizer.lr"] = PREFERENCE_LR
+        if keys.get("model.lora", True):
+            draft.remarks.append("An adapter learns little at TRL's default rate. Try optimizer.lr: auto.")
+
+
 def _objective(draft: Draft) -> None:
     row = first_row(draft)
     script = draft.objective or _guess_script(draft, row)
@@ -240,6 +269,8 @@ def _objective(draft: Draft) -> None:
             raise UserError(f"{name} is for {other}, and the recipe is taken for {script}. Add --objective {other}.")
     if script == "next_token":
         supervised(draft, row)
+    elif script in sampling.SCRIPTS:
+        _sampled(draft, script, row)
     else:
         _preferences(draft, script, row)
     if not draft.objective:
@@ -264,6 +295,8 @@ def _read(draft: Draft) -> None:
     read_data(draft)
     _objective(draft)
     steps.training_arguments(draft, devices=recipe.count("num_processes", 1))
+    if "samples" in keys.get("objective", ()):
+        sampling.count_prompts(draft, recipe)
     steps.check_stream(draft)
     fp16 = recipe.flag("fp16")
     steps.precision(draft, recipe.flag("bf16", not fp16), fp16)
@@ -280,9 +313,9 @@ SYSTEM = System(
     OPTIONS,
     DEFAULTS,
     _read,
-    UNMATCHED,
-    NEUTRAL,
-    SPEED,
-    records=f"{arguments.RECORDS} generate_during_eval",
-    methods=METHODS,
+    UNMATCHED | sampling.UNMATCHED,
+    NEUTRAL | sampling.NEUTRAL,
+    f"{SPEED} {sampling.SPEED}",
+    records=f"{arguments.RECORDS} {sampling.RECORDS} generate_during_eval",
+    methods=METHODS | sampling.METHODS,
 )

@@ -26,6 +26,15 @@ def _source_digest(function: Callable[..., Any]) -> str:
     return xxhash.xxh3_128_hexdigest(file.read_bytes() if file.is_file() else inspect.getsource(inner).encode())
 
 
+def _of_axolotl(make: Callable[..., Any]) -> Callable[[dict[str, Any]], dict[str, Any]]:
+    """A dataset's `type` there takes the config, and gives a function for `datasets.map`, perhaps with options."""
+    made = make({})
+    function, options = made if isinstance(made, tuple) else (made, {})
+    removed = options.get("remove_columns") or []
+    removed = [removed] if isinstance(removed, str) else removed
+    return lambda row: {name: value for name, value in row.items() if name not in removed} | function(row)
+
+
 class Transformed:
     """A row that becomes several keeps its line in each. A dropped one stays as a fault, to be counted."""
 
@@ -33,7 +42,10 @@ class Transformed:
         """`compared_rows` limits the fingerprint to the start of a table that may have no end."""
         self.name, self._table, self._path, self._can_count = table.name, table, path, can_count
         self._compared_rows = compared_rows
-        self._function = plugins.find(path, _KEY)
+        self._written = plugins.find(path, _KEY)
+        with plugins.blaming(_KEY, path):
+            is_axolotls = callable(self._written) and [*inspect.signature(self._written).parameters][:1] == ["cfg"]
+            self._function = _of_axolotl(self._written) if is_axolotls else self._written
         plugins.check_call(self._function, _KEY, path, ["row"], {})
 
     def rows(self) -> Iterator[Row]:
@@ -71,7 +83,7 @@ class Transformed:
     def fingerprint(self) -> str:
         """It covers the rows that come out, since those also depend on whatever the function imports or opens."""
         try:
-            source = _source_digest(self._function)
+            source = _source_digest(self._written)
         except (OSError, TypeError):
             raise UserError(
                 f"{_KEY}: the source of {self._path} is out of reach, so a change to it would go unnoticed. "

@@ -50,8 +50,9 @@ class Rollouts(Callback):
         """A held-out prompt if there is one. It changes nothing in the training."""
         self._stopwatch.pause()
         example = self._data.val_set[0] if self._data.val_set else self._data.first_example
+        models = module.runner(is_training=False).models
         with without_lightning_casts(module.device):
-            (group,) = self._objective.roll_out([example], module.runner(is_training=False).models)
+            (group,) = self._objective.roll_out([example], models.sampler, models.judges)
         if trainer.is_global_zero:
             append_rollouts(self._folder.watched, trainer.global_step, [group.record()])
         self._stopwatch.resume()

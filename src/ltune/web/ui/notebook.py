@@ -30,7 +30,8 @@ def _inputs(config: Config, workspace: Workspace, data: Mapping[str, list[Path]]
     """
     model, carried, missing = config.model, dict[str, bytes](), []
     adapter = model.adapter.name_or_path if model.adapter else None
-    parts = (model.name_or_path, model.config_name_or_path, adapter, config.tokenizer.name_or_path)
+    teacher = config.objective_part.arguments.get("teacher")
+    parts = (model.name_or_path, model.config_name_or_path, adapter, config.tokenizer.name_or_path, teacher)
     others = [*(name for key, name in files_in(config, workspace) if not key.startswith("data.")), *filter(None, parts)]
     for name, paths in ({name: [Path(name)] for name in filter(workspace.has, others)} | dict(data)).items():
         files = [workspace.path / path.expanduser() for path in paths]
