@@ -14,6 +14,7 @@ from ltune.doctor.doctor import Worker
 from ltune.doctor.findings import examine
 from ltune.doctor.trial import Site
 from ltune.engine import coroutines, reads
+from ltune.objectives import distill, grpo
 from ltune.training import checkpoint_io, learner
 from tests.support.models import tiny
 
@@ -56,6 +57,8 @@ def without_moments(read):
 
 
 FAULTS = {
+    "learning from rewards": (grpo, "advantages_of", lambda real: lambda *args, **kw: real(*args, **kw) * 0.9),
+    "learning from a teacher": (distill, "divergence", lambda real: lambda *args: real(*args[:4], 1, *args[5:])),
     "quantization nf4": (functional, "dequantize_4bit", lambda real: lambda *args, **kw: real(*args, **kw) * 0.9),
     "clipping by norm": (
         learner,

@@ -23,6 +23,7 @@ from tests.gpus.test_arithmetic import LIMITS, in_half_precision
 from tests.support.callbacks import named
 from tests.support.models import tiny, with_outliers
 from tests.support.rehearsal import rehearsing
+from tests.support.rollouts import distilling, grpo
 from tests.support.runs import SGD, assert_same_run, column, pairs, relative_error, slow, sums, weights
 
 REHEARSE = Path(__file__).parents[2] / "scripts/rehearse"
@@ -62,6 +63,19 @@ def test_a_run_is_that_of_float32_and_resumes_exactly(work, gpu, objective):
     assert "Running without" not in work.stderr
     assert relative_error(moves(run), moves(exact)) < LIMITS[gpu.dtype]
     copy = shutil.copytree(run, work.path / "resumed")  # in a new folder, metrics.csv would lack the first step
+    assert_same_run(work.fit(options, "--ckpt_path", copy / "checkpoints/step-000001.ckpt", name="resumed"), run)
+
+
+@pytest.mark.parametrize(
+    "options", [grpo(updates=2, beta=0.1), *slow(distilling(on_policy=0.5, max_new_tokens=8, beta=0.5))]
+)
+def test_a_run_that_samples_resumes_exactly(work, gpu, options):
+    options = options | SYSTEM | on(gpu) | {"trainer.max_steps": 3, "checkpoint.every": 1, "checkpoint.keep": 3}
+    options |= {"trainer.deterministic": True} if gpu.device != HOST else {}
+    run = work.fit(options)
+    assert "Running without" not in work.stderr
+    assert "Rows are answered" not in work.stderr
+    copy = shutil.copytree(run, work.path / "resumed")
     assert_same_run(work.fit(options, "--ckpt_path", copy / "checkpoints/step-000001.ckpt", name="resumed"), run)
 
 
@@ -151,7 +165,9 @@ def site(gpu, scratch):
     return Site(scratch, gpu.device, 1, str(gpu.dtype).removeprefix("torch."))
 
 
-@pytest.mark.parametrize("name", ["defaults, with outliers", "engine, with outliers"])
+@pytest.mark.parametrize(
+    "name", ["defaults, with outliers", "engine, with outliers", "learning from rewards", "learning from a teacher"]
+)
 def test_the_doctor_finds_half_precision_right(gpu, tmp_path, name):
     finding = examine(name, all_checks(site(gpu, tmp_path))[name])
     assert finding.status == "right", finding

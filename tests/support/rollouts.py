@@ -88,13 +88,16 @@ def script(monkeypatch, write):
     """
     words, choose = transformers.AutoTokenizer.from_pretrained(tiny()), reads.choose
 
+    @cache
+    def written(prompt, coin):
+        characters = words(list(write(words.decode(prompt), coin)), add_special_tokens=False).input_ids
+        return [*(ids[0] for ids in characters), words.eos_token_id]
+
     def next_token(draw):
-        text = write(words.decode(draw.prompt), draw.seed[0] % 2)
-        ids = [words.encode(character, add_special_tokens=False)[0] for character in text]
-        return [*ids, words.eos_token_id][min(len(draw.answer), len(ids))]
+        return written(tuple(draw.prompt), draw.seed[0] % 2)[: len(draw.answer) + 1][-1]
 
     def scripted(logits, draws):
-        if not words.decode(draws[0].prompt).endswith("assistant\n"):  # the start-up check
+        if not words.decode(draws[0].prompt[-12:]).endswith("assistant\n"):  # the start-up check
             return choose(logits, draws)
         tokens = torch.tensor(list(map(next_token, draws)))
         return tokens, logits.log_softmax(1).gather(1, tokens[:, None])[:, 0]

@@ -10,6 +10,7 @@ from lightning import Callback, LightningModule, Trainer
 from ltune.config import Config
 from ltune.config.root import OptimizerName
 from ltune.doctor.findings import Check, LeftOff, within
+from ltune.doctor.methods import distillation, rewards
 from ltune.doctor.reference import load_float32, relative_error
 from ltune.doctor.shapes import MIXTURE, OUTLIERS, SMALL
 from ltune.doctor.trial import LIMITS, ROWS, SPEED_UPS, Site, Trial
@@ -181,6 +182,8 @@ def all_checks(site: Site) -> dict[str, Check]:
         "generation": partial(_generation, site),
         "engine": partial(_engine, site, SMALL),
         "engine, with outliers": partial(_in_half, loaded_in, partial(_engine, site, OUTLIERS)),
+        "learning from rewards": partial(rewards, site, _DEFAULTS | native),
+        "learning from a teacher": partial(distillation, site, _DEFAULTS | native),
         "merging": partial(_merging, site),
         **{f"{strategy} on two devices": partial(_two_devices, site, strategy) for strategy in ("ddp", "fsdp")},
     }

@@ -16,7 +16,7 @@ from ltune.atomic import replacing
 from ltune.errors import require
 from ltune.types import IGNORE
 
-TokenRows = list[dict[str, list[int]]]
+TokenRows = list[dict[str, Any]]
 _WORDS = 1024
 
 

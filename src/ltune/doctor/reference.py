@@ -1,6 +1,6 @@
 """What a check's run must come to: plain transformers and PEFT in float32 on the CPU, one row at a time."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,8 @@ from ltune.doctor.findings import within
 from ltune.doctor.random_inputs import TokenRows
 from ltune.types import IGNORE
 
+Loss = Callable[[nn.Module, dict[str, Any]], Tensor]
+"""A row's, added up over its trained tokens."""
 _ROUNDING = {"nf4": 0.11, "fp4": 0.14, "int8": 0.01}
 """Each format changes normally distributed weights by a little less than this. A wrong kernel changes them more."""
 
@@ -59,8 +61,12 @@ class _Lion:
             average.lerp_(weight.grad, 1 - self._betas[1])
 
 
+def next_token_loss(model: nn.Module, row: dict[str, Any]) -> Tensor:
+    return model(**{name: torch.tensor([row[name]]) for name in ("input_ids", "labels")}, num_items_in_batch=1).loss
+
+
 def train_plainly(
-    model: peft.PeftModel, updates: Iterable[TokenRows], options: OptimizerConfig, clip: float, clip_by: str
+    model: peft.PeftModel, updates: Iterable[TokenRows], loss: Loss, options: OptimizerConfig, clip: float, clip_by: str
 ) -> None:
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     makers: dict[str, Any] = {
@@ -73,7 +79,7 @@ def train_plainly(
         model.zero_grad()
         tokens = sum(label != IGNORE for row in rows for label in row["labels"])
         for row in rows:
-            model(**{name: torch.tensor([ids]) for name, ids in row.items()}, num_items_in_batch=tokens).loss.backward()
+            (loss(model, row) / tokens).backward()
         if clip:
             (clip_grad_norm_ if clip_by == "norm" else clip_grad_value_)(weights, clip)
         optimizer.step()

@@ -13,8 +13,8 @@ from ltune.config import SpeedConfig
 from ltune.config.files import dump_yaml, parse_config
 from ltune.config.schema import nest
 from ltune.doctor.findings import within
-from ltune.doctor.random_inputs import add_outliers, random_rows, write_model, write_rows
-from ltune.doctor.reference import load_float32, load_plain, relative_error, train_plainly
+from ltune.doctor.random_inputs import TokenRows, add_outliers, random_rows, write_model, write_rows
+from ltune.doctor.reference import Loss, load_float32, load_plain, next_token_loss, relative_error, train_plainly
 from ltune.doctor.shapes import OUTLIERS, SMALL
 from ltune.model.hardware import Hardware, hardware_of
 from ltune.run.folder import RunFolder
@@ -113,13 +113,13 @@ class Trial:
         """The trained adapter, as the plain libraries compute it."""
         return load_plain(self.config.model, str(self.run.adapter), self._device)
 
-    def compare(self, limit: float = 0) -> str:
+    def compare(self, limit: float = 0, updates: list[TokenRows] | None = None, loss: Loss = next_token_loss) -> str:
         """`limit` is for what errs more than its dtype does."""
         config, trainer = self.config, self._values["trainer"]
         model = load_plain(config.model, str(self._start), self._device)
-        updates = [ROWS[step * _BATCH :][:_BATCH] for step in range(STEPS)]
+        updates = updates or [ROWS[step * _BATCH :][:_BATCH] for step in range(STEPS)]
         train_plainly(
-            model, updates, config.optimizer, trainer["gradient_clip_val"], trainer["gradient_clip_algorithm"]
+            model, updates, loss, config.optimizer, trainer["gradient_clip_val"], trainer["gradient_clip_algorithm"]
         )
         start, ours = (peft.load_peft_weights(str(folder), "cpu") for folder in (self._start, self.run.adapter))
         moves = ([end[name] - start[name] for name in start] for end in (ours, peft.get_peft_model_state_dict(model)))

@@ -15,7 +15,14 @@ from ltune.evaluation.chat_models import LocalModel, base_encoder, open_chat_mod
 from ltune.evaluation.eval_rows import data_module, open_data, unseen_rows
 from ltune.evaluation.evaluated_model import EvaluatedModel, Export
 from ltune.evaluation.judging import Judging, read_rubric
-from ltune.evaluation.losses import change_interval, next_token_scores, objective_scores, row_losses, tokens_digest
+from ltune.evaluation.losses import (
+    change_interval,
+    next_token_scores,
+    objective_scores,
+    row_losses,
+    terms_for,
+    tokens_digest,
+)
 from ltune.evaluation.other_columns import OtherColumn, against, asking, takes_prompting
 from ltune.evaluation.outcomes import Labels, Outcome, Problem
 from ltune.evaluation.prompting import choose_prompting
@@ -26,7 +33,7 @@ from ltune.loading.data import data_config, load_encoder
 from ltune.loading.pretrained import Pretrained, has_base
 from ltune.objectives.objective import NextToken
 from ltune.objectives.reference import Reference
-from ltune.objectives.terms import LossTerms
+from ltune.objectives.registry import objective_class
 from ltune.reports.card import is_edited, write_card
 from ltune.reports.differences import Column, Difference, difference, shared_scores
 from ltune.reports.page import write_report
@@ -112,8 +119,11 @@ class _Evaluator:
         self._metrics = [Metric(path, "--metric") for path in options.metric]
         self._data, self._has_own_shape = open_data(run, options.data, options.max_examples)
         self._corpus, self.results = unseen_rows(run, self._data, options.max_examples)
-        self._terms, self._constraint = LossTerms.of(self._data.config), Constraint(run, options.schema)
-        self._loss_name = run.loss_name if self._data.config.objective == run.config.objective else "next_token"
+        self._terms, self._constraint = terms_for(run, self._data), Constraint(run, options.schema)
+        is_own = self._data.config.objective == run.config.objective
+        self._loss_name = (
+            run.loss_name if is_own and type(self._terms.objective) is objective_class(run.config) else "next_token"
+        )
         self._scorer, self._max_tokens = self._open_scorer()
         self._labels = self._scorer.label_spans() if self._scorer else {}
         require(self._labels or not options.rank_base, "--rank_base ranks labels, and these answers are none.")
@@ -132,11 +142,12 @@ class _Evaluator:
     def _open_scorer(self) -> tuple[Scorer | None, int]:
         """And the most tokens in an answer."""
         options, encoder = self._options, self._data.encoder
-        each = list(eval_rows(self._corpus, encoder)) if options.max_new_tokens or encoder.has_answers else []
+        limit = options.max_new_tokens or (0 if encoder.has_answers else self._terms.objective.max_new_tokens)
+        each = list(eval_rows(self._corpus, encoder)) if limit or encoder.has_answers else []
         rows = one_for_each_prompt(each)
         self.results |= {"answered": len(rows), "repeated_prompts": len(each) - len(rows)}
         if not rows:
-            hint = "Remove it" if encoder.has_answers else "For preferences, add --max_new_tokens"
+            hint = "Remove it" if limit or encoder.has_answers else "For preferences, add --max_new_tokens"
             for flag in ("metric", "by", "system", "shots", "against", "judge"):
                 require(not getattr(options, flag), f"--{flag} is for answers, and these rows get none. {hint}.")
             require(options.schema is None, "--schema shapes answers, and these rows get none. Remove it.")
@@ -145,7 +156,7 @@ class _Evaluator:
         if options.by:
             check_column(scorer.predictions, options.by)
         references = sum(len(row.get("references", [None])) for row in scorer.predictions)
-        max_tokens = options.max_new_tokens or room_for(rows)
+        max_tokens = limit or room_for(rows)
         self.results |= {"references": references, "max_new_tokens": max_tokens, "headline": scorer.headline}
         return scorer, max_tokens
 
@@ -221,7 +232,7 @@ class _Evaluator:
             losses = next_token_scores(self._losses[model.name], self._loss_name)
         else:
             losses = objective_scores(model, self._terms, self._load_reference, self._data, self._corpus)
-        return losses | {"exact_match": None} | scores
+        return losses | {"exact_match": losses.get("exact_match")} | scores
 
     def _score_all(self) -> None:
         """With one model in memory at a time."""

@@ -79,6 +79,19 @@ def _serving(run: Run, folder: Path | None) -> str:
     )
 
 
+def _settings(config: Config) -> dict[str, Any]:
+    """A teacher goes by its public name. A judge's model is left out, since it may be the address of a server."""
+    values = {key: value for key, value in flatten(asdict(config)).items() if key.startswith(_SETTINGS)}
+    if isinstance(teacher := values.get("objective.teacher"), str):
+        values["objective.teacher"] = public_name(teacher)
+    if isinstance(rewards := values.get("objective.rewards"), list):
+        values["objective.rewards"] = [
+            {key: value for key, value in reward.items() if key != "model"} if isinstance(reward, dict) else reward
+            for reward in rewards
+        ]
+    return values
+
+
 def card_text(run: Run, whole_model: bool, folder: Path | None = None) -> str:
     """`folder` is the export that it is for."""
     config, model = run.written, run.written.model
@@ -95,7 +108,7 @@ def card_text(run: Run, whole_model: bool, folder: Path | None = None) -> str:
     what = f"A fine-tuned version of {origin}" if whole_model else f"A LoRA adapter for {origin}"
     if model.from_scratch:
         what = f"A model of the architecture of {origin}, trained from random weights"
-    settings = [[key, str(value)] for key, value in flatten(asdict(config)).items() if key.startswith(_SETTINGS)]
+    settings = [[key, str(value)] for key, value in _settings(config).items()]
     parent = f" Training started from the adapter `{adapter_name(run)}`." if model.adapter else ""
     history = f"after {run.step:,} updates"
     training = [

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from statistics import fmean
 from typing import NamedTuple
 
-from ltune.run.metrics import BASIC_COLUMNS
+from ltune.run.metrics import BASIC_COLUMNS, REWARD
 
 Points = list[tuple[float, float]]
 MetricRows = list[dict[str, float]]
@@ -89,9 +89,11 @@ def run_charts(rows: MetricRows, baseline: dict[str, float]) -> list[Chart]:
 
     others = (re.sub("^(train|val)/", "", name) for name in _names(rows) if name not in BASIC_COLUMNS)
     speeds = [(row["step"], row.get("tokens", 0) / row["step_seconds"]) for row in rows if row.get("step_seconds")]
+    has_reward = f"train/{REWARD}" in _names(rows)
     charts = [
-        chart("Loss", both("loss")),
-        *(chart(name, both(name)) for name in dict.fromkeys(others)),
+        chart("Reward", both(REWARD)) if has_reward else chart("Loss", both("loss")),
+        *(chart(name, both(name)) for name in dict.fromkeys(others) if not (has_reward and name == REWARD)),
+        chart("Loss, which stays near 0", {"": _column(rows, "train/loss")}) if has_reward else None,
         chart("Learning rate", {"": _column(rows, "lr")}),
         chart("Tokens a second", {"": speeds}),
     ]
@@ -101,4 +103,5 @@ def run_charts(rows: MetricRows, baseline: dict[str, float]) -> list[Chart]:
 def comparison_charts(runs: dict[str, MetricRows]) -> list[Chart]:
     """A chart for each score, with a line for each run."""
     keys = dict.fromkeys(key for rows in runs.values() for key in _names(rows) if "/" in key or key == "lr")
-    return list(filter(None, (chart(key, {name: _column(rows, key) for name, rows in runs.items()}) for key in keys)))
+    ordered = sorted(keys, key=lambda key: not key.endswith(f"/{REWARD}"))
+    return list(filter(None, (chart(k, {name: _column(rows, k) for name, rows in runs.items()}) for k in ordered)))

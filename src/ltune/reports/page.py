@@ -17,6 +17,7 @@ from ltune.reports.results import (
     known_scores,
     validation_table,
 )
+from ltune.reports.rollouts import watched
 from ltune.run.evaluations import latest_evaluation, read_training_rows
 from ltune.run.metrics import read_metrics
 from ltune.run.run import Run
@@ -68,6 +69,7 @@ def write_report(run: Run) -> None:
         minutes=sum(row.get("step_seconds", 0) for row in rows) / 60,
         peak=max((row.get("peak_memory_bytes", 0) for row in rows), default=0) / 2**30,
         answers=_answers(run, predictions),
+        watched=watched(run.folder),
         worst=_worst(predictions),
         training=read_training_rows(run) if run.folder.evaluations.is_dir() else None,
         shown=_SHOWN_ANSWERS,

@@ -6,7 +6,7 @@ from typing import Any
 
 from ltune.data.reading.rows import counted
 from ltune.display import Cells
-from ltune.run.metrics import read_metrics
+from ltune.run.metrics import REWARD, read_metrics
 from ltune.run.run import Run
 from ltune.types import Score
 
@@ -45,7 +45,8 @@ _SHOWN = 30
 
 def with_common_scores(own: KnownScores) -> KnownScores:
     """An objective's own, among those that any run may have, in the order of their tables."""
-    return {**_LOSSES, **own, **_FRACTIONS, **_VERDICTS}
+    first = {REWARD: own[REWARD]} if REWARD in own else {}
+    return {**first, **_LOSSES, **own, **_FRACTIONS, **_VERDICTS}
 
 
 def known_scores(*runs: Run) -> KnownScores:
@@ -101,7 +102,9 @@ def comparison(title: str, columns: dict[str, dict[str, Any]], known: KnownScore
 
 
 def _validation_scores(logged: dict[str, float]) -> dict[str, float]:
-    return {name.removeprefix("val/"): value for name, value in logged.items() if name.startswith("val/")}
+    scores = {name.removeprefix("val/"): value for name, value in logged.items() if name.startswith("val/")}
+    is_repeated = REWARD in scores and scores.get("loss") == -scores[REWARD]
+    return {name: value for name, value in scores.items() if name != "loss" or not is_repeated}
 
 
 def validation_table(run: Run, metrics: list[dict[str, float]] | None = None) -> Cells:

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from ltune.display import Cells
 from ltune.reports.results import shortened
+from ltune.run.folder import RunFolder
 from ltune.run.rollouts import read_rollouts
-from ltune.run.run import Run
 
 _SHOWN_CHARACTERS = 1000
 
@@ -37,8 +37,8 @@ def answers_table(group: dict[str, Any], width: int = _SHOWN_CHARACTERS) -> Cell
     return [["Times", "Reward", *names, "Answer"], *([str(count), *cells] for cells, count in counts.items())]
 
 
-def watched(run: Run) -> Watched | None:
-    if not (groups := read_rollouts(run.folder.watched)):
+def watched(folder: RunFolder) -> Watched | None:
+    if not (groups := read_rollouts(folder.watched)):
         return None
     rows = [[f"{group['step']:,}", *row[:2], row[-1]] for group in groups for row in answers_table(group)[1:]]
     return Watched(groups[0]["prompt"], [["Step", "Times", "Reward", "Answer"], *rows])

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from ltune.errors import UserError
 
+REWARD = "reward"
+"""Where a run logs it, it comes before the loss, which then says nothing of how good the model is."""
 BASIC_COLUMNS = (
     *("step", "epoch", "train/loss", "lr", "grad_norm", "tokens", "step_seconds", "peak_memory_bytes"),
     *("val/loss", "val/perplexity", "val/token_accuracy"),

@@ -28,6 +28,8 @@ def code_in(config: Config, trainer: dict[str, Any]) -> dict[str, str]:
     Under `trainer`, the parser takes text for a class's path, for a file or for YAML, so only plain words pass.
     """
     found = {key: f"{key}: {path} is imported, which runs code." for key, path in config.without_own_code()[1].items()}
+    if "objective.rewards" in found:  # which has no field of its own
+        found["objective"] = found.pop("objective.rewards")
     if config.model.trust_remote_code:
         found["model.trust_remote_code"] = "model.trust_remote_code runs code from the model's repository."
     for name, value in trainer.items():

@@ -14,7 +14,7 @@ from ltune.config.length import count_steps
 from ltune.config.schema import flatten
 from ltune.errors import UserError, require
 from ltune.run.folder import RunFolder, RunRecord
-from ltune.run.metrics import read_latest, read_metrics
+from ltune.run.metrics import REWARD, read_latest, read_metrics
 from ltune.run.run import Run
 from ltune.run.status import is_held, read_status
 from ltune.web.ui.logs import LOG, tail, without_tokens
@@ -176,6 +176,11 @@ class RunView:
         if self.state != "training" or not (paces and self.total):
             return None
         return max(self.total - self.reached, 0) * median(paces)
+
+    @property
+    def headline(self) -> str:
+        """The score that shows how the training goes."""
+        return REWARD if self.record and REWARD in self.record.scores else "loss"
 
     def last(self, column: str) -> float | None:
         return next((row[column] for row in reversed(self.latest) if column in row), None)
