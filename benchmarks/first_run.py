@@ -26,7 +26,7 @@ from ltune.display import aligned
 from ltune.scores.intervals import paired_interval
 
 MARGIN = 0.03
-TASKS = {"banking77": 280, "leg_counting": 500, "chain_sum": 1000}
+TASKS = {"banking77": 280, "leg_counting": 500, "chain_sum": 200}
 """The rows in each one's file."""
 Rows = list[dict[str, str]]
 
