@@ -126,7 +126,7 @@ def supervised_for_as_long(bench: Bench, run: str, keys: Keys) -> str:
         for plain in done:
             if plain.startswith(f"{run}-") and seconds(plain) >= 0.95 * seconds(run):
                 return plain
-        pace = min(median(logged(plain, "cpu_seconds")) for plain in [warm_start(bench), *done])
+        pace = min(median(logged(plain, "cpu_seconds")) for plain in [bench.fit("pace", keys, 12), *done])
         steps = round(seconds(run) / pace)
         bench.fit(f"{Path(run).name}-supervised-{steps}", keys, steps)
 

@@ -131,6 +131,7 @@ def main() -> None:
     quantization = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
     )
+    quantization = quantization if options.pop("base", "nf4") == "nf4" else None
     base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, quantization_config=quantization)
     model = peft.PeftModel.from_pretrained(base, case / "adapter", is_trainable=True)
     batches = [json.loads(line) for line in (case / "answers.jsonl").read_text().splitlines()]

@@ -12,6 +12,7 @@ import signal
 from collections import deque
 from dataclasses import fields
 from functools import wraps
+from inspect import signature
 from urllib.request import ProxyHandler, build_opener
 
 import gguf
@@ -452,7 +453,7 @@ def test_a_run_folder_and_its_resume(page, work):
     run = work.path / "runs/mine"
     page.run("fit")
     of_other_commands = {"evaluation.json", "predictions.jsonl", "evaluations", "parent"}
-    assert page.keys_of_table("Path") - names_in(run) == of_other_commands
+    assert page.keys_of_table("Path") - names_in(run) == of_other_commands | {"rollouts.jsonl", "watched.jsonl"}
     assert page.keys_of_table("Column of `metrics.csv`") <= set((run / "metrics.csv").read_text().split()[0].split(","))
     status = read_json(run / "status.json")
     assert (status["state"], status["step"]) == ("finished", 1)
@@ -497,6 +498,34 @@ def test_dpo(page, work):
     scored = page.run("evaluate")
     assert re.search(r"Preference accuracy +50.0%", scored)
     assert "The longer answer wins" in scored
+
+
+@pytest.mark.slow
+@on_page("grpo.md")
+def test_grpo(page, work):
+    page.run("init")
+    page.run("fit")
+    assert "Pass rate of final_number" in page.run("inspect")
+    page.run("fit")
+    logged = (work.path / "runs/grpo/metrics.csv").read_text().split()[0].split(",")
+    assert {f"train/{name}" for name in page.keys_of_table("Under `train/`")} <= set(logged)
+    assert re.search(r"Reward +\d", page.run("evaluate"))
+
+
+@pytest.mark.slow
+@on_page("distillation.md")
+def test_distillation(page, work, hub):
+    hub.add_folder("HuggingFaceTB/SmolLM2-360M-Instruct", tiny("qwen2"))
+    for command in ("init", "fit", "fit"):
+        page.run(command)
+    losses = column(work.path / "runs/student", "train/loss")
+    assert losses[-1] < losses[0] / 2
+    assert "Loss" in page.run("evaluate")
+
+
+@pytest.mark.parametrize(("name", "objective"), [("grpo.md", ltune.GRPO), ("distillation.md", ltune.Distill)])
+def test_a_methods_page_has_all_its_arguments(name, objective):
+    assert Page(name, None).keys_of_table("Argument") == signature(objective).parameters.keys()
 
 
 @pytest.mark.slow

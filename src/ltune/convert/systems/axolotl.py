@@ -236,7 +236,7 @@ def _preferences(draft: Draft, name: str) -> None:
 
 def _grpo(draft: Draft, given: Given) -> None:
     objective = sampling.grpo(draft, given)
-    objective["beta"] = objective["beta"] or draft.recipe.number("rl_beta", 0.0)
+    objective["beta"] = given.number("beta", draft.recipe.number("rl_beta", 0.0))
     set_objective(draft, objective, {}, keeps_dropout=True)
     draft.put("tokenizer.chat_template_kwargs", given.take("chat_template_kwargs"))
 
