@@ -130,7 +130,8 @@ def _layer_bytes(skeleton: Network, config: Config, speed_ups: SpeedUps, hardwar
     """What one decoder layer keeps of a token for the backward pass, and its MLP's part of that."""
     size, lora = skeleton.dtype.itemsize, config.model.lora
     _, hidden, query_width, key_width, inner, routed = Dimensions.of(skeleton.language_model.config)
-    recomputes = "fused_lora" in speed_ups and lora and any(map(is_fusable_mlp, skeleton.modules()))
+    has_fused_mlp = "fused_layer" in speed_ups and not routed
+    recomputes = has_fused_mlp or ("fused_lora" in speed_ups and lora and any(map(is_fusable_mlp, skeleton.modules())))
 
     norms = 2 * hidden * (4 + size * (1 if lora else 2))  # the input in float32, and the output
     attention = size * 2 * (query_width + key_width)
