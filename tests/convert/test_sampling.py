@@ -48,6 +48,7 @@ def test_grpo_gets_the_values_that_trls_config_has(work, kind, names):
         assert ours["clip_low"] == ours["clip_high"] == theirs.epsilon
 
 
+@pytest.mark.slow
 def test_a_grpo_recipe_of_trls_trains_with_trls_rewards(work):
     rewards = ["accuracy_reward", "get_soft_overlong_punishment", SCATTERED]
     names = {"reward_funcs": rewards, "reward_weights": [1, 1, 3], "max_completion_length": 4, "use_peft": True}
@@ -98,6 +99,7 @@ def test_a_grpo_recipe_of_axolotls_trains_with_its_own_functions(work):
     assert column(work.path / "run", "train/reward") == [111]
 
 
+@pytest.mark.slow
 def test_a_distillation_recipe_of_axolotls_trains_once_it_has_a_teacher(work):
     entry = {"type": "axolotl.integrations.kd.chat_template", "field_messages": "turns", "logprobs_field": "top"}
     rows = [{"turns": chat("a", "b")["messages"], "top": [[{"logprob": -1.0, "token": "token_id:5"}]]}]

@@ -66,9 +66,8 @@ def test_a_run_is_that_of_float32_and_resumes_exactly(work, gpu, objective):
     assert_same_run(work.fit(options, "--ckpt_path", copy / "checkpoints/step-000001.ckpt", name="resumed"), run)
 
 
-@pytest.mark.parametrize(
-    "options", [grpo(updates=2, beta=0.1), *slow(distilling(on_policy=0.5, max_new_tokens=8, beta=0.5))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [grpo(updates=2, beta=0.1), distilling(on_policy=0.5, max_new_tokens=8, beta=0.5)])
 def test_a_run_that_samples_resumes_exactly(work, gpu, options):
     options = options | SYSTEM | on(gpu) | {"trainer.max_steps": 3, "checkpoint.every": 1, "checkpoint.keep": 3}
     options |= {"trainer.deterministic": True} if gpu.device != HOST else {}
@@ -166,7 +165,8 @@ def site(gpu, scratch):
 
 
 @pytest.mark.parametrize(
-    "name", ["defaults, with outliers", "engine, with outliers", "learning from rewards", "learning from a teacher"]
+    "name",
+    ["defaults, with outliers", "engine, with outliers", "learning from rewards", *slow("learning from a teacher")],
 )
 def test_the_doctor_finds_half_precision_right(gpu, tmp_path, name):
     finding = examine(name, all_checks(site(gpu, tmp_path))[name])

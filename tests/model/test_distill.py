@@ -36,7 +36,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ["mixed", *slow("forward", "reverse")])
 def test_losses_and_updates_equal_trls_on_the_same_answers(work, name):
     assert_equals_trl(work, distill(**CASES[name]), "Distill")
     words = transformers.AutoTokenizer.from_pretrained(tiny())
@@ -78,6 +78,7 @@ def test_the_chunks_give_the_formula_for_padded_and_capped_heads_without_full_lo
     )
 
 
+@pytest.mark.slow
 def test_the_update_is_the_same_however_it_is_computed_and_cross_entropy_is_mixed_in(work):
     options = {"nll_weight": 0.5, "beta": 0.5, "teacher": teacher(vocab_size=384)}
     expected = work.fit(distill(**options) | {"data.val": "train.jsonl"}, name="whole")
@@ -100,6 +101,7 @@ def test_the_teacher_reads_each_row_once_and_a_later_run_needs_only_its_head(wor
     assert read == [4, 4, 2]
 
 
+@pytest.mark.slow
 def test_the_store_keeps_to_its_limit(work, read):
     work.write("train.jsonl", sums(40))
     limit, options = 220_000, {"trainer.max_epochs": 2, "data.shuffle": False}
@@ -110,6 +112,7 @@ def test_the_store_keeps_to_its_limit(work, read):
     assert_same_updates(limited, work.fit(distill(store_gib=0) | options))
 
 
+@pytest.mark.slow
 def test_a_teacher_is_a_run_as_it_trained_an_adapter_or_a_model(work):
     """A student that starts as its teacher has nothing to learn, unless one of them is quantized."""
     run = work.fit({"trainer.max_steps": 2}, name="large")
@@ -126,7 +129,8 @@ def test_a_teacher_is_a_run_as_it_trained_an_adapter_or_a_model(work):
     assert loss("moved", teacher="large") > 1e-4  # and not what is stored of its earlier weights
 
 
-@pytest.mark.parametrize("more", [{"model.dtype": "bfloat16"}, *slow(FULL)])
+@pytest.mark.slow
+@pytest.mark.parametrize("more", [{"model.dtype": "bfloat16"}, FULL])
 def test_a_resume_is_exact(work, more):
     options = distill(**CASES["mixed"]) | more | {"trainer.max_epochs": 2}
     whole = work.fit(options | {"data.cache_dir": "other"}, name="whole")
@@ -135,6 +139,7 @@ def test_a_resume_is_exact(work, more):
     assert_same_run(work.fit(options, "--ckpt_path", "last", name="stopped"), whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [sums(8), [{"text": "Hello there! " * n} for n in range(1, 9)]])
 def test_packed_rows_get_what_they_get_alone(work, rows):
     work.write("train.jsonl", rows)
@@ -142,6 +147,7 @@ def test_packed_rows_get_what_they_get_alone(work, rows):
     assert_same_updates(work.fit(options | {"data.packing": True}, name="packed"), work.fit(options))
 
 
+@pytest.mark.slow
 def test_a_student_with_a_padded_head_answers_prompts_without_references(work):
     work.write("train.jsonl", [{"prompt": row["prompt"]} for row in sums(4)])
     options = distill(**CASES["reverse"]) | {"model.name_or_path": str(tiny(vocab_size=640)), "data.val": "train.jsonl"}

@@ -53,6 +53,7 @@ def test_the_estimate_counts_the_answers_and_the_teacher_and_loads_no_weights(wo
     assert 2 * layer <= large - small < 2.2 * layer
 
 
+@pytest.mark.slow
 def test_a_sweep_ranks_by_reward_and_only_trials_with_the_same_rewards(work):
     config = work.config(grpo() | {"data.val": "train.jsonl", "trainer.max_steps": 2})
     text = work.ltune("sweep", "--config", config, "--output_dir", "sweep", "--over", "objective.samples=2,3")
@@ -100,6 +101,7 @@ def test_evaluate_calls_the_tools(work, monkeypatch):
     assert scores["final_number_interval"][0] <= scores["final_number"] <= scores["final_number_interval"][1]
 
 
+@pytest.mark.slow
 def test_a_student_is_scored_against_its_teacher_and_also_once_that_is_gone(work):
     shutil.copytree(teacher(), "models/large")
     run = work.fit(distilling(teacher="./models/large") | held_out(work))

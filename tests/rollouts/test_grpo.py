@@ -21,9 +21,10 @@ LOSSES = {
     "grpo-uncut": {"loss": "grpo", "train_cut": False, "beta": 0.1},
     "rloo-uncut": {"loss": "rloo", "train_cut": False, "temperature": 1.3},
 }
+QUICK = ("dapo", "gspo", "rloo")
 
 
-@pytest.mark.parametrize("name", [*list(LOSSES)[:5], *slow(*list(LOSSES)[5:])])
+@pytest.mark.parametrize("name", [*QUICK, *slow(*(name for name in LOSSES if name not in QUICK))])
 def test_losses_and_updates_equal_trls_on_the_same_rollouts(work, name):
     run, logs = assert_equals_trl(work, grpo(**LOSSES[name]) | {"optimizer.lr": 0.3}, "GRPO")
     assert {answer["ended"] for answer in answers(run)} == {"stop", "length"}
@@ -44,6 +45,7 @@ def test_a_reward_of_none_leaves_the_statistics_and_equal_rewards_give_no_advant
     assert advantages_of(rewards, "none", True).tolist() == (2 * expected).tolist()
 
 
+@pytest.mark.slow
 def test_the_update_is_the_same_however_it_is_computed(work):
     options = grpo(beta=0.1, updates=2, loss="gspo") | {"data.val": "train.jsonl"}
     expected = work.fit(options, name="whole")
@@ -79,6 +81,7 @@ def test_a_resume_is_exact_also_between_two_updates_on_one_batch(work, arguments
         assert rollouts(resumed, name) == rollouts(whole, name)
 
 
+@pytest.mark.slow
 def test_samples_differ_by_step_row_sample_and_seed_whatever_the_models_generation_config(work):
     """Nothing is learnt here, and both rows are the same."""
     work.write("train.jsonl", [{"prompt": "Hello"}] * 2)
@@ -111,6 +114,7 @@ def test_only_mixed_groups_get_a_pass_in_which_their_prompt_is_computed_once(wor
     assert len(build_forest([sequence.ids for sequence in batch], True).ids) <= prompt + answered
 
 
+@pytest.mark.slow
 def test_resampling_replaces_equal_groups_and_leaves_the_logged_reward_fair(work):
     work.plug("def rare(completion_ids, **_): return [sum(ids) % 8 == 0 for ids in completion_ids]")
     options = {"data.global_batch_size": 10}
@@ -121,6 +125,7 @@ def test_resampling_replaces_equal_groups_and_leaves_the_logged_reward_fair(work
         assert (first == second) == any(answer["advantage"] for answer in first["answers"])
 
 
+@pytest.mark.slow
 def test_it_says_early_that_nothing_can_be_learnt_and_that_answers_are_cut(work):
     work.fit(grpo(rewards="json_valid", max_new_tokens=1) | {"trainer.max_epochs": 3})
     assert work.stderr.count("At step 5: Nothing can be learnt: all answers to a prompt get the same reward") == 1
@@ -140,6 +145,21 @@ def test_every_stop_token_ends_an_answer_and_is_trained_although_it_is_the_pad_t
     assert column(run, "train/cut") == [0]
 
 
+@pytest.mark.slow
+def test_each_token_is_corrected_for_the_samplers_gap_up_to_a_cap(work, monkeypatch):
+    from ltune.engine import reads
+
+    def fit(gap, choose=reads.choose):
+        monkeypatch.setattr(reads, "choose", lambda *given: (lambda ids, own: (ids, own - gap))(*choose(*given)))
+        run = work.fit(grpo() | {"trainer.max_steps": 1}, name=f"run{gap}")
+        return [column(run, name)[0] for name in ("grad_norm", "train/sampler_gap", "train/capped")]
+
+    monkeypatch.setattr("ltune.rollouts.sampler.Sampler.check", lambda _: 0)
+    (norm, _, capped), *others = map(fit, (0, 0.5, 1))
+    assert capped == 0
+    assert others == [pytest.approx(each, rel=1e-4) for each in ([norm * np.exp(0.5), 0.5, 0], [norm * 2, 1, 1])]
+
+
 def test_a_sampler_that_disagrees_with_training_is_refused_at_the_start(work, monkeypatch):
     from ltune.engine import reads
 
@@ -148,6 +168,7 @@ def test_a_sampler_that_disagrees_with_training_is_refused_at_the_start(work, mo
     assert "sampling and training differ by" in work.fit_error(grpo())
 
 
+@pytest.mark.slow
 def test_the_reward_rises(work):
     work.plug("def short(prediction, reference, row): return -len(prediction)")
     options = {"optimizer.name": "adamw", "optimizer.lr": 0.02, "trainer.max_epochs": 5, "data.val": "train.jsonl"}

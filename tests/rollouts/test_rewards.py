@@ -53,6 +53,7 @@ NOTING = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prompt", ["What is 12?", chat("What is 12?")["messages"]])
 def test_a_function_of_trls_gets_what_trl_gives_it(work, prompt):
     work.plug(NOTING)
@@ -84,13 +85,18 @@ FAULTY = """
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("one", r"mine.one, on \S*train.jsonl:3,.*ZeroDivisionError"),
         ("batch", r"mine.batch, on \S*train.jsonl:3,.*ZeroDivisionError"),
-        ("text", r"train.jsonl:1, returns 'good'. Return a finite number"),
-        ("endless", "returns inf"),
-        ("short", "must return a list with a reward for each of its 4 completions"),
         ("needy", "needs the column solution, and the rows have prompt, response"),
         ("two", "prediction, reference, row"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ("one", r"mine.one, on \S*train.jsonl:3,.*ZeroDivisionError"),
+                ("text", r"train.jsonl:1, returns 'good'. Return a finite number"),
+                ("endless", "returns inf"),
+                ("short", "must return a list with a reward for each of its 4 completions"),
+            ]
+        ),
     ],
 )
 def test_a_faulty_reward_is_named_with_its_row(work, name, message):
@@ -115,6 +121,7 @@ def test_a_judge_grades_each_distinct_answer_once(work, monkeypatch):
     assert asked[0]["reference"] == "It is 7."
 
 
+@pytest.mark.slow
 def test_a_local_judge_whose_verdicts_cannot_be_read_gives_no_reward_and_that_is_said(work, monkeypatch):
     monkeypatch.setattr("ltune.evaluation.judges.MAX_TOKENS", 2)
     judge = {"name": "judge", "model": str(tiny()), "rubric": "It agrees."}
@@ -146,6 +153,7 @@ def test_a_row_is_a_prompt_with_any_other_columns(work, row, columns, reference)
     assert (prompt.reference and prompt.reference["content"], prompt.row) == (reference, row)
 
 
+@pytest.mark.slow
 def test_a_csv_gives_the_same_run_and_long_prompts_are_dropped_and_not_cut(work):
     rows = [{"question": f"What is {n}?" + " Hello" * 300 * (n == 2), "answer": str(n)} for n in range(5)]
     work.write("train.jsonl", rows)

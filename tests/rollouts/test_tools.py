@@ -13,13 +13,14 @@ from ltune.engine.tool_calls import Call
 from ltune.errors import UserError
 from ltune.rollouts.episodes import check_template, result_tokens
 from ltune.rollouts.tools import Toolbox
-from tests.evaluation.test_templates_in_replies import EMPTY, TEMPLATES, TOOLS, replies_of
+from tests.evaluation.test_templates_in_replies import ALL, EMPTY, TOOLS, replies_of
 from tests.support.callbacks import named
 from tests.support.models import tiny
 from tests.support.rollouts import answers, call, grpo, rollouts, script
-from tests.support.runs import assert_same_run, column
+from tests.support.runs import assert_same_run, column, slow
 
 CALCULATE = "examples.calculator.calculate"
+QUICK = ("qwen3", "gptoss", "llama3_1", "deepseekv3_v5_training")
 CHATML = {"tokenizer.chat_template": "chatml", "data.cutoff_len": 1024, "data.global_batch_size": 2}
 ONCE = CHATML | {"trainer.max_steps": 1}
 
@@ -52,6 +53,7 @@ def test_the_sampled_ids_are_trained_as_they_are_and_results_are_not(work, monke
         assert "Do arithmetic." in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "ended", "calls"), [({"max_turns": 3, "max_new_tokens": 600}, "turns", 2), ({}, "length", 2)]
 )
@@ -103,6 +105,7 @@ def test_a_call_that_fails_or_takes_too_long_is_answered_with_an_error(work):
     assert all(words in result.text for words, result in zip(expected, results, strict=True))
 
 
+@pytest.mark.slow
 def test_a_result_cannot_end_its_turn(work, monkeypatch):
     work.plug(TOOLS_OF_MINE)
     script(monkeypatch, lambda prompt, _: "7" if "<|im_start|>tool" in prompt else call("spin", fast=True))
@@ -110,7 +113,7 @@ def test_a_result_cannot_end_its_turn(work, monkeypatch):
     assert {answer["text"].count("<|im_end|>") for answer in answers(run)} == {2}
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("name", [*QUICK, *slow(*(name for name in ALL if name not in QUICK))])
 def test_results_are_written_as_the_template_writes_them_in_a_whole_chat(name):
     replies = replies_of(name)
     encoder, asking = replies.encoder, [{"role": "user", "content": "Look."}]
@@ -139,6 +142,7 @@ def guessing(prompt, coin):
     return call("guess", number=1 if "too high" in prompt else 2 if "too low" in prompt else 1 + coin)
 
 
+@pytest.mark.slow
 def test_an_environment_writes_the_prompt_keeps_a_state_and_gives_the_reward(work, monkeypatch):
     script(monkeypatch, guessing)
     work.write("train.jsonl", [{"highest": 2, "number": n} for n in range(4)])

@@ -144,8 +144,8 @@ def ranks(request, tmp_path_factory):
 @pytest.mark.parametrize(
     "case",
     [
-        *("lora-clipped", "full", "llama4", "hybrid", "declining", "kto", "distill", "plugins"),
-        *slow("dpo", "lora", "full-clipped", "stream", "llama2vec", "sinks"),
+        *("lora-clipped", "full", "llama4", "hybrid", "declining", "kto", "plugins"),
+        *slow("dpo", "lora", "full-clipped", "stream", "llama2vec", "distill", "sinks"),
     ],
 )
 def test_two_ranks_give_one_process_update(ranks, case, strategy):
