@@ -249,7 +249,7 @@ def main(command: str, arguments: list[str]) -> None:
             written += _write(find_preset(stage.stem).text, stage)
     commands = [*(("fit", stage) for stage in stages), ("inspect", path), ("fit", path)]
     print(
-        f"Wrote {', '.join(map(str, written))}. Next:",
+        f"Wrote {', '.join(map(str, dict.fromkeys(written)))}. Next:",
         *(f"  ltune {verb} --config {shlex.quote(str(config))}" for verb, config in commands),
         sep="\n",
     )

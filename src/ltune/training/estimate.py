@@ -114,7 +114,8 @@ def estimate(
         "runtime": runtime,
     }
     parts |= {"teacher": teaching} if teacher else {}
-    parts |= {"sampling": max(sampling - parts["activations"], 0)} if sampling else {}
+    if sampling:  # the host's heap keeps most of what each has freed from the other
+        parts["sampling"] = max(sampling - parts["activations"], 0) if hardware.has_own_memory else sampling
     warnings = []
     if sum(parts.values()) > available:
         warnings.append(
