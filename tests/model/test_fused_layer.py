@@ -65,6 +65,9 @@ VARIANTS = [
     ("gemma4_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
     ("gemma4_text", {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64}),
     ("olmo", {"clip_qkv": 0.5}),
+    ("olmoe", {"clip_qkv": 0.5}),
+    ("olmo2", {"clip_qkv": 0.5}),  # transformers ignores this key here, and the next one too
+    ("gemma3_text", {"attn_logit_softcapping": 0.5}),
     ("phi3", {"partial_rotary_factor": 0.5}),
     ("llama", {"attention_bias": True, "mlp_bias": True}),
 ]

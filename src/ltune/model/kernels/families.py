@@ -25,6 +25,10 @@ class Family(NamedTuple):
     output: str = "o_proj"
     head_norms: tuple[str, str, str] = ("q_norm", "k_norm", "v_norm")
     """Those of them that it has. Each spans one head or all, as its weight does."""
+    clips: bool = False
+    """It heeds its config's `clip_qkv`."""
+    caps_scores: bool = False
+    """It heeds its config's `attn_logit_softcapping`. Gemma 3 has that key too, and does not."""
     mixers: tuple[str, ...] = ()
     """Modules in the attention's place that run their own `forward`."""
     shares_keys: bool = False
@@ -80,7 +84,7 @@ _LFM2 = Family(
 
 FAMILIES = {
     "Gemma": Family(norm="rms_offset"),
-    "Gemma2": _GEMMA2,
+    "Gemma2": _GEMMA2._replace(caps_scores=True),
     "Gemma3": _GEMMA2,
     "Gemma4Text": _GEMMA2._replace(norm="rms", shares_keys=True, with_experts=_gemma4_experts, finish=_gemma4_finish),
     "Lfm2": _LFM2,
@@ -89,10 +93,10 @@ FAMILIES = {
     "Ministral": _LLAMA,
     "Mistral": _LLAMA,
     "Mixtral": _LLAMA,
-    "Olmo": Family(norm="layer"),
+    "Olmo": Family(norm="layer", clips=True),
     "Olmo2": _OLMO2,
     "Olmo3": _OLMO2,
-    "Olmoe": _LLAMA,
+    "Olmoe": Family(clips=True),
     "Phi3": Family(projections=("qkv_proj",), gate_up=("gate_up_proj",), activation="activation_fn"),
     "Qwen2": _LLAMA,
     "Qwen2Moe": _LLAMA,

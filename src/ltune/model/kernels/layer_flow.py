@@ -53,7 +53,7 @@ class LayerFlow(ABC):
             outputs = list(outputs[0].split([size * config.num_attention_heads, keys, keys], 1))
         if len(outputs) == 2:  # one layer gives keys and values
             outputs.append(outputs[1])
-        heads, limit = [], getattr(config, "clip_qkv", None)
+        heads, limit = [], config.clip_qkv if self.parts.family.clips else None
         for output, norm in zip(outputs, self.parts.head_norms, strict=False):
             span = size if norm is None or norm.weight is None else len(norm.weight)
             output = self._through(norm, output.unflatten(1, (-1, span)))
@@ -75,7 +75,7 @@ class LayerFlow(ABC):
         settings = {
             "dropout": getattr(attention, "attention_dropout", 0.0) if attention.training else 0.0,
             "scaling": attention.scaling,
-            "softcap": getattr(attention, "attn_logit_softcapping", None),
+            "softcap": attention.attn_logit_softcapping if parts.family.caps_scores else None,
         }
         return self._attend(attention, q, *pair, options["attention_mask"], **settings)[0].reshape(len(x), -1)
 
