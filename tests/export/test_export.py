@@ -8,16 +8,18 @@ import sys
 import pytest
 import torch
 from huggingface_hub import ModelCard
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from ltune.data.shapes.messages import read_conversation
 from ltune.evaluation.prompts import prompt_ids
 from ltune.export import export
+from ltune.export.rounding import Rounder
 from ltune.loading.networks import load_network
 from ltune.run.run import Run
 from tests.support.hub import TOKEN
 from tests.support.models import tiny
-from tests.support.runs import FULL
+from tests.support.runs import FULL, PLAIN
 
 pytestmark = pytest.mark.usefixtures("short_check")
 NEW_TOKENS = {"tokenizer.chat_template": "chatml", "tokenizer.add_tokens": ["<yes>"]}
@@ -48,6 +50,43 @@ def test_the_merged_model_has_the_trained_models_logits(work, model, options):
     with load_network(Run(run)).inference() as trained:
         torch.testing.assert_close(merged(ids).logits, trained(ids).logits, rtol=1e-4, atol=1e-4)
     assert "quantization_config" not in (run / "merged/config.json").read_text()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_rounding_gives_a_neighbour_and_the_right_mean(dtype):
+    stored = torch.tensor([1, -1, 0.3, 1e-6]).to(dtype)[:, None]
+    for side in (-torch.inf, torch.inf):
+        neighbours = stored.nextafter(torch.full_like(stored, side))
+        rounded = Rounder(dtype)((stored + (neighbours.float() - stored) / 8).expand(-1, 2**17))
+        assert ((rounded == stored) | (rounded == neighbours)).all()
+        assert (rounded == neighbours).float().mean(1).tolist() == pytest.approx([1 / 8] * 4, abs=0.005)
+    assert Rounder(dtype)(stored.float()).equal(stored)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options", "name"),
+    [
+        ("llama", {}, "proj.weight"),
+        ("llama", {"model.quantization": None}, "proj.weight"),
+        ("llama", {"model.lora.target_modules": ["lm_head"]}, "lm_head.weight"),
+        ("mixtral", {}, "experts.gate_up_proj"),
+    ],
+)
+def test_merging_in_half_precision_keeps_an_update_below_its_steps(work, architecture, options, name):
+    options = options | {"model.name_or_path": str(tiny(architecture)), "model.dtype": "bfloat16"}
+    run = work.fit(options | PLAIN | {"optimizer.lr": 5e-5, "optimizer.warmup_steps": 0, "trainer.max_steps": 1})
+    path = run / "adapter/adapter_model.safetensors"
+    adapter = {key: tensor.clone() for key, tensor in load_file(path).items()}
+
+    def merged(scale):
+        save_file({key: tensor * scale if "lora_B" in key else tensor for key, tensor in adapter.items()}, path)
+        work.ltune("export", run, "--format", "merged", "--output", f"times-{scale}")
+        weights = AutoModelForCausalLM.from_pretrained(f"times-{scale}").named_parameters()
+        return torch.cat([weight.detach().flatten().float() for key, weight in weights if key.endswith(name)])
+
+    base, tuned, magnified = map(merged, (0, 1, 100))
+    update = (magnified - base) / 100
+    assert float((tuned - base) @ update / (update @ update)) == pytest.approx(1, abs=0.15)
 
 
 def test_a_fresh_process_generates_the_new_token_and_stops(work):

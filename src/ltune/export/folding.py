@@ -1,19 +1,23 @@
 """Folding an adapter into its base, a layer at a time.
 
-The adapter was trained against the quantized weights, so those, dequantized, are what it is added to. That is exact.
+The adapter was trained against the quantized weights, so those, dequantized, are what it is added to. The sum is
+made in float32.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from peft import PeftModel
 from peft.tuners.lora import LoraLayer
+from peft.tuners.lora.layer import ParamWrapper
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from ltune.export.offloaded import layers_of
+from ltune.export.rounding import Rounder
 from ltune.model.kernels.fused_lora import ADAPTER
 from ltune.model.loading.experts import expert_stacks, unpack_permanently
 from ltune.model.loading.quantized import QUANTIZED
@@ -32,7 +36,9 @@ def _with_adapter(weight: Tensor, layer: Any) -> Tensor:
     return weight
 
 
-def _dequantize(model: PreTrainedModel, skeleton: PreTrainedModel, part: str, original: Original | None) -> None:
+def _dequantize(
+    model: PreTrainedModel, skeleton: PreTrainedModel, part: str, original: Original | None, rounded: Rounder
+) -> None:
     """The module of this name gets dense weights on the CPU. Those of linear layers have their adapters added."""
     module = model.get_submodule(part)
     present = dict(module.named_modules(prefix=part, remove_duplicate=False))
@@ -42,6 +48,7 @@ def _dequantize(model: PreTrainedModel, skeleton: PreTrainedModel, part: str, or
             orient = torch.t if isinstance(dense, Conv1D) else torch.detach
             weight = orient(original(f"{name}.weight")) if original else base.dequantize(base.weight)
             weight = _with_adapter(weight.to(base.weight.device, torch.float32), layer)
+            weight = rounded(weight) if isinstance(layer, LoraLayer) else weight
             stand_in = nn.Module()
             stand_in.weight = nn.Parameter(orient(weight).to("cpu", dense.weight.dtype).contiguous())
             stand_in.bias = base.bias
@@ -50,6 +57,18 @@ def _dequantize(model: PreTrainedModel, skeleton: PreTrainedModel, part: str, or
     if original:
         for name, stack in expert_stacks(module).items():
             stack.copy_(original(f"{part}.{name}".replace(".base_layer", "").lstrip(".")))
+
+
+@contextmanager
+def _merging_in_float32(module: nn.Module, rounded: Rounder) -> Iterator[None]:
+    """PEFT adds an adapter in its weight's own dtype."""
+    adapted: list[Any] = [layer for layer in module.modules() if isinstance(layer, LoraLayer)]
+    weights = [m.get_param() if isinstance(m, ParamWrapper) else m.get_base_layer().weight for m in adapted]
+    for weight in weights:
+        weight.data = weight.data.float()
+    yield
+    for weight in weights:
+        weight.data = rounded(weight.data)
 
 
 def _merged(module: Any) -> nn.Module:
@@ -78,23 +97,25 @@ def merged_parts(network: Network, skeleton: PreTrainedModel, original: Original
 
     With the last part, the skeleton's config comes to say whether the output layer is still the embeddings.
     """
-    model, layers = network.language_model, layers_of(skeleton)
+    model, layers, rounded = network.language_model, layers_of(skeleton), Rounder(skeleton.dtype)
     head_name = next(name for name, module in skeleton.named_modules() if module is skeleton.get_output_embeddings())
     for name in layers:
-        _dequantize(model, skeleton, name, original)
-        layer = _merged(model.get_submodule(name))
+        _dequantize(model, skeleton, name, original, rounded)
+        with _merging_in_float32(layer := model.get_submodule(name), rounded):
+            layer = _merged(layer)
         yield _on_the_host(layer.state_dict(prefix=f"{name}."), skeleton.dtype)
         model.set_submodule(name, nn.Identity())
         for module in {*layer.modules()} - {*model.modules()}:  # a few models share modules between layers
             module.to_empty(device="meta", recurse=False)
-    _dequantize(model, skeleton, "", original)
+    _dequantize(model, skeleton, "", original, rounded)
     if isinstance(network.model, PeftModel):
         embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
         if isinstance(embeddings, LoraLayer) or isinstance(head, LoraLayer):  # each gets its own change
             head = getattr(head, "base_layer", head)
             head.weight = nn.Parameter(head.weight.clone())
             _set_tied(model, False)
-        model = network.model.merge_and_unload()
+        with _merging_in_float32(model, rounded):
+            model = network.model.merge_and_unload()
     rest, embeddings = model.state_dict(), model.get_input_embeddings().weight
     _set_tied(skeleton, tied := torch.equal(embeddings, rest[f"{head_name}.weight"].to(embeddings)))
     if tied:
