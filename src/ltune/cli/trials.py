@@ -19,6 +19,7 @@ from ltune.display import progress_bar
 from ltune.errors import Stopped, UserError, require
 from ltune.model.hardware import HOST, hardware_of
 from ltune.run.folder import RunFolder
+from ltune.run.status import tracking, update_status
 from ltune.sweep import gpus
 from ltune.sweep.entry import Entry, settings_of
 from ltune.sweep.grid import Settings, combinations, spelled
@@ -165,7 +166,9 @@ def sweep(common: list[str], axes: dict[str, list[str]], factor: int) -> Halving
         halving = Halving(trials, factor, entries[0].monitor)
         log.info(f"Sweep       for the {halving.monitor.mode} of {halving.monitor.name}, in {root}")
         try:
-            halving.run(_runner(list(fits.values()), entries), state.save)
+            with tracking(RunFolder(root), "sweep"):
+                update_status(RunFolder(root), step=0)
+                halving.run(_runner(list(fits.values()), entries), state.save)
         except Stopped:
             log.info("The sweep has stopped. The same command goes on from here.")
             raise

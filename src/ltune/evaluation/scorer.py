@@ -1,5 +1,6 @@
 """The rows of an evaluation, and the scores that a model's answers get."""
 
+import json
 import logging
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
@@ -78,7 +79,9 @@ class Scorer:
     def _prediction(row: EvalRow, references: dict[str, tuple[Reply, EvalRow]]) -> dict[str, Any]:
         first, _ = next(iter(references.values()))
         several = {"references": list(references)} if len(references) > 1 else {}
-        place = {"source": row.source, "line": row.line}
+        place: dict[str, Any] = {"source": row.source, "line": row.line}
+        before = row.history.messages[:-1] if row.conversation else []
+        place |= {"before_prompt": json.loads(json.dumps(before, default=str))} if before else {}
         return place | {"prompt": row.text, **_texts("reference", first), **several, "row": row.columns}
 
     @property

@@ -102,6 +102,7 @@ def _record(runs: list[Run], output: Path) -> RunRecord:
         notes="",
         baseline={},
         preview={},
+        early_end=None,
         exported_step=None,
         validated_from=0,
     )

@@ -1,7 +1,8 @@
-"""Long texts side by side, shortened only where all of them agree."""
+"""Texts side by side: with their differences marked, or shortened only where all of them agree."""
 
 import re
 from difflib import SequenceMatcher
+from itertools import pairwise
 
 _WHOLE = 100
 """A text of this many characters is never shortened."""
@@ -17,6 +18,12 @@ def _differing(text: str, other: str) -> list[tuple[int, int]]:
         starts.append(starts[-1] + len(piece))
     steps = SequenceMatcher(None, ours, theirs, autojunk=len(ours) > 1000).get_opcodes()
     return [(starts[first], starts[last]) for kind, first, last, *_ in steps if kind != "equal"]
+
+
+def marked(text: str, other: str) -> list[tuple[bool, str]]:
+    """The whole text in runs, each with whether it departs from the other."""
+    edges = [0, *(edge for place in _differing(text, other) for edge in place), len(text)]
+    return [(n % 2 == 1, text[start:stop]) for n, (start, stop) in enumerate(pairwise(edges)) if start < stop]
 
 
 def _excerpt(text: str, others: set[str]) -> str:

@@ -37,7 +37,8 @@ def _write(folder: RunFolder, evaluation: Evaluation) -> None:
     write_text(folder.evaluation, json.dumps(evaluation.results, indent=2) + "\n")
 
 
-def _read(run: Run, folder: RunFolder) -> Evaluation | None:
+def read_evaluation(run: Run, folder: RunFolder) -> Evaluation | None:
+    """`folder` is the run's own, or one in its `evaluations`."""
     if not folder.evaluation.exists():
         return None
     try:
@@ -70,7 +71,7 @@ def file_away(folder: RunFolder, evaluation: Evaluation) -> None:
 def keep(run: Run, evaluation: Evaluation) -> None:
     """The latest is also at the top of the run folder."""
     folder = run.folder
-    if (earlier := _read(run, folder)) and not place_of(folder, earlier).exists():
+    if (earlier := read_evaluation(run, folder)) and not place_of(folder, earlier).exists():
         file_away(folder, earlier)
     file_away(folder, evaluation)
     _write(folder, evaluation)
@@ -78,7 +79,7 @@ def keep(run: Run, evaluation: Evaluation) -> None:
 
 def latest_evaluation(run: Run) -> Evaluation | None:
     """The last `evaluate`, if it was of the run's present weights."""
-    evaluation = _read(run, run.folder)
+    evaluation = read_evaluation(run, run.folder)
     return evaluation if evaluation and run.is_scored_by(evaluation.results) else None
 
 
@@ -93,5 +94,5 @@ def read_training_rows(run: Run) -> dict[str, Any] | None:
 def evaluations_of(run: Run) -> list[Evaluation]:
     """Those of its present weights and unconstrained answers, the latest first."""
     kept = sorted(run.folder.evaluations.glob("*/"), key=lambda path: path.stat().st_mtime, reverse=True)
-    found = filter(None, (_read(run, folder) for folder in (run.folder, *map(RunFolder, kept))))
+    found = filter(None, (read_evaluation(run, folder) for folder in (run.folder, *map(RunFolder, kept))))
     return [each for each in found if run.is_scored_by(each.results) and "schema" not in each.results]

@@ -16,7 +16,7 @@ from ltune.run import migrations
 from ltune.types import Score, Vocabulary
 from ltune.version import __version__
 
-RECORD_VERSION = 3
+RECORD_VERSION = 4
 
 Kind = Literal["step", "clock"]
 """Of a checkpoint. One that is saved by the clock lasts only until the next save."""
@@ -55,6 +55,12 @@ class RunRecord:
     """The step of the weights in adapter/ or model/. None while the run is unfinished."""
     breakdown: str | None = None
     """Why training was given up, with the likely cause. Such a run is not finished, and its weights are not used."""
+    divergence: str | None = None
+    """The loss or gradient that was not finite. A resume with the same settings would meet it again."""
+    early_end: str | None = None
+    """Why training ended in good order before its last step."""
+    chosen: dict[str, Any] = field(default_factory=dict)
+    """What ltune chose for the keys that the config left to it, such as `optimizer.lr: auto`."""
     validated_from: int = 0
     """Scores before this step were measured on other validation data."""
     output_dir: str | None = None

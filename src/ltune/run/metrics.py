@@ -1,6 +1,7 @@
 """Reading `metrics.csv`."""
 
 import csv
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -69,3 +70,19 @@ def read_latest(path: Path) -> list[dict[str, float]]:
             file.seek(start)
             file.readline()
         return _numbers(_cells((header + file.read()).decode("utf-8"), 20))
+
+
+def read_last(path: Path, column: str) -> float | None:
+    """The newest value of a column, which may lie far from the end, as a validation's does."""
+    if not path.exists():
+        return None
+    with _reading(path), path.open("rb") as file:
+        header, size, length = file.readline(), path.stat().st_size, _LATEST_BYTES
+        if column not in (names := next(csv.reader([header.decode("utf-8")]), [])):
+            return None
+        cell = re.compile(rb"\n(?:[^,\n]*,){%d}([^,\r\n]+)(?=.*\n)" % names.index(column))
+        while True:
+            start = file.seek(max(size - length, len(header) - 1))
+            if (found := cell.findall(file.read())) or start < len(header):
+                return float(found[-1]) if found else None
+            length *= 8

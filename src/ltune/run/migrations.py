@@ -3,7 +3,7 @@
 Nothing is written here. What can only be told by reading a run's data again is in `loading.migrations`.
 
 - 0.1.0 first wrote run folder format 1, and later format 2. Both have checkpoint format 1.
-- 0.2.0 writes run folder format 3 and checkpoint format 2.
+- 0.2.0 writes run folder format 3 and checkpoint format 2. Format 4 only adds keys, which have defaults.
 """
 
 import json

@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +30,21 @@ def rewind_rollouts(path: Path, step: int) -> None:
         file.truncate(end)
 
 
-def read_rollouts(path: Path) -> list[dict[str, Any]]:
+def _lines(path: Path, step: int | None) -> list[bytes]:
+    with path.open("rb") as file:
+        whole, kept = (line for line in file if line.endswith(b"\n") and line.strip()), list[bytes]()
+        if step is None:
+            return list(whole)
+        for number, lines in groupby(whole, lambda line: int(found[1]) if (found := _STEP.match(line)) else 0):
+            if number > step:
+                break
+            kept = list(lines)
+        return kept
+
+
+def read_rollouts(path: Path, step: int | None = None) -> list[dict[str, Any]]:
+    """With a `step`, only those that it trained on: the last that were sampled up to it."""
     try:
-        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-        return [json.loads(line) for line in lines if line.strip()]
+        return list(map(json.loads, _lines(path, step))) if path.exists() else []
     except (OSError, ValueError):
         raise UserError(f"{path} is no longer a file of JSON lines. Restore it, or delete it.") from None

@@ -65,6 +65,8 @@ class Status:
     """Only of a command that `ltune ui` has queued."""
     log_start: int = 0
     """Where the output of such a command begins in the run's log."""
+    gpus: list[str] = field(default_factory=list)
+    """Those that such a command was given. Without any, it counts as using the whole machine."""
 
     @property
     def is_active(self) -> bool:

@@ -4,17 +4,17 @@ import logging
 import os
 from contextlib import closing
 
-import torch
-
 from ltune.supervisor import Child
 
 log = logging.getLogger(__name__)
 
-_FREE_FRACTION = 0.75
+FREE_FRACTION = 0.75
 """A desktop, and the sweep's own processes, take some memory of a GPU that nothing trains on."""
 
 
 def _free_fractions() -> list[float]:
+    import torch
+
     def fraction(index: int) -> float:
         try:
             free, total = torch.cuda.mem_get_info(index)
@@ -31,14 +31,22 @@ def free_fractions() -> list[float]:
         return child.call(_free_fractions)
 
 
-def free_gpus() -> list[dict[str, str]]:
-    fractions = free_fractions()
-    variable = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
+def visibility_variable() -> str:
+    return "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
+
+
+def visible_gpus() -> dict[str, float]:
+    """The free fraction of each, by its name in that variable."""
+    fractions, variable = free_fractions(), visibility_variable()
     names = os.environ[variable].split(",") if variable in os.environ else map(str, range(len(fractions)))
-    visible = {name.strip(): fraction for name, fraction in zip(names, fractions, strict=False)}
-    free = [name for name, fraction in visible.items() if fraction >= _FREE_FRACTION]
+    return {name.strip(): fraction for name, fraction in zip(names, fractions, strict=False)}
+
+
+def free_gpus() -> list[dict[str, str]]:
+    visible = visible_gpus()
+    free = [name for name, fraction in visible.items() if fraction >= FREE_FRACTION]
     if not free:
         free = [max(visible, key=visible.__getitem__)]
         log.warning(f"No GPU is free. Trials take turns on GPU {free[0]}, of which {visible[free[0]]:.0%} is.")
     log.info(f"GPUs        {', '.join(free)}, with one trial at a time on each")
-    return [{variable: name} for name in free]
+    return [{visibility_variable(): name} for name in free]

@@ -35,21 +35,35 @@ class Halving:
 
     def run(self, runner: Runner, on_mark: Callable[[], None]) -> None:
         """The place of a trial that diverges or fails goes to the best of those that were dropped."""
-        standing = self.trials
-        for number, (size, fraction) in enumerate(self.rounds):
+        for number, (_, fraction) in enumerate(self.rounds):
             goal = "the end" if fraction == 1 else f"1/{round(1 / fraction)} of the steps"
             log.info(
-                f"Round {number + 1} of {len(self.rounds)}: {counted(min(size, len(standing)), 'trial')} to {goal}"
+                f"Round {number + 1} of {len(self.rounds)}: {counted(len(self.entrants(number)), 'trial')} to {goal}"
             )
-            while True:
-                standing = [trial for trial in standing if not trial.marks.get(number, Mark()).fault]
-                if not (due := [trial for trial in standing[:size] if number not in trial.marks]):
-                    break
+            while due := self._due(number):
                 for trial, mark in self._marks(due, fraction, runner):
                     trial.marks[number] = mark
                     on_mark()
                     log.info(f"  {trial.name}: {self._told(mark)}")
-            standing = sorted(standing[:size], key=lambda trial: self._rank(trial.marks[number])) + standing[size:]
+
+    def _standing(self, number: int) -> list[Trial]:
+        """The trials that a round may take, the best first. The rounds before it are over."""
+        standing = self.trials
+        if number:
+            before, size = self._standing(number - 1), self.rounds[number - 1].trials
+            standing = sorted(before[:size], key=lambda trial: self._rank(trial.marks[number - 1])) + before[size:]
+        return [trial for trial in standing if not trial.marks.get(number, Mark()).fault]
+
+    def entrants(self, number: int) -> list[Trial]:
+        return self._standing(number)[: self.rounds[number].trials]
+
+    def _due(self, number: int) -> list[Trial]:
+        return [trial for trial in self.entrants(number) if number not in trial.marks]
+
+    @property
+    def open_round(self) -> int | None:
+        """The first that is not over."""
+        return next((number for number in range(len(self.rounds)) if self._due(number)), None)
 
     def _marks(self, trials: list[Trial], fraction: float, runner: Runner) -> Iterator[tuple[Trial, Mark]]:
         """A trial that is there already, by an early end or since the run is short, needs no training."""

@@ -49,7 +49,7 @@ def _shown(trial: Trial) -> Settings:
     return trial.settings | ({_LR: f"auto ({trial.learning_rate:g})"} if is_auto else {})
 
 
-def _edges(sweep: Halving, best: Trial) -> list[str]:
+def edges(sweep: Halving, best: Trial) -> list[str]:
     """Where the winner has the first or the last of three or more numbers, a better one may lie beyond."""
     notes = []
     for key, text in _shown(best).items():
@@ -79,5 +79,5 @@ def as_text(sweep: Halving) -> str:
             ["Folder", folder],
             ["Next", shlex.join(["ltune", "evaluate", folder])],
         ]
-        parts += [*_edges(sweep, best), aligned(places)]
+        parts += [*edges(sweep, best), aligned(places)]
     return printable("\n\n".join(parts))

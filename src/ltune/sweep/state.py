@@ -10,6 +10,7 @@ from ltune.run import migrations
 from ltune.run.folder import RunFolder
 from ltune.sweep.trial import Fault, Mark, Trial
 
+FILE = "sweep.json"
 FORMAT_VERSION = 2
 _MAY_CHANGE = (
     *("model.speed.", "model.gradient_checkpointing", "model.cache_dir"),
@@ -32,7 +33,7 @@ def _mark(values: dict[str, Any]) -> Mark:
 
 class SweepState:
     def __init__(self, folder: Path) -> None:
-        self._path = folder / "sweep.json"
+        self._path = folder / FILE
         self._version = FORMAT_VERSION
         self._kept: dict[str, Any] = {}
         self._identity: dict[str, Any] = {}
@@ -50,6 +51,11 @@ class SweepState:
             self._marks = {name: {int(n): _mark(m) for n, m in marks.items()} for name, marks in saved["marks"].items()}
         except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
             raise UserError(f"{self._path} is damaged, or not ltune's ({first_line(error)}). {_ELSEWHERE}") from None
+
+    @property
+    def stored(self) -> tuple[dict[str, Any], dict[str, dict[int, Mark]]]:
+        """What makes it this sweep, and the marks by each trial's name."""
+        return self._identity, self._marks
 
     @property
     def is_of_an_earlier_release(self) -> bool:

@@ -1,7 +1,7 @@
 """A whole run: every check that needs no weights, then Lightning's `fit`, then the files that the run leaves."""
 
 import logging
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -49,12 +49,12 @@ from ltune.training.callbacks.task_score import TaskScore
 from ltune.training.checkpoint_io import read_checkpoint
 from ltune.training.distributed.fsdp import Fsdp
 from ltune.training.learner import refuse_sampling
-from ltune.training.module import TRAINER_KEYS
+from ltune.training.module import TRAINER_KEYS, Diverged
 from ltune.training.monitor import Monitor
 from ltune.training.optim.schedules import nothing_to_learn
 from ltune.training.parts import build_module, check_parts
 from ltune.training.pinning import at_commits, latest_commits
-from ltune.training.resolve import resolve
+from ltune.training.resolve import choices, resolve
 from ltune.training.trainer import add_callbacks, build_trainer, check_monitors, plain_options
 
 log = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ class Job:
         pause_at: int | None = None,
     ) -> None:
         """`written_options` is the `trainer` section for config.yaml. `pause_at` ends a segment of a sweep's trial."""
-        resolved = resolve(config, trainer_options, ckpt_path, training)
+        self._given, resolved = config, resolve(config, trainer_options, ckpt_path, training)
         self._commits = resolved.resumed.run["commits"] if resolved.resumed else latest_commits(resolved.config)
         self._resolved = resolved = replace(resolved, config=at_commits(resolved.config, self._commits))
         self.config, self.folder, self._ckpt_path = resolved.config, resolved.folder, ckpt_path
@@ -170,11 +170,20 @@ class Job:
             except Paused:
                 update_status(self.folder, state="stopped")
                 run = None
+            except Diverged as error:
+                self._note_divergence(error)
+                raise
             except MisconfigurationException as error:
                 raise UserError(f"trainer: {first_line(error)}") from None
         if self._pause_at and checkpoints.stop.number:  # too late to stop this segment, but not the next
             raise Stopped(checkpoints.stop.number)
         return run
+
+    def _note_divergence(self, error: Diverged) -> None:
+        """The status is only the latest command's, and an evaluation may follow."""
+        with suppress(UserError):
+            if self.trainer.is_global_zero and not self.folder.read_record().breakdown:
+                self.folder.update_record(divergence=str(error))
 
     def _agreement(self) -> Agreement:
         settings = resume.settings_of(self._settled, plain_options(self._options))
@@ -186,7 +195,7 @@ class Job:
         breakdown = Breakdown(data, folder, self.module.step_size)
         checkpoints = Checkpoints(self.config, folder, data, metrics, breakdown, self._identity, self.monitor)
         run_files = WriteRunFiles(folder, self.checkpoint, self._metadata if self.trainer.is_global_zero else None)
-        last = [breakdown, Preview(data, folder, metrics.stopwatch), EarlyEnd(), checkpoints]
+        last = [breakdown, Preview(data, folder, metrics.stopwatch), EarlyEnd(folder), checkpoints]
         if isinstance(objective := self.module.terms.objective, GRPO):
             last.insert(0, Rollouts(objective, data, folder, metrics.stopwatch))
         last.append(ClosingScore(data, folder, checkpoints))
@@ -288,6 +297,7 @@ class Job:
             output_dir=self.config.output_dir,
             held_out=data.held_out,
             scores=self.module.terms.scores,
+            chosen=choices(self._given, self._settled),
             **describe_data(data, self.trainer, self.module.step_size, inherited),
         )
         return RunMetadata(record, self._settled, self._written_options, inherited, identify_adapter(self.config))

@@ -2,7 +2,7 @@
 
 import logging
 import uuid
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,6 +11,7 @@ from typing import Any
 from ltune.atomic import writing
 from ltune.config import AdapterConfig, Config, DataConfig, ExportConfig
 from ltune.config.files import with_absolute_paths
+from ltune.config.schema import flatten
 from ltune.datamodule import DataModule
 from ltune.errors import require
 from ltune.hub import identify_adapter
@@ -82,6 +83,15 @@ class Resolved:
         if quantization := model.quantization:
             model = replace(model, quantization=replace(quantization, experts=quantization.packs_experts))
         return _with_date(replace(config, model=replace(model, adapter=self.named_adapter)), data.encoder.date)
+
+
+def choices(given: Config, settled: Config) -> dict[str, Any]:
+    """What the keys that were left to ltune have come to."""
+    before, after = flatten(asdict(given)), flatten(asdict(settled))
+    left = [
+        key for key, value in before.items() if value == "auto" or (key, value) == ("tokenizer.template_date", None)
+    ]
+    return {key: after[key] for key in left if after.get(key, before[key]) != before[key]}
 
 
 def _output_dir(config: Config, ckpt_path: str | None) -> str:

@@ -151,9 +151,11 @@ class WriteRunFiles(Callback):
         """A resumed run keeps what it measured before its first update, in a new folder too."""
         saved, folders = read_checkpoint(checkpoint), (self._folder, RunFolder.of_checkpoint(checkpoint))
         records = (folder.read_record() for folder in folders if folder.record.exists())
+        if earlier := next((found for found in records if found.id == record.id), None):
+            record = replace(record, chosen=earlier.chosen | record.chosen)
         if saved["ltune"]["best_on"] != val_fingerprint:
             return replace(record, validated_from=saved["global_step"] + 1)
-        if not (earlier := next((found for found in records if found.id == record.id), None)):
+        if not earlier:
             return record
         is_same = earlier.preview.get("after_step") == str(saved["global_step"])
         preview = {key: text for key, text in earlier.preview.items() if is_same or "after" not in key}

@@ -7,6 +7,8 @@ from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, Timer
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 
+from ltune.run.folder import RunFolder
+
 log = logging.getLogger(__name__)
 
 
@@ -28,6 +30,9 @@ def _reason(trainer: Trainer) -> str | None:
 
 
 class EarlyEnd(Callback):
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         self._patience = {stopper: stopper.patience for stopper in _callbacks(trainer, EarlyStopping)}
 
@@ -44,4 +49,7 @@ class EarlyEnd(Callback):
         step, total = trainer.global_step, pl_module.total_steps
         if step < total:
             other = "A callback or the module asked for that." if trainer.should_stop else "The data has ended."
-            log.info(f"Stopped after step {step:,} of {total:,}. {_reason(trainer) or other}")
+            reason = _reason(trainer) or other
+            log.info(f"Stopped after step {step:,} of {total:,}. {reason}")
+            if trainer.is_global_zero:
+                self._folder.update_record(early_end=reason)
