@@ -52,15 +52,21 @@ def filled_in(page):
     return {name: html.unescape(value or "") for name, value in inputs + areas + chosen}
 
 
+def answer_here(monkeypatch):
+    """The worker's questions are answered in this process, which has torch already."""
+
+    async def ask(_worker, _request, question, *arguments):
+        return answer(question, *arguments)
+
+    monkeypatch.setattr(Worker, "ask", ask)
+    monkeypatch.setattr(Worker, "warm_up", lambda _: None)
+
+
 class Pages(TestClient):
-    """Signed in. The worker's questions are answered in this process, which has torch already."""
+    """Signed in."""
 
     def __init__(self, folder, monkeypatch, **options):
-        async def ask(_worker, _request, question, *arguments):
-            return answer(question, *arguments)
-
-        monkeypatch.setattr(Worker, "ask", ask)
-        monkeypatch.setattr(Worker, "warm_up", lambda _: None)
+        answer_here(monkeypatch)
         super().__init__(build_app(folder, TOKEN, parse_config_file, **options), "http://localhost:8642")
         self.get("/", params={"token": TOKEN}).raise_for_status()
 
@@ -86,9 +92,16 @@ class Pages(TestClient):
     def wait_for(self, name, state):
         def has_come():
             now = self.state(name)
-            assert now in (state, "Queued", "Starting", "Training", "Stopping", "Evaluating", "Exporting"), self.read(
-                "/run", path=name
-            )
+            assert now in (
+                state,
+                "Queued",
+                "Starting",
+                "Training",
+                "Sweeping",
+                "Stopping",
+                "Evaluating",
+                "Exporting",
+            ), self.read("/run", path=name)
             return now == state
 
         until(has_come)

@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 from ltune.cli import trials
 from ltune.errors import Stopped
 from ltune.run.folder import RunFolder
+from ltune.run.status import read_status
 from ltune.sweep import gpus, runners
 from ltune.sweep.grid import combinations, read_axes
 from ltune.sweep.halving import Halving, plan_rounds
@@ -73,6 +74,7 @@ def test_the_winner_is_the_run_that_fit_makes_and_the_loser_can_become_one(work)
     assert statuses(result) == ["dropped", "finished", "finished"]
     assert (result["best"], best["settings"]) == (str(work.path / "sweep/2-lr=1e-2"), {"optimizer.lr": 0.01})
     assert [mark["step"] for mark in best["rounds"]] == [2, 4]
+    assert read_status(RunFolder("sweep")).state == "finished"
     assert [Path(trial["folder"], "merged").exists() for trial in result["trials"]] == [False, True, False]
     unpaused = assert_as_unpaused(work, result["best"])
     assert best["score"] == column(unpaused, "val/loss")[-1] < second["score"]

@@ -12,41 +12,17 @@ from contextlib import contextmanager
 import psutil
 import pytest
 import yaml
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from ltune.run.folder import RunFolder
 from ltune.run.status import Process, Status, write_status
+from tests.support.browser import IN_CHROMIUM, MARKUP, click, field, upload
 from tests.support.models import tiny
 from tests.support.pages import until
 from tests.support.release import RELEASES
 from tests.support.runs import column
 
-pytestmark = [
-    pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH"),
-    pytest.mark.xdist_group("ui"),
-]
-MARKUP = "<img src=x>"
-"""If a page took this for an element, it would ask for x, and the browser would report that."""
-expect.set_options(timeout=120_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
-
-
-@pytest.fixture
-def page(browser):
-    """A test fails if a script does, or if a page asks for anything that is not the server's."""
-    context, faults = browser.new_context(reduced_motion="reduce"), []
-    context.set_default_timeout(120_000)
-    context.on("weberror", lambda error: faults.append(error.error))
-    context.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
-    context.on("response", lambda response: response.status in (404, 500) and faults.append(response.url))
-    yield context.new_page()
-    context.close()
-    assert not faults
+pytestmark = IN_CHROMIUM
 
 
 @contextmanager
@@ -63,10 +39,6 @@ def served(work, page):
             os.killpg(server.pid, signal.SIGINT)  # as Ctrl-C does
 
 
-def click(page, name, role="button"):
-    page.get_by_role(role, name=name).first.click()
-
-
 def test_from_a_file_to_a_tuned_model(work, hub, jobs, page):
     hub.add_folder("HuggingFaceTB/SmolLM2-135M-Instruct", tiny())
     rows = "".join(f"Hello {MARKUP} {n},a\nWhat is {n}?,b\n" for n in range(15))
@@ -77,12 +49,12 @@ def test_from_a_file_to_a_tuned_model(work, hub, jobs, page):
         expect(page.get_by_role("heading", name="No runs yet")).to_be_visible()
         click(page, "New run", "link")
         expect(page.locator("#model")).to_contain_text(" free ")
-        page.locator("#upload").set_input_files(sheet)
-        expect(page.get_by_label("Encoding")).to_have_accessible_description(re.compile("is not UTF-8"))
-        page.get_by_label("Encoding").select_option("cp1251")
+        upload(page, "data.train", sheet)
+        expect(field(page, "data.train.encoding")).to_have_accessible_description(re.compile("is not UTF-8"))
+        field(page, "data.train.encoding").select_option("cp1251")
         expect(page.locator("#rows")).to_contain_text("Привет")
-        page.locator("#upload").set_input_files(file)
-        expect(page.get_by_label("Encoding")).to_have_value("")
+        upload(page, "data.train", file)
+        expect(field(page, "data.train.encoding")).to_have_value("")
         expect(page.locator("#rows")).to_contain_text(f"Hello {MARKUP}")
         expect(preview).to_contain_text("Choose the columns")
         page.get_by_label("Prompt", exact=True).select_option("text")
@@ -111,11 +83,11 @@ def test_from_a_file_to_a_tuned_model(work, hub, jobs, page):
         expect(page.get_by_role("img", name="Loss by step")).to_be_visible()
         click(page, "Results", "link")
         page.get_by_label("At most").fill("1")
-        page.locator("#upload").set_input_files(work.write(".downloads/a b.csv", "text,team\nHello,a\nWhat,b\n"))
+        upload(page, "data", work.write(".downloads/a b.csv", "text,team\nHello,a\nWhat,b\n"))
         command = "ltune evaluate base --data 'data/a b.csv' --max_examples 1"
         expect(page.locator("#evaluate code")).to_have_text(command)
         click(page, "Evaluate")
-        expect(page.locator("#rows tbody tr")).to_have_count(1)
+        expect(page.locator("#rows tbody")).to_have_count(1)
         expect(page.locator("#evaluation")).to_contain_text("Exact match")
         assert command in (work.path / "base/job.log").read_text()
 
@@ -204,7 +176,7 @@ def test_the_keyboard_is_enough_and_a_narrow_window_holds_each_page(work, page):
     page.set_viewport_size({"width": 360, "height": 700})
     with served(work, page):
         home = page.url
-        for route in ("", "run", "run/results", "run/chat", "run/export"):
+        for route in ("", "run", "run/results", "run/chat", "run/export", "run/resume", "run/rename", "run/delete"):
             page.goto(f"{home}{route}?path={name}")
             expect(page.locator("main")).to_contain_text(MARKUP)
             assert page.evaluate("document.documentElement.scrollWidth") == 360, route
@@ -212,7 +184,7 @@ def test_the_keyboard_is_enough_and_a_narrow_window_holds_each_page(work, page):
         page.goto(home)
         page.keyboard.press("Tab")
         page.keyboard.press("Enter")  # skips to the content
-        for key in ("Tab", "Tab", "Tab", "Space", "Tab", "Tab", "Space", "Enter"):
+        for key in (*["Tab"] * 6, "Space", "Tab", "Tab", "Space", "Enter"):
             page.keyboard.press(key)
         expect(page.get_by_role("heading", name="Compare 2 runs")).to_be_visible()
         expect(page.get_by_role("img", name="train/loss by step").locator("polyline")).to_have_count(2)

@@ -11,7 +11,7 @@ from ltune.config.presets import presets
 from ltune.config.schema import keys
 from ltune.config.trainer import trainer_keys
 from ltune.run.config_file import read_config
-from ltune.web.ui import form
+from ltune.web.ui.forms.configs import values_of
 from tests.support.models import tiny
 from tests.support.pages import HUB_TOKEN, filled_in, text_of, typed
 from tests.support.runs import pairs, slow, sums
@@ -75,13 +75,14 @@ def test_text_stays_text(pages, text):
         ("data.val", "absent.csv", "absent.csv"),
         ("optimizer.lr", "0,001", "optimizer.lr"),
         ("optimizer.lr", "-1", "from 0 up"),
+        ("optimizer.lr", "2e4", "Did you mean 2e-4?"),
         ("optimizer.betas", "[0.9", "not valid YAML"),
         ("data.global_batch_size", "1.5", "data.global_batch_size"),
         ("data.val_size", "5%", "data.val_size"),
         ("model.lora.r", "0", "model.lora.r"),
         ("model.lora.r", "eight", "model.lora.r"),
         ("model.lora.target_modules", "[nothing]", "nothing"),
-        ("trainer.max_epochs", "two", "max_epochs"),
+        ("trainer.max_epochs", "two", "max_epochs must be a whole number, not two."),
         ("objective", "dpi", "dpo"),
         ("output_dir", "train.jsonl", "is taken"),
         ("output_dir", "a/b/c/d/e", "too deep"),
@@ -97,7 +98,7 @@ def test_an_error_belongs_to_its_field(pages, field, text, words):
 
 def test_a_setting_of_a_section_that_is_off_is_refused(pages):
     assert list(pages.errors("/new/yaml", typed({"model.lora": "none", "model.lora.r": "4"}))) == ["model.lora.r"]
-    assert form.values_of({"model.lora": "none", "model.quantization": "int8"}, os.path.exists) == {
+    assert values_of({"model.lora": "none", "model.quantization": "int8"}, os.path.exists) == {
         "model": {"lora": None, "quantization": {"type": "int8"}}
     }
 
@@ -147,7 +148,7 @@ def test_a_model_comes_with_its_memory_or_with_a_warning(pages, hub):
 
 def test_an_upload_never_replaces_another_file(pages, work):
     def upload(name, content):
-        return pages.put("/new/upload", params={"name": name}, content=content).json()
+        return pages.put("/files", params={"name": name}, content=content).json()
 
     names = [upload(name, content)["name"] for name, content in [("a.csv", "1"), ("a.csv", "1"), ("a.csv", "2")]]
     assert names == ["data/a.csv", "data/a.csv", "data/a-2.csv"]
@@ -161,7 +162,7 @@ def test_an_upload_never_replaces_another_file(pages, work):
 @pytest.mark.parametrize("name", ["Q3: tickets.csv", "[2024] tickets.csv", "{a}.csv", "'old' #1.csv"])
 def test_a_file_that_exists_is_a_file_whatever_yaml_would_make_of_its_name(pages, work, name):
     work.write(name, text := "prompt,response\nHello,there\n")
-    uploaded = pages.put("/new/upload", params={"name": name}, content=text).json()["name"]
+    uploaded = pages.put("/files", params={"name": name}, content=text).json()["name"]
     for path in (name, uploaded):
         assert "Hello there" in pages.panel("rows", {"data.train": path})
         assert "Rows 1" in pages.panel("preview", {"data.train": path})
@@ -172,9 +173,11 @@ def test_a_file_that_is_not_utf8_waits_for_the_choice_of_its_encoding(pages, wor
     (work.path / "a.csv").write_bytes(b"prompt,response\n" + "Привет,Да\n".encode("cp1251"))
     for panel in ("rows", "preview"):
         errors = pages.errors(f"/new/{panel}", typed({"data.train": "a.csv"}))
-        assert "a.csv:2 is not UTF-8. Choose its encoding" in errors["encoding"]
-    chosen = {"data.train": "a.csv", "encoding": "cp1251"}
-    assert '<option value="cp1251">' in pages.get("/new").text
+        assert "a.csv:2 is not UTF-8. Choose its encoding" in errors["data.train.encoding"]
+    chosen = {"data.train": "a.csv", "data.train.encoding": "cp1251"}
+    assert '<option value="cp1251"' in pages.get("/new").text
     assert "Привет" in pages.panel("rows", chosen)
     assert as_yaml(pages, typed(chosen))["data"]["train"] == {"path": "a.csv", "encoding": "cp1251"}
-    assert list(pages.errors("/new/yaml", typed(chosen | {"data.train": "[a.csv, train.jsonl]"}))) == ["encoding"]
+    assert list(pages.errors("/new/yaml", typed(chosen | {"data.train": "[a.csv, train.jsonl]"}))) == [
+        "data.train.encoding"
+    ]

@@ -4,7 +4,7 @@ import pytest
 
 from ltune.reports.charts import chart
 from ltune.run.folder import RunFolder
-from ltune.run.metrics import read_latest, read_metrics
+from ltune.run.metrics import read_last, read_latest, read_metrics
 from ltune.run.status import is_held
 
 
@@ -17,6 +17,8 @@ def test_a_sample_keeps_every_validation_and_the_last_step(tmp_path, steps):
     assert len(whole) == steps
     assert min(steps, 90) <= len(sample) <= 200
     assert [row for row in sample if "val/loss" in row] == [row for row in whole if "val/loss" in row]
+    for name in ("train/loss", "val/loss", "unused", "absent"):
+        assert read_last(path, name) == next((row[name] for row in reversed(whole) if name in row), None)
     for rows in (sample, latest):
         assert rows[-1:] == whole[-1:]
         assert all(row == whole[int(row["step"]) - 1] for row in rows)

@@ -85,7 +85,7 @@ def test_a_run_from_a_shell_appears_and_can_be_stopped_and_resumed(pages, work, 
 def test_a_failed_run_shows_its_cause_and_keeps_its_settings(pages, work, jobs):
     start(pages, "run", {"data.train": "absent.csv", "model.lora.r": "3"})
     pages.wait_for("run", "Failed")
-    assert "absent.csv" in pages.read("/run", path="run").partition("ltune fit failed")[2][:200]
+    assert "absent.csv" in pages.read("/run", path="run").partition("Training failed")[2][:200]
     form = pages.get("/new", params={"path": "run"}).text
     assert all(f'value="{text}"' in form for text in ("absent.csv", "3", "run"))
 
@@ -111,7 +111,7 @@ def test_each_way_of_failing_has_a_cause(work, jobs, monkeypatch, statement, cau
 def test_a_command_that_is_refused_as_it_is_read_has_a_cause(pages, work, jobs):
     start(pages, "run", {"trainer.max_epochs": "two"})
     pages.wait_for("run", "Failed")
-    assert "max_epochs" in pages.read("/run", path="run").partition("ltune fit failed")[2][:200]
+    assert "max_epochs" in pages.read("/run", path="run").partition("Training failed")[2][:200]
 
 
 @pytest.mark.parametrize(
@@ -134,13 +134,13 @@ def test_a_run_on_another_machine_is_training_while_it_holds_its_lock(pages, rel
     assert "It was killed" in pages.read("/run", path="run")
 
 
-def test_a_run_that_has_broken_down_says_why_and_offers_a_new_one_alone(pages, released):
+def test_a_run_that_has_broken_down_says_why_and_does_not_offer_to_repeat_it(pages, released):
     folder = RunFolder(released)
     folder.write_record(replace(folder.read_record(), exported_step=None, breakdown="The loss rose. Lower the rate."))
     assert "Broken" in pages.read("/")
     page = pages.read("/run", path="run")
     assert "Training broke down The loss rose. Lower the rate." in page
-    assert ("New run from this" in page, "Resume" in page) == (True, False)
+    assert ("New run from this" in page, "Resume from" in page) == (True, False)
     assert "No weights to use" in pages.read("/run/results", path="run")
     assert "The loss rose" in pages.errors("/run/export", {"format": "merged"}, path="run")[""]
 
@@ -158,8 +158,8 @@ def test_a_file_is_evaluated_under_any_name_and_encoding_and_what_is_left_out_is
     work.fit({"trainer.max_steps": 1})
     rows = [*sums(2), {"prompt": "Привет", "response": "Да"}]
     text = "prompt,response\n" + "".join(f"{row['prompt']},{row['response']}\n" for row in rows)
-    name = pages.put("/new/upload", params={"name": "Q3: tickets.csv"}, content=text.encode("cp1251")).json()["name"]
-    pages.submit("/run/evaluate", {"data": name, "encoding": "cp1251"}, path="run")
+    name = pages.put("/files", params={"name": "Q3: tickets.csv"}, content=text.encode("cp1251")).json()["name"]
+    pages.submit("/run/evaluate", {"data": name, "data.encoding": "cp1251"}, path="run")
     pages.wait_for("run", "Finished")
     page = pages.read("/run/results", path="run", which="all")
     assert "Привет" in page
@@ -197,7 +197,7 @@ def test_the_worst_rows_come_first_and_can_be_filtered(pages, released):
 
     def shown(**query):
         words = pages.read("/run/results", path="run", **query).split()
-        return [int(word[1:-1]) for word in words if word[0] == "Q"]
+        return list(dict.fromkeys(int(word[1:-1]) for word in words if word[0] == "Q"))
 
     assert shown() + shown(page=1) == list(range(59, 0, -2))
     assert shown(which="worse") == [3, 1]

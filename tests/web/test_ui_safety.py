@@ -51,7 +51,7 @@ def test_other_hosts_other_sites_and_large_uploads_are_refused(pages, home):
     assert pages.get("/", headers={"host": "site.example:8642"}).status_code == 403
     assert pages.post("/new/start", data=typed(), headers={"origin": "http://localhost:9"}).status_code == 403
     assert "up to 512.0 MiB" in pages.read("/new")
-    response = pages.put("/new/upload?name=a.csv", content="a", headers={"content-length": f"{MAX_UPLOAD_BYTES + 1}"})
+    response = pages.put("/files?name=a.csv", content="a", headers={"content-length": f"{MAX_UPLOAD_BYTES + 1}"})
     assert (response.status_code, "512 MiB" in response.text) == (413, True)
     assert [path.name for path in home.iterdir()] == ["train.jsonl"]
 
@@ -130,7 +130,8 @@ def test_code_needs_the_flag(pages, home, monkeypatch, field, text):
 def test_a_downloaded_run_runs_no_code_without_the_flag(pages, home, monkeypatch, route):
     config = shutil.copytree(RELEASES / "0.1.0" / "run", home / "theirs") / "config.yaml"
     config.write_text(config.read_text().replace("trust_remote_code: false", "trust_remote_code: true"))
-    request = {"json": {"model": "tuned", "messages": []}} if route == "chat" else {"data": {"format": "merged"}}
+    fields = {"format": "merged", "trainer.max_epochs": "3"}
+    request = {"json": {"model": "tuned", "messages": []}} if route == "chat" else {"data": fields}
     monkeypatch.setattr(commands, "submit", start := Mock(side_effect=UserError("Not started.")))
     monkeypatch.setattr(Child, "call", start)
     assert "start `ltune ui` with --trust_code" in pages.post(f"/run/{route}?path=theirs", **request).text

@@ -16,8 +16,9 @@ from ltune.errors import UserError, described
 from ltune.web.guards import Guard
 from ltune.web.ui.access import Access
 from ltune.web.ui.chat import Chat
-from ltune.web.ui.form import Faults, Parse
-from ltune.web.ui.pages import new, results, runs
+from ltune.web.ui.forms.configs import Parse
+from ltune.web.ui.forms.fields import Faults
+from ltune.web.ui.pages import chat, compare, export, files, new, results, runs
 from ltune.web.ui.site import MAX_UPLOAD_BYTES, Site, problem
 from ltune.web.ui.worker import Worker
 from ltune.web.ui.workspace import Workspace
@@ -32,8 +33,9 @@ async def _explain(request: Request, error: Exception) -> Response:
     if not isinstance(error, UserError):  # the server goes on to print its traceback
         message = f"{described(error)}\nThe terminal of `ltune ui` has the details."
         return problem(request, 500, "Something went wrong", message)
-    by_field = error.by_field if isinstance(error, Faults) else {}
-    return problem(request, 400, "That cannot be shown", str(error), **by_field)
+    site, faults = request.app.state.site, error.by_field if isinstance(error, Faults) else {}
+    by_field = {name: site.reworded(text) for name, text in faults.items()}
+    return problem(request, 400, "That cannot be shown", site.reworded(str(error)), by_field)
 
 
 def build_app(folder: Path, token: str, parse: Parse, host: str = "127.0.0.1", trust_code: bool = False) -> ASGIApp:
@@ -48,7 +50,7 @@ def build_app(folder: Path, token: str, parse: Parse, host: str = "127.0.0.1", t
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     app.state.site = site
-    for module in (new, runs, results):
+    for module in (new, files, runs, results, compare, chat, export):
         app.include_router(module.router)
     app.get("/static/charts.css")(lambda: FileResponse(Path(reports.__file__).with_name("charts.css")))
     app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))

@@ -13,7 +13,7 @@ from nbformat import v4, writes
 from ltune.config import Config
 from ltune.config.files import dump_yaml
 from ltune.web.ui import wheel
-from ltune.web.ui.permissions import CARRIED_BYTES, files_in
+from ltune.web.ui.forms.permissions import CARRIED_BYTES, files_in
 from ltune.web.ui.workspace import Workspace
 
 _CELL = re.compile(r"(?m)^# %% ?(\w*)\n")

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from ltune.errors import UserError
 from ltune.export.gguf_header import WEIGHTS_KEY, header_text
 from ltune.reports.results import headings
-from ltune.run.evaluations import Evaluation, latest_evaluation
+from ltune.run.evaluations import Evaluation, read_evaluation
+from ltune.run.folder import RunFolder
 from ltune.run.run import Run
 from ltune.run.stamp import is_current
 from ltune.web.ui.run_view import RunView, changed_at
@@ -26,14 +27,42 @@ ROW_FILTERS = {
 }
 
 
+class Kept(NamedTuple):
+    """One of a run's evaluations, without its rows."""
+
+    id: str
+    folder: RunFolder
+    results: dict[str, Any]
+    changed: float
+    is_stale: bool
+
+
+@lru_cache(maxsize=64)
+def _results(run: Run, path: Path, _changed: float) -> dict[str, Any] | None:
+    evaluation = read_evaluation(run, RunFolder(path))
+    return evaluation and evaluation.results
+
+
+def evaluations(workspace: Workspace, run: Run) -> list[Kept]:
+    """Those of its present weights first, and each kind from the latest down. The last has a copy among the others."""
+    found = list[Kept]()
+    for folder in (run.folder, *map(RunFolder, run.folder.evaluations.glob("*/"))):
+        if workspace.holds(folder.evaluation) and workspace.holds(folder.predictions):
+            results = _results(run, folder.path, changed := changed_at(folder.evaluation))
+            if results and all(results != other.results for other in found):
+                name = "last" if folder is run.folder else folder.path.name
+                found.append(Kept(name, folder, results, changed, not run.is_scored_by(results)))
+    return sorted(found, key=lambda kept: (kept.is_stale, kept.id != "last", -kept.changed))
+
+
 @lru_cache(maxsize=2)
-def _evaluation(run: Run, *_changed: float) -> Evaluation | None:
-    return latest_evaluation(run)
+def _rows(run: Run, path: Path, *_changed: float) -> Evaluation | None:
+    return read_evaluation(run, RunFolder(path))
 
 
-def evaluation_of(run: Run) -> Evaluation | None:
-    """A page of its rows is turned without reading them all again."""
-    return _evaluation(run, changed_at(run.folder.evaluation), changed_at(run.folder.predictions))
+def with_rows(run: Run, kept: Kept) -> Evaluation | None:
+    """A page of them is turned without reading them all again."""
+    return _rows(run, kept.folder.path, kept.changed, changed_at(kept.folder.predictions))
 
 
 def worst_rows(evaluation: Evaluation, which: str, words: str) -> list[dict[str, Any]]:
@@ -42,9 +71,10 @@ def worst_rows(evaluation: Evaluation, which: str, words: str) -> list[dict[str,
     def is_shown(row: dict[str, Any]) -> bool:
         is_right, was_right = row["tuned_correct"], row.get("base_correct") or row.get("prompted_correct")
         kinds = {"wrong": not is_right, "worse": not is_right and was_right, "right": is_right}
-        return bool(kinds.get(which, True)) and any(words in str(row.get(key, "")).casefold() for key in texts)
+        text = "\n".join(str(row.get(key, "")) for key in keys).casefold()
+        return bool(kinds.get(which, True)) and all(word in text for word in words.casefold().split())
 
-    words, texts = words.strip().casefold(), ("prompt", "reference", "references", *headings(evaluation.results))
+    keys = ("prompt", "reference", "references", *headings(evaluation.results))
     rows = filter(is_shown, evaluation.predictions)
     return sorted(rows, key=lambda row: (row["tuned_correct"], -(row.get("tuned_loss") or 0)))
 
@@ -67,6 +97,11 @@ def _is_stale(path: Path, run: RunView) -> bool:
             return not is_current(run.open(), path)
         if path.suffix == ".gguf":
             return header_text(path, WEIGHTS_KEY) not in (None, run.open().digest)
+        if path in (run.folder.evaluation, run.folder.predictions, run.folder.report):
+            if path == run.folder.report and run.is_finished:  # which has written it again
+                return False
+            results = _results(run.open(), run.folder.path, changed_at(run.folder.evaluation))
+            return not run.open().is_scored_by(results) if results else path == run.folder.report
     return False
 
 
@@ -82,6 +117,7 @@ def downloads(workspace: Workspace, run: RunView) -> dict[str, Download]:
         folder.report: "Curves, scores and answers on one page",
         folder.evaluation: "The scores of the last evaluation",
         folder.predictions: "Its answers, row by row",
+        folder.rollouts: "Every sampled answer, with its rewards",
         folder.metrics: "A row for each step",
         folder.config: "Every setting",
         run.log: "The whole log",

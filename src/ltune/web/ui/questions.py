@@ -21,7 +21,7 @@ from ltune.hub import HTTPError
 from ltune.reports.summary import really_dropped
 from ltune.training import inspection
 from ltune.web.ui import notebook
-from ltune.web.ui.form import Parse
+from ltune.web.ui.forms.configs import Parse
 from ltune.web.ui.logs import logged_warnings
 from ltune.web.ui.workspace import Workspace
 

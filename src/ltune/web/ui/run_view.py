@@ -1,4 +1,4 @@
-"""A run as the pages show it: also one that has not begun, or cannot be read."""
+"""A run as the pages show it: also one that has not begun, one that cannot be read, and a sweep of them."""
 
 from contextlib import suppress
 from functools import cached_property, lru_cache
@@ -14,16 +14,20 @@ from ltune.config.length import count_steps
 from ltune.config.schema import flatten
 from ltune.errors import UserError, require
 from ltune.run.folder import RunFolder, RunRecord
-from ltune.run.metrics import REWARD, read_latest, read_metrics
+from ltune.run.metrics import REWARD, read_last, read_latest, read_metrics
 from ltune.run.run import Run
 from ltune.run.status import is_held, read_status
-from ltune.web.ui.logs import LOG, tail, without_tokens
+from ltune.sweep.state import FILE as SWEEP_FILE
+from ltune.web.ui.forms.grid import Grid
+from ltune.web.ui.logs import LOG, tail
+from ltune.web.ui.sweeps import Sweep, read_sweep
+from ltune.web.ui.wording import in_page_terms
 from ltune.web.ui.workspace import Workspace
 
 _CHARTED_ROWS = 1200
 _PLAIN_EVENTS = 1000
-_ACTIVITIES = {"fit": "training", "evaluate": "evaluating", "export": "exporting"}
-_AT_REST = ("finished", "stopped", "failed", "broken", "unreadable")
+_ACTIVITIES = {"fit": "training", "evaluate": "evaluating", "export": "exporting", "sweep": "sweeping"}
+_BUSY = ("queued", "starting", "stopping", "working", *_ACTIVITIES.values())
 
 
 def changed_at(path: Path) -> float:
@@ -52,6 +56,13 @@ def _latest(path: Path, _changed: float) -> list[dict[str, float]]:
     return read_latest(path)
 
 
+@lru_cache(maxsize=4096)
+def _last(path: Path, column: str, _changed: float) -> float | None:
+    with suppress(UserError):
+        return read_last(path, column)
+    return None
+
+
 @lru_cache(maxsize=16)
 def _history(path: Path, _changed: float) -> list[dict[str, float]]:
     return read_metrics(path, _CHARTED_ROWS)
@@ -72,27 +83,76 @@ class RunView:
         self.record: RunRecord | None = None
         self.settings: dict[str, Any] = {}
         self.latest: list[dict[str, float]] = []
+        self.sweep: Sweep | None = None
         self.damage: str | None = None
-        folder = self.folder
+        self._workspace, folder = workspace, self.folder
         try:
             for file in (folder.config, folder.record, folder.metrics, folder.evaluation, folder.predictions, self.log):
                 require(not file.is_symlink() or workspace.holds(file), f"{file} leads outside {workspace.path}.")
             self.settings = _settings(folder.config, changed_at(folder.config))
             self.record = folder.read_record() if folder.record.exists() else None
             self.latest = _latest(folder.metrics, changed_at(folder.metrics))
+            if changed := changed_at(path / SWEEP_FILE):
+                self.sweep = read_sweep(path, changed)
         except UserError as error:
             self.damage = str(error)
 
     @property
     def is_a_run(self) -> bool:
         """Other programs leave a file named .lock too."""
-        if self.status or self.folder.record.exists():
+        if self.status or self.sweep or self.folder.record.exists():
             return True
         return self.is_locked and not any(self.folder.path.glob("*/.lock"))
 
     @cached_property
+    def grid(self) -> Grid | None:
+        """If it is a sweep. One that has yet to pass its checks is known by its command."""
+        if self.sweep:
+            return self.sweep.grid
+        with suppress(UserError, ValueError):
+            if self.status and self.status.arguments[:1] == ["sweep"]:
+                return Grid.of_flags(self.status.arguments)
+        return None
+
+    @cached_property
+    def trials(self) -> list["RunView"]:
+        """Those that have begun."""
+        paths = (trial.folder.path for trial in self.sweep.halving.trials) if self.sweep else ()
+        return [RunView(self._workspace, path) for path in paths if path.is_dir() and not path.is_symlink()]
+
+    @cached_property
+    def trial_of(self) -> "RunView | None":
+        path = self.folder.path
+        if path == self._workspace.path or not (path.parent / SWEEP_FILE).exists():
+            return None
+        parent = RunView(self._workspace, path.parent)
+        return parent if parent.sweep and path.name in parent.sweep.outcomes else None
+
+    @property
+    def winner(self) -> "RunView | None":
+        trial = self.sweep and self.sweep.winner
+        return next((each for each in self.trials if trial and each.folder.path == trial.folder.path), None)
+
+    @property
+    def is_being_swept(self) -> bool:
+        return bool(self.trial_of and self.trial_of.is_busy)
+
+    def state_of(self, trial: str) -> str:
+        """By this sweep's marks alone."""
+        assert self.sweep
+        outcome = self.sweep.outcomes[trial]
+        return outcome if outcome != "due" else "waiting" if self.is_busy else "stopped"
+
+    @property
+    def objective(self) -> Any:
+        return self.settings.get("objective.name", self.settings.get("objective"))
+
+    @cached_property
     def changed(self) -> float:
-        return max(map(changed_at, (self.folder.record, self.folder.metrics, self.folder.status, self.folder.lock)))
+        folder = self.folder
+        return max(
+            map(changed_at, (folder.record, folder.metrics, folder.status, folder.lock, folder.path / SWEEP_FILE))
+        )
 
     @property
     def weights_changed(self) -> float:
@@ -109,39 +169,69 @@ class RunView:
 
     @property
     def breakdown(self) -> str | None:
-        """Why training was given up. Such a run is neither resumed nor used."""
+        """Why training was given up. The weights of such a run are not used."""
         return self.record.breakdown if self.record else None
+
+    @property
+    def has_blown_up(self) -> bool:
+        """Whether resuming with the same settings would fail in the same way."""
+        return bool(self.record and (self.record.breakdown or self.record.divergence))
+
+    @property
+    def has_ended_early(self) -> bool:
+        """Runs of earlier releases kept no reason. One that `ltune merge` made has no steps of its own."""
+        if not self.record or self.record.exported_step is None or self.folder.recipe.exists():
+            return False
+        return bool(self.record.early_end) or max(self.reached, self.record.exported_step) < (self.total or 0)
+
+    @property
+    def can_resume(self) -> bool:
+        """A sweep needs the config that a page wrote. A trial is its sweep's to resume, until that is over."""
+        if self.trial_of and self.trial_of.sweep:
+            return self.trial_of.sweep.round is None and bool(self.saved)
+        if self.sweep and self.sweep.round is None and "failed" not in self.sweep.outcomes.values():
+            return False
+        return bool(self.settings) and bool(self.saved or not self.is_finished)
 
     @property
     def failure(self) -> str | None:
         """Of the last command."""
         if self.is_locked or not (self.status and self.status.error):
             return None
-        return without_tokens(str(self.status.error))
+        return in_page_terms(str(self.status.error), self._workspace.path, self.status.command)
 
     @cached_property
     def state(self) -> str:
         if (status := self.status) and status.is_active:
             if status.state != "running":
                 return status.state
-            is_starting = status.command == "fit" and status.step is None
+            is_starting = status.command in ("fit", "sweep") and status.step is None
             return "starting" if is_starting else _ACTIVITIES.get(status.command, "working")
         if self.damage:
             return "unreadable"
         if self.is_locked:  # by a process that has no status, or not yet
-            return "training" if self.record else "starting"
-        if self.breakdown:
-            return "broken"
+            return "sweeping" if self.sweep else "training" if self.record else "starting"
+        return self._state_at_rest()
+
+    def _state_at_rest(self) -> str:
+        in_sweep = self.trial_of and self.trial_of.state_of(self.folder.path.name)
+        if self.sweep and self.sweep.round is None:
+            return "finished" if self.sweep.winner else "failed"
         if self.is_finished:
-            return "finished"
-        return "failed" if status and status.state == "failed" and status.command == "fit" else "stopped"
+            return "winner" if in_sweep == "winner" else "ended early" if self.has_ended_early else "finished"
+        if in_sweep and in_sweep not in ("winner", "finished"):  # or else it has been trained on since
+            return in_sweep
+        if self.has_blown_up:
+            return "broken" if self.breakdown else "diverged"
+        status = self.status
+        return "failed" if status and status.state == "failed" and status.command in ("fit", "sweep") else "stopped"
 
     def output(self, start: int = 0) -> str:
         return "" if self.damage else tail(self.log, start)
 
     @property
     def is_busy(self) -> bool:
-        return self.state not in _AT_REST
+        return self.state in _BUSY
 
     @property
     def reached(self) -> int:
@@ -183,7 +273,14 @@ class RunView:
         return REWARD if self.record and REWARD in self.record.scores else "loss"
 
     def last(self, column: str) -> float | None:
-        return next((row[column] for row in reversed(self.latest) if column in row), None)
+        found = next((row[column] for row in reversed(self.latest) if column in row), None)
+        if found is None and self.latest and self.has_validation:
+            return _last(self.folder.metrics, column, changed_at(self.folder.metrics))
+        return found
+
+    @property
+    def has_validation(self) -> bool:
+        return any(self.settings.get(key) for key in ("data.val", "data.val.path", "data.val_size"))
 
     @property
     def history(self) -> list[dict[str, float]]:
@@ -191,7 +288,13 @@ class RunView:
         return [] if self.damage else _history(self.folder.metrics, changed_at(self.folder.metrics))
 
 
+def _place(run: RunView) -> tuple[int, float]:
+    if run.status and run.state == "queued":
+        return 1, run.status.began
+    return 0 if run.is_busy else 2, -run.changed
+
+
 def all_runs(workspace: Workspace) -> list[RunView]:
-    """The busy ones first, then the newest."""
+    """Those at work, the queue in its order, and then the newest. A sweep stands for its trials."""
     found = (RunView(workspace, path) for path in workspace.runs())
-    return sorted((run for run in found if run.is_a_run), key=lambda run: (not run.is_busy, -run.changed))
+    return sorted((run for run in found if run.is_a_run and not run.trial_of), key=_place)

@@ -1,5 +1,6 @@
 """What every route shares: the folder and its helpers, and the templates."""
 
+import json
 import re
 import shlex
 import time
@@ -15,14 +16,20 @@ from jinja2.filters import do_filesizeformat
 
 from ltune.data.reading.folders import SUFFIXES
 from ltune.data.reading.text_files import COMMON_ENCODINGS
-from ltune.web.ui import commands
+from ltune.errors import require
+from ltune.web.ui import commands, turns
 from ltune.web.ui.chat import Chat
-from ltune.web.ui.form import Parse
+from ltune.web.ui.forms import fields, permissions
+from ltune.web.ui.forms.configs import Parse
 from ltune.web.ui.run_view import RunView
+from ltune.web.ui.wording import in_page_terms
 from ltune.web.ui.worker import Worker
-from ltune.web.ui.workspace import Workspace
+from ltune.web.ui.workspace import Workspace, argument
 
 MAX_UPLOAD_BYTES = 512 * 2**20
+COLOURS = 6
+"""As many runs as a chart can tell apart."""
+_PAGE = 25
 
 
 @dataclass(frozen=True)
@@ -39,11 +46,26 @@ class Site:
         return ["--trust_code"] if self.trust_code else []
 
     def page(self, template: str, **values: Any) -> HTMLResponse:
-        return HTMLResponse(render(template, workspace=self.workspace, trust_flag=self.trust_flag, **values))
+        return HTMLResponse(self.part(template, **values))
+
+    def part(self, template: str, **values: Any) -> str:
+        return render(template, workspace=self.workspace, reworded=self.reworded, **values)
+
+    def reworded(self, message: str) -> str:
+        return in_page_terms(message, self.workspace.path)
+
+    def check_loadable(self, run: RunView) -> None:
+        """Other code of the user's stays unimported by itself, unless a command is given --trust_code."""
+        _ = run.open().snapshot  # it refuses a run that has no weights
+        require(
+            self.trust_code or not run.open().written.model.trust_remote_code,
+            f"This run has model.trust_remote_code, which runs code from the model's repository. {permissions.REMEDY}",
+        )
 
     def submit(self, run: RunView, arguments: list[str]) -> None:
+        require(not run.is_being_swept, f"{run.name} belongs to a sweep that is at work. Wait for it, or stop it.")
         self.chat.close()  # its model would hold memory that the command needs
-        commands.submit(self.workspace, run.folder, arguments)
+        commands.submit(self.workspace, run.folder, arguments, turns.wanted_gpus(arguments[0], run.settings))
 
 
 def _site(request: Request) -> Site:
@@ -69,9 +91,11 @@ def url(route: str, run: RunView | None = None, **query: Any) -> str:
     return f"{route}?{urlencode(({'path': run.name} if run else {}) | query, doseq=True, errors='replace')}".rstrip("?")
 
 
-def argument(name: str) -> str:
-    """A path that no parser takes for a flag."""
-    return f"./{name}" if name.startswith("-") else name
+def paged(rows: list[Any], page: int) -> tuple[list[Any], dict[str, int]]:
+    """The rows of that page or of the nearest, and where they stand."""
+    start = _PAGE * min(max(page, 0), max(len(rows) - 1, 0) // _PAGE)
+    stop = min(start + _PAGE, len(rows))
+    return rows[start:stop], {"page": start // _PAGE, "first": start + 1, "last": stop, "of": len(rows)}
 
 
 def attachment(name: str) -> dict[str, str]:
@@ -83,6 +107,10 @@ def _duration(seconds: float) -> str:
         if seconds >= 1.5 * length:
             return f"{seconds / length:.{int(unit == 'h' and seconds < 10 * length)}f} {unit}"
     return f"{seconds:.0f} s"
+
+
+def _json(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _ago(moment: float) -> str:
@@ -97,9 +125,9 @@ _TEMPLATES = Environment(
     undefined=StrictUndefined,
 )
 _TEMPLATES.globals |= {"url": url, "argument": argument, "suffixes": SUFFIXES, "limit": MAX_UPLOAD_BYTES}
-_TEMPLATES.globals["encodings"] = COMMON_ENCODINGS
+_TEMPLATES.globals |= {"encodings": COMMON_ENCODINGS, "form": fields}
 _TEMPLATES.filters |= {"size": partial(do_filesizeformat, binary=True), "duration": _duration, "ago": _ago}
-_TEMPLATES.filters |= {"count": "{:,}".format, "shell": shlex.join, "argument": argument}
+_TEMPLATES.filters |= {"count": "{:,}".format, "shell": shlex.join, "json": _json, "argument": argument}
 
 
 def render(template: str, **values: Any) -> str:
@@ -107,7 +135,9 @@ def render(template: str, **values: Any) -> str:
     return re.sub("[\ud800-\udfff]", "\ufffd", _TEMPLATES.get_template(f"{template}.html.jinja").render(values))
 
 
-def problem(request: Request, status: int, title: str, message: str, **by_field: str) -> Response:
+def problem(
+    request: Request, status: int, title: str, message: str, by_field: dict[str, str] | None = None
+) -> Response:
     """A page for a person who has followed a link, and JSON for the script."""
     if "text/html" in request.headers.get("accept", ""):
         return HTMLResponse(render("problem", workspace=None, title=title, message=message), status)

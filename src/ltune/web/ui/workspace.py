@@ -7,19 +7,50 @@ import glob
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain, count, islice
 from pathlib import Path
+from typing import Any
 
 from ltune.atomic import replacing
+from ltune.config.schema import dotted
 from ltune.data.reading.folders import SUFFIXES, suffix_of
 from ltune.errors import require
+from ltune.run.folder import RunFolder
 from ltune.run.migrations import JOB_FILE
+from ltune.run.status import is_held, read_status
+from ltune.sweep.state import FILE as SWEEP_FILE
 
 _DEPTH = 4
 _LISTED_FILES = 200
-_MARKS = {"run.json", "status.json", ".lock", JOB_FILE}
+_MARKS = {"run.json", "status.json", ".lock", JOB_FILE, SWEEP_FILE}
 """A run has the first once it trains. Before that, it has one of the others."""
+_PATH_KEYS = re.compile(
+    r"(.*\.)?(\w*name_or_path|cache_dir|readme|teacher)|data\.(train|val)(\.path)?|objective\.rewards\.model"
+)
+
+
+def argument(name: str) -> str:
+    """A path that no parser takes for a flag."""
+    return f"./{name}" if name.startswith("-") else name
+
+
+def with_paths(value: Any, change: Callable[[str, str], str], key: str = "") -> Any:
+    """A config's values, with each text that may be a path changed. `change` gets its dotted key too."""
+    if isinstance(value, dict):
+        return {name: with_paths(item, change, dotted(key, str(name))) for name, item in value.items()}
+    if isinstance(value, list):
+        return [with_paths(item, change, key) for item in value]
+    is_template = key == "tokenizer.chat_template" and str(value).endswith(".jinja")
+    return change(key, value) if isinstance(value, str) and (is_template or _PATH_KEYS.fullmatch(key)) else value
+
+
+def is_free(folder: RunFolder) -> bool:
+    """Whether a new run may take it: it holds nothing, or a start that failed."""
+    if status := read_status(folder):
+        is_begun = folder.holds_a_run() or (folder.path / SWEEP_FILE).exists()
+        return not (status.is_active or is_held(folder.lock) or is_begun)
+    return not folder.path.exists() or (folder.path.is_dir() and not any(folder.path.iterdir()))
 
 
 class Workspace:
@@ -31,12 +62,15 @@ class Workspace:
         real = Path(os.path.realpath(path))
         return real.is_relative_to(self.path) and not any(p.startswith(".") for p in real.relative_to(self.path).parts)
 
-    def _from_here(self, name: str) -> Path:
+    def from_here(self, name: str) -> Path:
         return self.path / os.path.expanduser(name)
 
     def has(self, name: str) -> bool:
         """Whether any text, as a path from here, leads to something. That may be outside."""
-        return os.path.exists(self._from_here(name))
+        return os.path.exists(self.from_here(name))
+
+    def has_file(self, name: str) -> bool:
+        return os.path.isfile(self.from_here(name))
 
     def matches(self, name: str) -> Iterator[Path]:
         """All that a file's name, a folder or a pattern stands for."""
@@ -50,7 +84,7 @@ class Workspace:
     def locate(self, name: str, key: str) -> Path:
         """Where a path leads. If it is a folder or a pattern, all that it stands for must be inside."""
         require("\0" not in name, f"{key}: a path cannot hold a null character.")
-        path = self._from_here(name)
+        path = self.from_here(name)
         require(
             self.holds(path) and all(map(self.holds, self.matches(name))),
             f"{key}: {name} is outside {self.path}, hidden, or leads to such a file. "
@@ -65,17 +99,21 @@ class Workspace:
         """Each folder with its files, and whether it is a run."""
         for folder, folders, files in os.walk(self.path):
             path, is_run = Path(folder), not _MARKS.isdisjoint(files)
-            is_last = len(path.relative_to(self.path).parts) == _DEPTH or "run.json" in files or "pyvenv.cfg" in files
+            is_deep = len(path.relative_to(self.path).parts) >= _DEPTH + (SWEEP_FILE in files)
+            is_last = is_deep or "run.json" in files or "pyvenv.cfg" in files
             folders[:] = [] if is_last else sorted(name for name in folders if not name.startswith("."))
             yield path, files, is_run
 
     def runs(self) -> list[Path]:
         return [path for path, _, is_run in self._walk() if is_run]
 
-    def can_list(self, path: Path) -> bool:
-        """Whether a run in that place would be found."""
+    def run_place(self, name: str) -> Path:
+        """Where a run of that name would lie, if it would be found there."""
+        path = self.locate(name, "Name").resolve()
         above = path.relative_to(self.path).parents
-        return len(above) <= _DEPTH and not any((self.path / folder / "run.json").exists() for folder in above)
+        is_listed = len(above) <= _DEPTH and not any((self.path / folder / "run.json").exists() for folder in above)
+        require(is_listed, f"{name} lies too deep, or inside another run, to be listed. Choose another.")
+        return path
 
     def run(self, name: str) -> Path:
         path = self.path / name

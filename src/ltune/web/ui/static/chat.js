@@ -1,8 +1,11 @@
 // Base and tuned, side by side. Each has its own history, and their answers are only ever set as text.
 
-import { element, one, Refusal, request, showErrors } from "./page.js";
+import { element, one, Refusal, report, request } from "./common.js";
+import "./page.js";
 
-let histories = { base: [], tuned: [] }, pending = null;
+const MODELS = ["base", "tuned"];
+const store = () => `chat-${one("#chat").dataset.run}`;
+let turns = [], pending = null;
 
 async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -17,49 +20,75 @@ async function* events(response) {
   throw new Refusal({ "": "The model was unloaded before it had finished. Send the message again." });
 }
 
-async function answer(form, model, message, place, signal) {
-  const [thought, said, note] = [element("span", "muted"), element("span", ""), element("small", "waiting", "Waiting for the model.")];
-  place.append(thought, said, note);
-  const messages = [...histories[model], message], { temperature, max_tokens } = form.elements;
-  const body = JSON.stringify({ model, messages, temperature: temperature.valueAsNumber, max_tokens: max_tokens.valueAsNumber });
+function draw(place, { thought, said, note, isWaiting }) {
+  place.replaceChildren(element("span", "muted", thought), element("span", "", said), element("small", isWaiting ? "waiting" : "", note));
+}
+
+/** Returns the places of its answers. */
+function show(turn) {
+  const sides = element("div", "sides"), places = MODELS.map((model) => sides.appendChild(element("p", `said ${model}`)));
+  one("#turns").appendChild(element("div", "turn")).append(element("p", "asked", turn.asked), sides);
+  one("#silent").hidden = true;
+  MODELS.forEach((model, n) => draw(places[n], turn[model]));
+  return places;
+}
+
+/** The page follows a growing answer, unless the reader has scrolled up. */
+function following(change) {
+  const wasInView = one("#say").getBoundingClientRect().top < innerHeight;
+  change();
+  if (wasInView) one("#say").scrollIntoView({ block: "nearest" });
+}
+
+async function answer(form, model, place, signal) {
+  const own = turns.at(-1)[model], { temperature, max_tokens } = form.elements;
+  const history = turns.flatMap((turn) => [{ role: "user", content: turn.asked }, { role: "assistant", content: turn[model].said }]);
+  const body = JSON.stringify({ model, messages: history.slice(0, -1), temperature: temperature.valueAsNumber, max_tokens: max_tokens.valueAsNumber });
   try {
     const response = await request(form.action, { method: "POST", headers: { "content-type": "application/json" }, body, signal });
     for await (const event of events(response)) {
       if (event.error) throw new Refusal({ "": event.error.message });
       for (const { delta, finish_reason } of event.choices) {
-        thought.append(delta.reasoning_content ?? "");
-        said.append(delta.content ?? "", ...(delta.tool_calls ?? []).map((call) => JSON.stringify(call.function)));
-        note.textContent = finish_reason === "length" ? "Cut at the token limit." : "";
+        own.thought += delta.reasoning_content ?? "";
+        own.said += [delta.content ?? "", ...(delta.tool_calls ?? []).map((call) => JSON.stringify(call.function))].join("");
+        own.note = finish_reason === "length" ? "Cut at the token limit." : "";
       }
+      following(() => draw(place, own));
     }
   } catch (error) {
     if (error.name !== "AbortError") throw error;
-    note.textContent = "Stopped.";
+    own.note = "Stopped.";
   }
-  note.className = "";
-  return [...messages, { role: "assistant", content: said.textContent }];
+  own.isWaiting = false;
+  draw(place, own);
+}
+
+/** For this browser tab. An answer that is under way ends when the page is left. */
+function keep() {
+  const ended = (_, value) => (value?.isWaiting ? { ...value, isWaiting: false, note: "Stopped." } : value);
+  if (one("#chat")) sessionStorage.setItem(store(), JSON.stringify(turns, ended));
 }
 
 async function send(form) {
-  const box = form.elements.message, message = { role: "user", content: box.value };
-  const turn = element("div", "turn"), sides = element("div", "sides"), mine = (pending = new AbortController());
-  turn.append(element("p", "asked", message.content), sides);
-  one("#turns").append(turn);
+  const box = form.elements.message, mine = (pending = new AbortController());
+  const blank = () => ({ thought: "", said: "", note: "Waiting for the model.", isWaiting: true });
+  const turn = { asked: box.value, base: blank(), tuned: blank() }, places = show(turn);
+  turns.push(turn);
   box.value = "";
-  showErrors(form, {});
-  one("#silent").hidden = one("#send").hidden = true;
+  report(form, "chat", {});
+  one("#send").hidden = true;
   one("#halt").hidden = false;
   form.scrollIntoView({ block: "nearest" });
   try {
-    const ask = (model) => answer(form, model, message, sides.appendChild(element("p", `said ${model}`)), mine.signal);
-    const [base, tuned] = await Promise.all(["base", "tuned"].map(ask));
-    if (turn.isConnected) histories = { base, tuned };
+    await Promise.all(MODELS.map((model, n) => answer(form, model, places[n], mine.signal)));
   } catch (error) {
     mine.abort();
-    turn.remove();
-    box.value = message.content + box.value;
-    showErrors(form, { message: error.message });
+    turns = turns.filter((other) => other !== turn);
+    places[0].closest(".turn").remove();
+    box.value = turn.asked + box.value;
+    report(form, "chat", { message: error.message });
   }
+  keep();
   pending = null;
   one("#send").hidden = false;
   one("#halt").hidden = true;
@@ -79,7 +108,13 @@ document.addEventListener("keydown", (event) => {
 document.addEventListener("click", ({ target }) => {
   if (target.id === "halt" || target.id === "clear") pending?.abort();
   if (target.id !== "clear") return;
-  histories = { base: [], tuned: [] };
+  turns = [];
+  keep();
   one("#turns").replaceChildren();
   one("#silent").hidden = false;
 });
+addEventListener("beforeunload", keep);
+
+if (one("#chat")) turns = JSON.parse(sessionStorage.getItem(store())) ?? [];
+turns.forEach(show);
+if (turns.length) one("#say").scrollIntoView({ block: "nearest" });

@@ -1,72 +1,7 @@
-// What every page does: post forms without leaving, show errors beside their fields, and keep itself up to date.
+// What every page does: post forms without leaving, show the commands that they would run, and keep itself up to date.
 
-export const one = (selector, root = document) => root.querySelector(selector);
-export const all = (selector, root = document) => [...root.querySelectorAll(selector)];
-const UNREACHABLE = "The server cannot be reached. Runs go on without it. Start `ltune ui` again, and open its new address.";
-
-/** The server's messages, by the names of their fields. The empty name is the whole form. */
-export class Refusal extends Error {
-  constructor(errors) {
-    super(Object.values(errors).join("\n"));
-    this.errors = errors;
-  }
-}
-
-export async function request(address, options = {}) {
-  const response = await fetch(address, options).catch((error) => {
-    throw error.name === "AbortError" ? error : new Refusal({ "": UNREACHABLE });
-  });
-  if (response.ok) return response;
-  const isJson = response.headers.get("content-type")?.includes("json");
-  throw new Refusal(isJson ? (await response.json()).errors : { "": await response.text() });
-}
-
-export const post = (address, form, signal) =>
-  request(address, { method: "POST", body: new URLSearchParams(new FormData(form)), signal });
-
-export function element(tag, className, text = "") {
-  return Object.assign(document.createElement(tag), { className, textContent: text });
-}
-
-export function showErrors(form, errors) {
-  const places = new Map(all("[data-error]", form).map((place) => [place.dataset.error, place]));
-  const homeless = Object.keys(errors).filter((name) => !places.has(name) || !name);
-  for (const [name, place] of places) {
-    const text = name ? (errors[name] ?? "") : homeless.map((key) => errors[key]).join("\n");
-    if (place.textContent !== text) place.textContent = text;
-    place.hidden = !text;
-    if (name) form.elements[name]?.setAttribute?.("aria-invalid", Boolean(text));
-    if (text) place.closest("details")?.setAttribute("open", "");
-  }
-}
-
-export function focusError(form) {
-  const place = one("[data-error]:not([hidden])", form);
-  form.elements[place?.dataset.error]?.focus();
-  place?.scrollIntoView({ block: "center" });
-}
-
-/** Adds a file to the folder, and puts its name in the field that the upload button belongs to. */
-export function upload(file) {
-  if (!file) return;
-  const { limit, into } = one("#upload").dataset, field = document.getElementById(into);
-  const bar = one("#uploading"), sending = new XMLHttpRequest();
-  const refuse = (text) => showErrors(field.form, { [into]: text });
-  if (file.size > limit) return refuse(`${file.name} is over ${limit / 2 ** 20} MiB. Copy it into the folder, and name it here.`);
-  Object.assign(bar, { hidden: false, value: 0 });
-  sending.upload.onprogress = ({ loaded, total }) => (bar.value = loaded / (total || 1));
-  sending.onloadend = () => {
-    bar.hidden = true;
-    if (sending.status !== 200) return refuse(sending.response?.errors[""] ?? "The upload failed. Try again.");
-    showErrors(field.form, {});
-    field.value = sending.response.name;
-    field.list?.append(new Option("", field.value));
-    for (const kind of ["input", "change"]) field.dispatchEvent(new Event(kind, { bubbles: true }));
-  };
-  sending.open("PUT", `/new/upload?${new URLSearchParams({ name: file.name })}`);
-  sending.responseType = "json";
-  sending.send(file);
-}
+import { all, element, focusError, isSet, one, post, report, request } from "./common.js";
+import { uploaded } from "./sources.js";
 
 /** Make `old` like `fresh`, keeping focus, selection, scrolling and what is typed. */
 function morph(old, fresh) {
@@ -91,7 +26,7 @@ function morph(old, fresh) {
 }
 
 let latest = 0;
-async function refresh() {
+export async function refresh() {
   const main = one("main"), offline = one("#offline"), mine = ++latest;
   try {
     const text = await (await request(location.href)).text();
@@ -102,6 +37,7 @@ async function refresh() {
     offline.hidden = false;
   }
   follow();
+  document.dispatchEvent(new Event("refreshed"));
 }
 
 function keepFresh() {
@@ -109,27 +45,33 @@ function keepFresh() {
   if (seconds) setTimeout(() => (document.hidden ? keepFresh() : refresh().then(keepFresh)), 1000 * seconds);
 }
 
-const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`);
-
-/** The parts of a page that depend on what is typed or ticked. */
+/** The parts of a page that depend on what is typed or chosen. */
 function follow() {
   if (one("#format")) {
-    one("#gguf_type").disabled = !one("#format").value.startsWith("gguf");
+    const types = one("#format").selectedOptions[0].dataset.types.split(" "), list = one("#gguf_type");
+    for (const option of list.options) option.hidden = option.disabled = !types.includes(option.value);
+    if (!types.includes(list.value)) list.selectedIndex = 0;
+    list.disabled = !types[0];
     one("#allow_mismatch").disabled = one("#format").value !== "gguf";
   }
-  for (const code of all("[data-command]")) {
-    const form = code.closest("form"), { encoding, ...given } = Object.fromEntries(new FormData(form));
-    if (encoding && given.data.trim()) given.data = `{"path": ${JSON.stringify(given.data.trim())}, "encoding": "${encoding}"}`;
-    const flag = ([name, value]) => (form.elements[name].type === "checkbox" ? `--${name}` : `--${name} ${quoted(value.trim())}`);
-    const text = [code.dataset.command, ...Object.entries(given).filter(([, value]) => value.trim()).map(flag)].join(" ");
-    if (code.textContent !== text) code.textContent = text;
+  for (const badge of all("[data-changed]")) {
+    const count = all("[name]", badge.closest("details")).filter(isSet).length;
+    Object.assign(badge, { hidden: !count, textContent: `${count} set` });
   }
-  if (one("#listing")) {
-    const rows = all("tbody tr"), words = one("#filter").value.trim().toLowerCase();
-    for (const row of rows) row.hidden = !(row.cells[1].textContent + row.cells[2].textContent).toLowerCase().includes(words);
-    one("#unmatched").hidden = rows.some((row) => !row.hidden);
-    one("#compare").disabled = all("tbody :checked").length < 2;
-  }
+  showCommand();
+}
+
+let asked;
+/** The server says what the form would run. While it would refuse, no command is shown. */
+async function showCommand() {
+  const place = one("#would-run"), form = place?.closest("form");
+  const mine = form && `${new URLSearchParams(new FormData(form))}`;
+  if (mine === asked) return;
+  asked = mine;
+  const answer = form && (await post(`${form.action}&dry=true`, form).then((response) => response.json(), () => null));
+  if (!form || mine !== asked) return;
+  place.hidden = !answer;
+  place.firstChild.textContent = answer?.command ?? "";
 }
 
 // The first click of a double click may put another button under the pointer: Cancel after Resume, or Stop after Send.
@@ -142,22 +84,11 @@ document.addEventListener(
   },
   { capture: true },
 );
-// An encoding is one file's. Under the last file's, the next one would be misread without an error.
-document.addEventListener(
-  "input",
-  ({ target }) => {
-    if (target.id === one("#upload")?.dataset.into) one("#encoding").value = "";
-  },
-  { capture: true },
-);
-document.addEventListener("input", follow);
-document.addEventListener("change", ({ target }) => {
-  if (target.id !== "upload") return;
-  upload(target.files[0]);
-  target.value = "";
+document.addEventListener("input", ({ target }) => {
+  if (target.form?.method === "post") report(target.form, "submit", {});
+  follow();
 });
 document.addEventListener("click", async ({ target }) => {
-  if (target.id === "choose") one("#upload").click();
   if (!target.matches("[data-copy]")) return;
   getSelection().selectAllChildren(target.previousElementSibling);
   await navigator.clipboard.writeText(target.previousElementSibling.textContent);
@@ -171,19 +102,27 @@ document.addEventListener("submit", async (event) => {
   if (form.ariaBusy) return;
   form.ariaBusy = "true";
   try {
-    await post(form.action, form);
-    showErrors(form, {});
+    await uploaded();
+    const { go } = await (await post(form.action, form)).json();
+    if (form.hasAttribute("data-leave")) return location.assign(go);
+    for (const origin of ["submit", "upload"]) report(form, origin, {});
+    if (form.id === "evaluate") history.replaceState(null, "", go); // where its scores will be
     await refresh();
   } catch (error) {
-    showErrors(form, error.errors);
+    report(form, "submit", error.errors);
     focusError(form);
   }
   form.ariaBusy = null;
 });
+// Back may bring a page from memory, with what was chosen on it before it was left.
+addEventListener("pageshow", ({ persisted }) => persisted && location.reload());
 
 for (const place of all("[data-load]")) {
   request(place.dataset.load).then(
-    async (response) => (place.innerHTML = (await response.json()).html),
+    async (response) => {
+      place.innerHTML = (await response.json()).html;
+      if (location.hash) document.getElementById(location.hash.slice(1))?.scrollIntoView();
+    },
     (error) => place.replaceChildren(element("p", "notice bad", error.message)),
   );
 }

@@ -6,7 +6,7 @@ from typing import Any
 
 from ltune.config import Config
 from ltune.errors import UserError
-from ltune.web.ui.form import Faults
+from ltune.web.ui.forms.fields import Faults
 from ltune.web.ui.workspace import Workspace
 
 REMEDY = "To allow that, start `ltune ui` with --trust_code."
@@ -28,7 +28,7 @@ def code_in(config: Config, trainer: dict[str, Any]) -> dict[str, str]:
     Under `trainer`, the parser takes text for a class's path, for a file or for YAML, so only plain words pass.
     """
     found = {key: f"{key}: {path} is imported, which runs code." for key, path in config.without_own_code()[1].items()}
-    if "objective.rewards" in found:  # which has no field of its own
+    if "objective.rewards" in found:  # with the tools, which have no field of their own
         found["objective"] = found.pop("objective.rewards")
     if config.model.trust_remote_code:
         found["model.trust_remote_code"] = "model.trust_remote_code runs code from the model's repository."
@@ -46,7 +46,9 @@ def files_in(config: Config, workspace: Workspace) -> list[tuple[str, str]]:
     return found + ([("export.readme", notes)] if notes and workspace.has(notes) else [])
 
 
-def check(config: Config, trainer: dict[str, Any], workspace: Workspace, trust_code: bool) -> None:
+def check(config: Config, values: dict[str, Any], workspace: Workspace, trust_code: bool) -> None:
+    """`values` are those that the config was made of."""
+    trainer = values.get("trainer", {})
     faults = {} if trust_code else {key: f"{reason} {REMEDY}" for key, reason in code_in(config, trainer).items()}
     for key, name in files_in(config, workspace):
         try:

@@ -1,0 +1,126 @@
+"""The forms that evaluate and export a run, as the flags of those commands."""
+
+import json
+import re
+from typing import Literal, NamedTuple
+
+from ltune.errors import UserError, require
+from ltune.export.formats import GGUF_TYPES, OWN_GGUF_TYPES, Format
+from ltune.web.ui.forms.fields import SOURCE_OPTIONS, Faults, Texts, fields
+from ltune.web.ui.logs import HUB_TOKEN
+from ltune.web.ui.workspace import Workspace, argument
+
+
+class Option(NamedTuple):
+    label: str
+    help: str = ""
+    takes: Literal["count", "text", "prose", "lines", "switch"] = "text"
+    placeholder: str = ""
+
+
+EVALUATION = {
+    "": {"max_examples": Option("At most", "", "count", "All rows")},
+    "Baselines": {
+        "system": Option("Instruction", "For the prompted base and other models. Empty: ltune writes one.", "prose"),
+        "shots": Option("Examples", "The training rows that those models are shown.", "count", "3"),
+        "against": Option(
+            "Also score", "One on each line: a run, a model, a file of answers, or an endpoint as URL#MODEL.", "lines"
+        ),
+        "no_base": Option("Leave out the base model", takes="switch"),
+    },
+    "A judge": {
+        "judge": Option("Judge", "A run, a model, or an endpoint as URL#MODEL, which is then sent the rows."),
+        "rubric": Option("Rubric", "What makes an answer good.", "prose"),
+        "pairwise": Option("Compare answers in pairs, in place of grades", takes="switch"),
+        "judge_tokens": Option("Longest verdict", "In tokens.", "count", "256"),
+    },
+    "More options": {
+        "max_new_tokens": Option("Longest answer", "In tokens. Preferences get answers only with it.", "count"),
+        "by": Option("Group by", "A column. Each of its values gets its own scores."),
+        "data.prompt": Option("Prompt column", "For a file whose columns are not those of training."),
+        "data.response": Option("Response column"),
+    },
+}
+"""By their headings, and the names of their flags."""
+OPTIONS = {name: option for group in EVALUATION.values() for name, option in group.items()}
+
+
+class Exported(NamedTuple):
+    label: str
+    use: str
+    types: tuple[str, ...] = ()
+
+
+FORMATS: dict[Format, Exported] = {
+    "merged": Exported("Merged model", "for transformers and vLLM"),
+    "gguf": Exported("GGUF", "for llama.cpp and Ollama", GGUF_TYPES),
+    "gguf_adapter": Exported("GGUF adapter", "for llama-server --lora", OWN_GGUF_TYPES),
+    "adapter": Exported("Adapter", "as training writes it"),
+}
+
+
+def _flag(name: str, text: str) -> list[str]:
+    return [f"--{name}={text}"] if text.startswith("-") else [f"--{name}", text]
+
+
+def _rows(texts: Texts, workspace: Workspace) -> list[str]:
+    read, path = fields()["data.train.sheet"].read, texts.get("data", "").strip()
+    names = (*SOURCE_OPTIONS, "prompt", "response")
+    given = {name: read(text) for name in names if (text := texts.get(f"data.{name}", "")).strip()}
+    if not path:
+        for name in given:
+            raise Faults({f"data.{name}": "It is for a file that you name under Rows."})
+        return []
+    try:
+        workspace.locate(path, "Rows")
+        require(workspace.has(path) or not path.startswith("{"), "Name a file or a Hub dataset.")
+    except UserError as error:
+        raise Faults({"data": str(error)}) from None
+    if columns := {role: given.pop(role) for role in ("prompt", "response") if role in given}:
+        given["columns"] = columns
+    return ["--data", json.dumps({"path": path} | given, ensure_ascii=False) if given else argument(path)]
+
+
+def _check(name: str, text: str, workspace: Workspace) -> None:
+    """A file's text ends up on the page, so it must lie inside. A model may be anywhere."""
+    option = OPTIONS[name]
+    if option.takes == "count":
+        lowest = int(name != "shots")
+        require(text.isascii() and text.isdecimal() and int(text) >= lowest, f"Give a whole number from {lowest} up.")
+    if name in ("against", "judge"):
+        require(not text.startswith("{"), "Name a run, a model, a file or an endpoint's address.")
+    is_rubric_file = name == "rubric" and re.fullmatch(r"\S+\.(md|txt)", text)
+    if is_rubric_file or (name == "against" and workspace.has_file(text)):
+        workspace.locate(text, option.label)
+
+
+def evaluation_flags(texts: Texts, workspace: Workspace) -> list[str]:
+    flags, faults = _rows(texts, workspace), {}
+    typed = {name: text for name in OPTIONS if (text := texts.get(name, "").replace("\r\n", "\n").strip())}
+    for name, text in ((name, text) for name, text in typed.items() if not name.startswith("data.")):
+        takes = OPTIONS[name].takes
+        for value in filter(None, map(str.strip, text.split("\n"))) if takes == "lines" else [text]:
+            try:
+                _check(name, value, workspace)
+            except UserError as error:
+                faults[name] = str(error)
+            flags += [f"--{name}"] if takes == "switch" else _flag(name, value)
+    if "judge" in typed and "rubric" not in typed:
+        faults["rubric"] = "The judge needs one. Say what makes an answer good."
+    if "judge" not in typed and typed.keys() & EVALUATION["A judge"].keys():
+        faults["judge"] = "Name a judge, or clear its other options."
+    if faults:
+        raise Faults(faults)
+    return flags
+
+
+def export_flags(texts: Texts) -> list[str]:
+    kind, size, repository = (texts.get(name, "").strip() for name in ("format", "gguf_type", "repo_id"))
+    chosen = next((each for name, each in FORMATS.items() if name == kind), None)
+    require(chosen and size in ("", *chosen.types), "Choose a format, and one of its types, from the lists.")
+    if HUB_TOKEN.search(repository) or repository.startswith("-"):
+        raise Faults({"repo_id": "Give the repository's name, such as you/my-model. The token comes from HF_TOKEN."})
+    flags = ["--overwrite", "--format", kind, *(["--gguf_type", size] if size else [])]
+    return (
+        flags + (["--repo_id", repository] if repository else []) + ["--allow_mismatch"] * ("allow_mismatch" in texts)
+    )

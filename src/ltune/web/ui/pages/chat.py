@@ -1,0 +1,39 @@
+"""Talking to a run's base and tuned models."""
+
+from typing import Literal
+
+from fastapi import APIRouter
+from fastapi.responses import Response
+from fastapi.sse import EventSourceResponse
+from pydantic import BaseModel
+
+from ltune.web.ui.run_view import all_runs
+from ltune.web.ui.site import Here, TheRun
+
+router = APIRouter()
+
+
+class Message(BaseModel):
+    role: Literal["user", "assistant"]
+    content: str
+
+
+class Turn(BaseModel):
+    model: Literal["base", "tuned"]
+    messages: list[Message]
+    temperature: float = 0
+    max_tokens: int = 256
+
+
+@router.get("/run/chat")
+def chat(site: Here, run: TheRun) -> Response:
+    return site.page("chat", run=run)
+
+
+@router.post("/run/chat")
+def answer(site: Here, run: TheRun, turn: Turn) -> Response:
+    site.check_loadable(run)
+    is_taken = any(other.is_busy for other in all_runs(site.workspace))  # a second model on the GPU could end that work
+    port = site.chat.load(run.folder.path, run.weights_changed, on_cpu=is_taken)
+    messages = turn.messages if run.open().record.is_chat else turn.messages[-1:]  # plain text has no turns
+    return EventSourceResponse(site.chat.answer(port, turn.model_copy(update={"messages": messages}).model_dump()))

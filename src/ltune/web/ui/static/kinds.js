@@ -1,0 +1,36 @@
+// In the form for a new run: what the user has. It picks the objective, and which columns and arguments show.
+
+import { all, isSet, one } from "./common.js";
+
+const form = one("#new"), kinds = all("[name=kind]");
+const controls = () => all("[name^='data.columns.'], [name^='objective.']");
+const words = (text) => text.trim().split(" ");
+
+function objective() {
+  const { value, placeholder } = form.elements.objective;
+  return /\b(?:name|class_path)['"]?:\s*['"]?([\w.]+)/.exec(value)?.[1] ?? (value.trim() || placeholder);
+}
+
+/** The choice follows the objective and the columns. A field that is set or at fault shows under any. */
+export function showKind() {
+  const fitting = kinds.filter((kind) => words(kind.dataset.objectives).includes(objective()));
+  const has = (kind, control) => words(kind.dataset.fields).includes(control.name);
+  const whole = fitting.filter((kind) => controls().filter(isSet).every((control) => has(kind, control)));
+  const chosen = [whole, fitting].map((list) => list.find((kind) => kind.checked) ?? list[0]).find(Boolean);
+  for (const kind of kinds) kind.checked = kind === chosen;
+  one("#meaning").textContent = chosen?.dataset.help ?? "";
+  for (const control of controls()) {
+    const belongs = chosen ? has(chosen, control) : control.name.startsWith("data.");
+    const isNeeded = isSet(control) || control.ariaInvalid === "true" || control === document.activeElement;
+    control.closest(".field").hidden = !belongs && !isNeeded;
+  }
+}
+
+export function chooseKind(kind) {
+  const field = form.elements.objective, objectives = words(kind.dataset.objectives), isOther = !objectives.includes(objective());
+  if (isOther) field.value = objectives[0] === field.placeholder ? "" : objectives[0];
+  for (const control of controls()) {
+    const isArgument = control.name.startsWith("objective."); // the same name means something else to another objective
+    if (!words(kind.dataset.fields).includes(control.name) || (isArgument && isOther)) control.value = "";
+  }
+}
