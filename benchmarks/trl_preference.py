@@ -75,7 +75,7 @@ def as_rows(steps: Any) -> list[dict[str, Any]]:
     return rows
 
 
-class _Recorder(transformers.TrainerCallback):
+class Recorder(transformers.TrainerCallback):
     def __init__(self) -> None:
         self.times: list[float] = []
         self.losses: list[float] = []
@@ -95,7 +95,7 @@ def train(objective: str, model: Any, tokenizer: Any, rows: list[dict[str, Any]]
     fixed = {"logging_steps": 1, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
     fixed |= {"bf16": False, "use_cpu": not torch.cuda.is_available(), "gradient_checkpointing": False}
     fixed |= {"train_sampling_strategy": "sequential", "lr_scheduler_type": "constant", "max_length": 10**6}
-    dataset, recorder, started = datasets.Dataset.from_list(rows), _Recorder(), time.perf_counter()
+    dataset, recorder, started = datasets.Dataset.from_list(rows), Recorder(), time.perf_counter()
     arguments = settings(**fixed | own | options)
     trainer = kind(model, args=arguments, train_dataset=dataset, processing_class=tokenizer, callbacks=[recorder])
     ahead = time.perf_counter() - started if options.get("precompute_ref_log_probs") else 0

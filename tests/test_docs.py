@@ -20,6 +20,7 @@ import pytest
 import torch
 import transformers
 import yaml
+from PIL import Image
 
 import ltune
 from ltune.config.files import load_yaml, parse_config
@@ -30,6 +31,7 @@ from tests.support.endpoints import endpoint
 from tests.support.models import tiny
 from tests.support.reference import DOCS, current, tables
 from tests.support.runs import column, pairs, saved_config
+from tests.support.vision import seeing
 
 ROOT = DOCS.parent
 PAGES = {path.name: path for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]}
@@ -510,6 +512,25 @@ def test_grpo(page, work):
     logged = (work.path / "runs/grpo/metrics.csv").read_text().split()[0].split(",")
     assert {f"train/{name}" for name in page.keys_of_table("Under `train/`")} <= set(logged)
     assert re.search(r"Reward +\d", page.run("evaluate"))
+
+
+@pytest.mark.slow
+@on_page("images.md")
+def test_images(page, work, hub):
+    hub.add_folder("HuggingFaceTB/SmolVLM-256M-Instruct", seeing())
+    for number in range(20):
+        Image.new("RGB", (20 + number, 20), color := ("red", "blue")[number % 2]).save("new.jpg")
+        work.write(f"photos/{color}/{number}.jpg", (work.path / "new.jpg").read_bytes())
+    page.run("init")
+    assert re.search(r"\[16 image tokens\].*\nAssistant:⟦ (red|blue)<end_of_utterance>⟧", page.run("inspect"))
+    page.run("fit")
+    losses = column(work.path / "runs/grocery", "train/loss")
+    assert losses[-1] < losses[0]
+    assert "Exact match" in page.run("evaluate")
+    assert page.run("generate").strip()
+    exported = transformers.AutoProcessor.from_pretrained(work.path / "runs/grocery/adapter")
+    inputs = exported(text=["<image>"], images=[[Image.open("new.jpg")]])
+    assert inputs["input_ids"][0].count(exported.image_token_id) == 16
 
 
 @pytest.mark.slow

@@ -70,18 +70,31 @@ class DataModule(LightningDataModule):
 
     @cached_property
     @about("data.train")
-    def _shapes(self) -> list[Shape]:
+    def shapes(self) -> list[Shape]:
         return [reader.shape(n) for reader in self.readers("train") for n in range(len(reader.tables))]
 
     @property
     def _is_tokenized(self) -> bool:
-        return all(shape.name == "tokenized" for shape in self._shapes)
+        return all(shape.name == "tokenized" for shape in self.shapes)
 
     @cached_property
     def is_chat(self) -> bool:
         """Whether the training data may hold conversations, rather than plain text alone."""
         is_pretraining = self._is_tokenized and self.config.model.from_scratch
-        return not (is_pretraining or all(shape.is_text for shape in self._shapes))
+        return not (is_pretraining or all(shape.is_text for shape in self.shapes))
+
+    @cached_property
+    def _first_block(self) -> tuple[Example, ...]:
+        return self.stream.first_block()
+
+    @cached_property
+    def largest_image(self) -> int:
+        """In tokens. 0 without any. A stream is judged by its first block."""
+        sets = filter(None, (None if self.config.data.streaming else self.train_set, self.val_set))
+        images = [image for corpus in sets for own in corpus.images for image in own]
+        if self.config.data.streaming and not self.encoder.images.blindness:
+            images += [image for example in self._first_block for sequence in example for image in sequence.images]
+        return max((image.tokens for image in images), default=0)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -214,6 +227,7 @@ class DataModule(LightningDataModule):
             self._check_stream()
         elif self.is_chat and self.encoder.has_new_template:
             self._check_stop_is_trained()
+        self._check_images()
         first = self.first_example[0]
         if self._is_tokenized and (prompt := self.config.data.system_prompt):
             require(
@@ -221,6 +235,23 @@ class DataModule(LightningDataModule):
                 f"{first.source}:{first.line} is tokenized already, without data.system_prompt, so the run would "
                 "generate with a prompt that it never saw. Remove that key, or tokenize the rows with it.",
             )
+
+    def _check_images(self) -> None:
+        model, data = self.config.model, self.config.data
+        for key, is_set in (
+            ("data.image_options", data.image_options),
+            ("model.train_projector", model.train_projector),
+            ("model.tower_adapter", model.tower_adapter),
+        ):
+            if is_set:
+                reason = self.encoder.images.blindness or "the data has no images"
+                require(self.largest_image, f"{key} has no effect, since {reason}. Remove it.", key)
+        require(
+            not (self._objective.teacher and self.largest_image),
+            "objective: a teacher cannot be shown images. Have it answer the rows with `ltune generate --input`, "
+            "and train on those answers.",
+            "objective",
+        )
 
     def _check_stop_is_trained(self) -> None:
         """A model learns where a new template's answers end only from those that `cutoff_len` leaves whole."""
@@ -260,6 +291,14 @@ class DataModule(LightningDataModule):
         step = next(self.stream.steps(Position(), 1))
         require(not step.fault, step.fault)
         return step.examples[0]
+
+    @property
+    def shown_example(self) -> Example:
+        """The first, or the first with an image."""
+        if not self.largest_image:
+            return self.first_example
+        examples = self._first_block if self.config.data.streaming else self.train_set
+        return next((example for example in examples if example[0].images), self.first_example)
 
     def order(self, epoch: int) -> list[int]:
         """The indices of `train_examples`, as this epoch takes them. The same epoch must always get the same."""

@@ -1,6 +1,9 @@
 """The values that pass between the data side and the model side."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from hashlib import shake_128
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -19,6 +22,54 @@ RowIndices = list[list[int]]
 """For each source, the indices of some of its rows."""
 
 
+@dataclass(frozen=True)
+class Image:
+    """An image among a sequence's tokens.
+
+    A model gives all images one placeholder token. Here they have negative ids of their own, which follow from their
+    content, so whatever is keyed on ids tells them apart: shared prefixes, the engine's cache, and every store.
+    """
+
+    key: str
+    """Of its content and of `data.image_options`."""
+    tokens: int
+    grid: tuple[int, int] | None = None
+    """The rows and columns of its tokens, under M-RoPE."""
+    source: str | bytes = field(default=b"", repr=False, compare=False)
+    """Its file, or that file's content. Empty for the made-up ones of the start-up check."""
+    digest: str = field(default="", compare=False)
+    is_data: bool = field(default=False, compare=False)
+    """Whether its features are worth storing."""
+
+    @cached_property
+    def ids(self) -> Ids:
+        return np.frombuffer(shake_128(self.key.encode()).digest(4 * self.tokens), "<i4") | np.int32(-(2**31))
+
+    def id_list(self) -> list[int]:
+        first, *others = self.ids.tolist()
+        (start := _ImageStart(first)).image = self
+        return [start, *others]
+
+
+class _ImageStart(int):
+    """An image's first id. So a list of ids carries its images, however it is sliced and joined."""
+
+    image: Image
+
+
+def images_in(ids: list[int]) -> tuple[Image, ...]:
+    return tuple(token.image for token in ids if type(token) is _ImageStart) if min(ids, default=0) < 0 else ()
+
+
+def image_places(ids: NDArray[np.integer], images: Iterable[Image]) -> list[tuple[Image, NDArray[np.int64]]]:
+    """Each image that `ids` reach, with the indices of its tokens. Markers may lie between those."""
+    places, found = np.flatnonzero(ids < 0), []
+    for image in images:
+        own, places = places[: image.tokens], places[image.tokens :]
+        found += [(image, own)] if len(own) else []
+    return found
+
+
 class Sequence(NamedTuple):
     """Tokens that the model reads from the first to the last."""
 
@@ -33,6 +84,19 @@ class Sequence(NamedTuple):
     """Whether it is of the same example as the sequence before it. Packed rows and micro-batches hold several."""
     extras: Extras = _NO_EXTRAS
     """What else a loss needs of it, by name. `reference` is the reference model's log-probability of it."""
+    images: tuple[Image, ...] = ()
+    """Those that its negative ids stand for, in their order."""
+
+    @classmethod
+    def of(cls, ids: list[int], trained: Any, **fields: Any) -> "Sequence":
+        return cls(np.array(ids, np.int32), np.array(trained, np.bool_), images=images_in(ids), **fields)
+
+    def id_list(self) -> list[int]:
+        """Unlike `ids.tolist()`, it carries the images."""
+        ids = self.ids.tolist()
+        for image, places in image_places(self.ids, self.images) if self.images else ():
+            ids[places[0]] = image.id_list()[0]
+        return ids
 
     @property
     def labels(self) -> Ids:

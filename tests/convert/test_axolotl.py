@@ -155,7 +155,7 @@ def test_a_mixtures_experts_get_lora_only_by_name(work, targets):
     [
         (None, {"rl": "gdpo"}, "rl: gdpo has no counterpart"),
         (None, {"reward_model": True}, "reward_model has no counterpart"),
-        (None, {"processor_type": "AutoProcessor", "skip_prepare_dataset": True}, "trains on text only"),
+        (None, {"processor_type": "AutoProcessor", "skip_prepare_dataset": True}, "converts text only"),
         (None, {"micro_batch_size": "two"}, "micro_batch_size must be a number, not two"),
         ({"type": "alpacca"}, {}, "datasets[0].type: alpacca has no counterpart. Did you mean alpaca?"),
         ({"type": "chat_template", "roles": {"user": ["client"]}}, {}, "datasets[0].roles.user"),

@@ -23,7 +23,7 @@ ROOT = Path(os.environ.get("LTUNE_RECIPES", os.devnull))
 EXAMPLES = sorted(ROOT.glob("*/examples/**/*.y*ml"))
 CAUSES = {
     "not a training recipe": "Accelerate's launcher|do not tell which trainer|only chats, predicts or exports",
-    "images or sound": "trains on text only",
+    "images or sound": "converts text only",
     "another task": r"predict its next token|(rl|stage): \w+ has no counterpart",
     "another kind of tuning": r"finetuning_type: \w+ has no counterpart",
     "another method": "that ltune does not have|which ltune does not have",

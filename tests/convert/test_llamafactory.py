@@ -156,7 +156,7 @@ def test_the_data_is_found_from_the_recipe_up_and_a_folder_is_read_whole(work):
         (PAIRED, {"stage": "dpo", "pref_loss": "simpo", "pref_ftx": 0.1}, "simpo with an NLL term"),
         ({}, {"stage": "dpo"}, "has no ranking: true"),
         ({"ranking": True}, {"stage": "dpo"}, "needs columns.chosen"),
-        ({"columns": {"images": "images"}}, {}, "trains on text only"),
+        ({"columns": {"images": "images"}}, {}, "converts text only"),
         ({"formatting": "sharegpt", "tags": {"user_tag": "client"}}, {}, "tags.user_tag"),
     ],
 )

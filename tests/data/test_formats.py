@@ -4,11 +4,13 @@ import json
 
 import pytest
 
-from ltune.config import DataConfig
+from ltune.config import Config, DataConfig, ModelConfig
 from ltune.data.shapes.detect import prompt_shape
+from ltune.data.shapes.sample import Sample
 from ltune.errors import UserError
 from tests.support.runs import chat, trained_text
 
+_ANY = Config(ModelConfig("a"), DataConfig("a"))
 PLAIN = {"tokenizer.chat_template": "chatml", "data.cutoff_len": 512}
 
 
@@ -88,7 +90,7 @@ def test_tokenized_rows_keep_their_labels_and_lose_their_padding(work):
         ([chat(None, "A")], "message without content"),
         ([{"instruction": "a", "question": "b", "response": "c"}], "the column question would be ignored"),
         ([{"instruction": "a", "input": "b", "output": "c", "label": 1}], 'prompt: "{instruction}\\n\\n{input}"'),
-        ([chat([{"type": "image_url"}], "A")], "content that is not text"),
+        ([chat([{"type": "input_audio"}], "A")], "content that is not text"),
         ([{"messages": [{"role": "narrator", "content": "a"}]}], 'unknown role: "narrator"'),
         (
             [{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "weight": 0.5}]}],
@@ -168,7 +170,7 @@ def test_an_instruction_never_loses_one_of_input_and_context(work):
 def test_a_system_column_is_not_also_part_of_the_prompt(work, row, system):
     expected, columns = chat("Q", "A", system="S"), {"system": system}
     assert shown(work, row, **{"data.columns": columns}) == shown(work, expected)
-    assert prompt_shape("a", row, columns, DataConfig("a")).read_prompt(row).messages == expected["messages"][:-1]
+    assert prompt_shape(Sample("a", [row], columns, _ANY)).read_prompt(row).messages == expected["messages"][:-1]
 
 
 def test_a_system_column_beside_plain_text_is_refused(work):
@@ -213,7 +215,7 @@ def test_an_answer_that_was_cut_is_dropped_and_counted(work):
         report = work.inspect({"data.train": work.write("a.jsonl", cut)})
         assert (report["kept"], report["dropped"]) == (1, {"the answer was cut": 2})
     assert len(shown(work, *rows[:2], **{"data.columns": {"prompt": "prompt", "response": "reference"}})) == 2
-    assert prompt_shape("a", rows[1], None, DataConfig("a")).read_prompt(rows[1]).messages == chat("Q")["messages"]
+    assert prompt_shape(Sample("a", rows[1:], None, _ANY)).read_prompt(rows[1]).messages == chat("Q")["messages"]
 
 
 def test_a_context_that_few_rows_have_is_not_lost(work):

@@ -215,7 +215,7 @@ def test_inspect_shows_both_answers_and_warns_of_length_and_of_imbalance(work):
         ("dpo", {"question": "Sum?", "context": "12 and 7", **TEXTS}, "could each be the prompt"),
         ("dpo", PAIRS["orca"] | {"Rejected": " "}, "empty response"),
         ("dpo", {"prompt": "Sum?", "chosen": str([GOOD]), "rejected": str([BAD])}, "in chosen"),
-        ("dpo", PAIRS["orca"] | {"image": "a.png"}, "text only"),
+        ("dpo", PAIRS["orca"] | {"image": "a.png"}, "has no vision tower"),
     ],
 )
 def test_rows_of_the_wrong_kind_are_refused_with_the_fix(work, objective, row, message):

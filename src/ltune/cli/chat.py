@@ -12,11 +12,14 @@ from ltune.data.reading.rows import BadRow
 from ltune.data.shapes.messages import read_conversation
 from ltune.data.shapes.records import Conversation, Message
 from ltune.display import printable
-from ltune.errors import Stopped, UserError
+from ltune.errors import Stopped, UserError, require
 
 log = logging.getLogger(__name__)
 
-_HELP = "/clear forgets the conversation. /exit or Ctrl-D ends it. Ctrl-C cuts an answer short."
+_HELP = (
+    "/image FILE adds an image to your next message, which may then be empty. /clear forgets the conversation. "
+    "/exit or Ctrl-D ends it. Ctrl-C cuts an answer short."
+)
 
 
 def main(command: str, arguments: list[str]) -> None:
@@ -26,6 +29,7 @@ def main(command: str, arguments: list[str]) -> None:
 
     with importing():
         from ltune.cli.streamer import Streamer
+        from ltune.data.shapes.images import named_picture
         from ltune.engine.coroutines import Request
         from ltune.engine.generate import complete
         from ltune.engine.replies import Replies
@@ -47,6 +51,7 @@ def main(command: str, arguments: list[str]) -> None:
 
     history: list[Message] = []
     calls: list[dict[str, Any]] = []
+    images: list[dict[str, Any]] = []
     while True:
         try:
             text = input(f"{printable(calls[0]['function']['name']) if calls else ''}> " if interactive else "").strip()
@@ -58,12 +63,24 @@ def main(command: str, arguments: list[str]) -> None:
             history, calls = [], []
         if text == "/help":
             log.info(_HELP)
-        if text in ("", "/clear", "/help"):
+        if text == "/clear":
+            images = []
+        if text.partition(" ")[0] == "/image":
+            try:
+                require(
+                    name := text.removeprefix("/image").strip().strip("'\""), "Name a file, as in /image photo.jpg."
+                )
+                images.append({"type": "image", "bytes": named_picture(name).source})
+            except UserError as error:
+                log.warning(error)
+            continue
+        if text in ("/clear", "/help") or not (text or images):
             continue
         if len(calls) > 1:
             history, calls = [*history, {"role": "tool", "content": text}], calls[1:]
             continue
-        asked = [*history, {"role": "tool" if calls else "user", "content": text}]
+        content, images = [*images, {"type": "text", "text": text}] if images else text, []
+        asked = [*history, {"role": "tool" if calls else "user", "content": content}]
         try:
             chat, streamer = read_conversation(asked, tools), Streamer(run)
             prompt = prompt_ids(run, chat, options.system)

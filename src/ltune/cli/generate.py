@@ -66,12 +66,15 @@ def report_cut(answers: str, options: Namespace) -> None:
 
 def main(command: str, arguments: list[str]) -> None:
     parser = Parser(command, takes_run=False)
-    prompts = parser.add_mutually_exclusive_group(required=True)
+    prompts = parser.add_mutually_exclusive_group()
     prompts.add_argument("--prompt", help="One prompt.")
     prompts.add_argument(
         "--input",
         type=source,
         help="A file of prompts: lines of text, or rows in the run's shape, with or without answers.",
+    )
+    parser.add_argument(
+        "--image", action="append", default=[], metavar="FILE", help="An image before --prompt, or alone. Repeatable."
     )
     parser.add_argument(
         "--output", type=Path, help="Where the answers to --input go, as JSON lines. Default: standard output."
@@ -80,12 +83,15 @@ def main(command: str, arguments: list[str]) -> None:
     add_model_options(parser)
     options = parser.parse_args(arguments)
     require(options.input or not options.output, "--output goes with --input.")
-    require(options.input or options.prompt.strip(), "--prompt is empty.")
+    require(options.input or options.image or options.prompt is not None, "Give --prompt, --image or --input.")
+    require(not (options.input and options.image), "--image goes with --prompt. Rows of --input name their own.")
+    require(options.input or options.image or options.prompt.strip(), "--prompt is empty.")
     require(options.n >= 1, "--n must be at least 1.")
     require(options.n == 1 or options.temperature, "Greedy answers are all the same. With --n, set --temperature too.")
 
     with importing():
         from ltune.atomic import json_line, write_text
+        from ltune.data.shapes.images import asking, named_picture
         from ltune.engine.coroutines import Request
         from ltune.engine.generate import complete
         from ltune.evaluation.prompts import Constraint, EvalRow, prompt_ids, read_prompts, read_schema, read_tools
@@ -99,8 +105,9 @@ def main(command: str, arguments: list[str]) -> None:
     if options.input:
         rows = read_prompts(run, Source.parse(options.input, "--input"), options.system, tools)
     else:
-        chat = Conversation([{"role": "user", "content": options.prompt}], tools)
-        rows = [EvalRow("--prompt", 1, options.prompt, prompt_ids(run, chat, options.system), [], None, chat)]
+        message = asking(options.prompt or "", list(map(named_picture, options.image)))
+        chat = Conversation([message], tools)
+        rows = [EvalRow("--prompt", 1, message["content"], prompt_ids(run, chat, options.system), [], None, chat)]
     if options.output:
         inputs = {row.source for row in rows}
         require(

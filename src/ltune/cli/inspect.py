@@ -47,12 +47,14 @@ def _dump(data: DataModule, path: Path) -> None:
     keys = ["source", "line", "input_ids", "labels"]
     if data.encoder.sides:
         keys.append("rejected")
-    check_rows_file("--dump", path, keys, files)
+    check_rows_file("--dump", path, keys, files, ["images"])
     with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
         for example in data.train_set:
             for s in example:
-                values = s.source, s.line, s.ids.tolist(), s.labels.tolist(), not s.imitated
-                file.write(json.dumps(dict(zip(keys, values, strict=False))) + "\n")
+                ids = np.where(s.ids < 0, data.encoder.images.processor.placeholder_id, s.ids) if s.images else s.ids
+                values = s.source, s.line, ids.tolist(), s.labels.tolist(), not s.imitated
+                images = {"images": [image.source for image in s.images]} if s.images else {}
+                file.write(json.dumps(dict(zip(keys, values, strict=False)) | images) + "\n")
 
 
 def _marked(sample: dict[str, Any], colour: bool) -> str:
@@ -65,6 +67,7 @@ def _marked(sample: dict[str, Any], colour: bool) -> str:
         text = f"⟦{text}⟧" if trained else text
         parts.append(f"\033[{'32' if trained else '2'}m{text}\033[0m" if colour else text)
     side = f", {sample['side']}" if sample["side"] else ""
+    side += "".join(f", {printable(image['path'])}" for image in sample.get("images", ()))
     return f"--- {printable(sample['source'])}:{sample['line']}{side}\n{''.join(parts)}"
 
 

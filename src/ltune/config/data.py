@@ -17,7 +17,7 @@ Sources = list[str | dict] | dict | str
 Given a type for their values, even Any, the parser would read quoted text in them as YAML.
 """
 
-ROLES = ("prompt", "response", "system", "text", "messages", "chosen", "rejected", "label")
+ROLES = ("prompt", "response", "system", "text", "messages", "chosen", "rejected", "label", "image")
 _ROLE_SETS = (
     *({"prompt", "response"}, {"prompt"}, {"messages"}, {"text"}),
     *({"chosen", "rejected", *prompt} for prompt in ((), ("prompt",), ("messages",))),
@@ -36,7 +36,11 @@ def _check_columns(columns: object, place: str) -> None:
     message = f"{place} needs prompt and response, or messages, or text alone; it has {', '.join(columns)}."
     if columns.keys() & {"chosen", "rejected", "label"}:
         message += " Preferences need chosen and rejected in place of response, or a label beside it."
-    require(set(columns) - {"system"} in (set(), *_ROLE_SETS) and set(columns) != {"system", "text"}, message, key)
+    roles = set(columns) - {"system", "image"}
+    if "image" in columns:
+        require("text" not in roles, f"{place}: plain text has no images. Name a caption as the response.", key)
+        roles |= {"prompt"} if roles == {"response"} else set()  # the image is all that is asked
+    require(roles in (set(), *_ROLE_SETS) and set(columns) != {"system", "text"}, message, key)
 
 
 @dataclass(frozen=True)
@@ -131,7 +135,7 @@ class DataConfig:
     val_size: int | float = 0
     """Without val: hold out this fraction (below 1) or count of train."""
     columns: dict[str, str] | None = None
-    """Maps prompt, response, system, text, messages, chosen, rejected or label to a column or "{a} {b}" pattern."""
+    """Maps prompt, response, system, text, messages, chosen, rejected, label or image to a column or pattern."""
     system_prompt: str | None = None
     """The system message of conversations that have none."""
     cutoff_len: int = 2048
@@ -178,6 +182,10 @@ class DataConfig:
     """Answer only this many of them, chosen as for max_val_examples."""
     val_score_tokens: int | None = None
     """The most tokens in such an answer. null: one and a half times the longest reference, and 8 more."""
+    image_options: dict[str, Any] = field(default_factory=dict)
+    """For the model's image processor, such as do_image_splitting or size."""
+    image_store_gib: float = 10.0
+    """The most disk for a frozen tower's features, in cache_dir. 0: store none."""
 
     def __post_init__(self) -> None:
         for name in (
@@ -194,6 +202,7 @@ class DataConfig:
             value = getattr(self, name)
             check(f"data.{name}", value in (None, "auto") or value >= 1, f"must be at least 1, not {value}.")
         check("data.cutoff_len", self.cutoff_len >= 2, f"must be at least 2, not {self.cutoff_len}.")
+        check("data.image_store_gib", 0 <= self.image_store_gib < float("inf"), "must be 0 or more.")
         check("data.seed", self.seed is None or self.seed >= 0, f"must not be negative; it is {self.seed}.")
         check(
             "data.val_size",
@@ -241,7 +250,7 @@ class TokenizerConfig:
     use_fast: bool = True
     """false asks for the Python implementation, where transformers has one."""
     chat_template: str | None = None
-    """plain, chatml, none, a .jinja file or Jinja text. null: the tokenizer's, else plain."""
+    """plain, chatml, none, processor, a .jinja file or Jinja text. null: the tokenizer's, else plain."""
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     """Variables for the template, such as enable_thinking."""
     template_date: str | None = None

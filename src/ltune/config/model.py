@@ -162,6 +162,10 @@ class ModelConfig:
     """null: train all weights."""
     adapter: AdapterConfig | None = None
     """Start from an existing adapter. Its name or folder alone works too."""
+    train_projector: bool = False
+    """Train all weights of the layers between the vision tower and the language model."""
+    tower_adapter: bool = False
+    """Give the vision tower an adapter too. It then sees each image again in every epoch."""
     speed: SpeedConfig = field(default_factory=SpeedConfig)
     """Speed-ups."""
 
@@ -184,6 +188,7 @@ class ModelConfig:
             self.lora or not self.adapter or self.adapter.merge,
             "is null, so model.adapter cannot go on training. Set model.adapter.merge to true.",
         )
+        check("model.tower_adapter", self.lora or not self.tower_adapter, "needs model.lora. Remove either.")
         check(
             "model.code_revision",
             self.code_revision is None or self.trust_remote_code,

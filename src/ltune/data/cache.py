@@ -2,7 +2,7 @@
 
 A cache entry is a folder of flat arrays, so neither writing nor reading holds a source in memory:
 `ids` and `trained` have an entry for each token, `extras` has each sequence's as a safetensors file's bytes, and
-`sequences` and `examples` say where each one lies.
+`sequences` and `examples` say where each one lies. Images that the rows hold themselves are files in `images`.
 """
 
 import json
@@ -21,6 +21,7 @@ import numpy as np
 import safetensors.numpy
 import xxhash
 from filelock import FileLock
+from numpy.typing import NDArray
 from tqdm import tqdm
 
 from ltune.data.reading.reader import Reader, Selected
@@ -29,11 +30,14 @@ from ltune.data.shapes.shape import Shape
 from ltune.data.tokens.encode import Encoded, Encoder
 from ltune.errors import UserError
 from ltune.hub import cache_folder
-from ltune.types import Example, Sequence, count_tokens
+from ltune.images.pictures import BadImage, Picture
+from ltune.types import Example, Image, Sequence, count_tokens
 from ltune.version import __version__
 
 FORMAT_VERSION = 4
 _CHUNK_ROWS = 256
+_IMAGES = "ltune.images"
+"""Among a sequence's stored extras."""
 _DTYPES: dict[str, Any] = {
     "ids": np.int32,
     "trained": np.bool_,
@@ -85,13 +89,15 @@ def _encode_in_order(
 
 
 def encode_rows(
-    encoder: Encoder, rows: Iterable[tuple[Reader, Selected]], tally: Tally
+    encoder: Encoder, rows: Iterable[tuple[Reader, Selected]], tally: Tally, pictures: set[str | None] | None = None
 ) -> Iterator[tuple[Selected, Encoded]]:
-    """The usable rows. `tally` accounts for all, and bad ones raise unless `data.on_error` skips them."""
+    """The usable rows. `tally` and `pictures` account for all, and bad ones raise unless `data.on_error` skips them."""
     fails = encoder.config.data.on_error == "fail"
     for reader, selected, encoded in _encode_in_order(encoder, rows):
         place = reader.tables[selected.table].name, selected.row.line
         tally.read += 1
+        if pictures is not None:
+            pictures.update(encoded.pictures)
         if isinstance(encoded, BadRow):
             tally.drop(*place, encoded)
         else:
@@ -121,17 +127,50 @@ def _describe(selected: Selected, encoded: Encoded, first: int) -> tuple[int, ..
     )
 
 
+def _stored_extras(sequence: Sequence, folder: Path) -> bytes:
+    def entry(image: Image) -> list[Any]:
+        if isinstance(image.source, bytes) and not (path := folder / "images" / image.digest).exists():
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(image.source)
+        return [
+            image.key,
+            image.tokens,
+            image.grid,
+            None if isinstance(image.source, bytes) else image.source,
+            image.digest,
+        ]
+
+    extras = dict(sequence.extras)
+    if sequence.images:
+        extras[_IMAGES] = np.frombuffer(json.dumps(list(map(entry, sequence.images))).encode(), np.uint8)
+    return safetensors.numpy.save(extras) if extras else b""
+
+
+def _state_of(files: list[str], reader: Reader, encoder: Encoder) -> str:
+    """A digest of what an entry with images depends on besides its tables."""
+
+    def digest(file: str) -> str:
+        try:
+            return Picture(file).digest
+        except BadImage as fault:
+            return fault.reason
+
+    folders = [str(Path(table.folder).absolute()) for table in reader.tables]
+    return xxhash.xxh3_128_hexdigest(json.dumps([encoder.images.identity, folders, *map(digest, files)]).encode())
+
+
 def _write(folder: Path, reader: Reader, encoder: Encoder, limit: int | None) -> None:
     tally, sequences, tokens, extras_start = Tally(), 0, 0, 0
+    pictures: set[str | None] = set()
     rows = ((reader, selected) for selected in islice(reader.select(reader.source.fraction), limit))
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in _DTYPES}
         title = f"Tokenizing {Path(reader.source.path).name}"
         progress = stack.enter_context(tqdm(rows, title, unit=" rows", delay=1, mininterval=1, leave=False))
-        for selected, encoded in encode_rows(encoder, progress, tally):
+        for selected, encoded in encode_rows(encoder, progress, tally, pictures):
             files["examples"].write(np.array(_describe(selected, encoded, sequences), _DTYPES["examples"]).tobytes())
             for sequence in encoded.example:
-                extras = safetensors.numpy.save(dict(sequence.extras)) if sequence.extras else b""
+                extras = _stored_extras(sequence, folder)
                 entry = tokens, len(sequence.ids), sequence.imitated, extras_start, len(extras)
                 files["sequences"].write(np.array(entry, _DTYPES["sequences"]).tobytes())
                 files["ids"].write(sequence.ids.tobytes())
@@ -140,6 +179,9 @@ def _write(folder: Path, reader: Reader, encoder: Encoder, limit: int | None) ->
                 sequences, tokens, extras_start = sequences + 1, tokens + len(sequence.ids), extras_start + len(extras)
     selects = reader.source.fraction != 1 or reader.source.max_examples
     facts = vars(tally) | {"available": (reader.size if selects else None) or tally.read}
+    if pictures:
+        paths = sorted(filter(None, pictures))
+        facts["pictures"] = paths, _state_of(paths, reader, encoder)
     (folder / "facts.json").write_text(json.dumps(facts), encoding="utf-8")
 
 
@@ -149,19 +191,38 @@ class Store:
     def __init__(self, reader: Reader, encoder: Encoder, limit: int | None = None) -> None:
         self.reader = reader
         seed = encoder.config.data_seed if reader.source.max_examples else None
-        tables = [(table.name, table.fingerprint, asdict(reader.shape(n))) for n, table in enumerate(reader.tables)]
+        shapes = (
+            {k: v for k, v in asdict(reader.shape(n)).items() if k != "folder"} for n in range(len(reader.tables))
+        )
+        tables = [(table.name, table.fingerprint, shape) for table, shape in zip(reader.tables, shapes, strict=True)]
         options = asdict(replace(reader.source, weight=None)), seed, limit, encoder.config.data.on_error
         key = [FORMAT_VERSION, __version__, encoder.fingerprint, tables, options]
-        folder = cache_folder(encoder.config) / xxhash.xxh3_128_hexdigest(json.dumps(key).encode())
-        if not folder.exists():
-            self._build(folder, encoder, limit)
-        facts = json.loads((folder / "facts.json").read_text(encoding="utf-8"))
+        folder, facts = self._open(key, encoder, limit)
+        self._folder, self.has_images = folder, facts.pop("pictures", None) is not None and not encoder.images.blindness
         self.available: int = facts.pop("available")
         """The rows in the source, selected or not."""
-        self.tally = Tally(**facts | {"dropped": Counter(facts["dropped"])})
+        self.tally = Tally(dropped=Counter(facts.pop("dropped")), **facts)
         self._ids, self._trained, self._extras, self._sequences, self.examples = (
             np.asarray(np.memmap(folder / name, dtype, "r")) if (folder / name).stat().st_size else np.empty(0, dtype)
             for name, dtype in _DTYPES.items()
+        )
+
+    def _open(self, key: list[Any], encoder: Encoder, limit: int | None) -> tuple[Path, dict[str, Any]]:
+        """Only an entry knows its images. If they have changed since, their present state leads on to another."""
+        folder = cache_folder(encoder.config) / xxhash.xxh3_128_hexdigest(json.dumps(key).encode())
+        if is_new := not folder.exists():
+            self._build(folder, encoder, limit)
+        facts = json.loads((folder / "facts.json").read_text(encoding="utf-8"))
+        if "pictures" in facts and not is_new:
+            files, stored = facts["pictures"]
+            if (state := _state_of(files, self.reader, encoder)) != stored:
+                return self._open([*key, state], encoder, limit)
+        return folder, facts
+
+    def _images(self, stored: NDArray[np.uint8]) -> tuple[Image, ...]:
+        return tuple(
+            Image(key, tokens, grid and tuple(grid), path or str(self._folder / "images" / digest), digest, True)
+            for key, tokens, grid, path, digest in json.loads(stored.tobytes())
         )
 
     def _build(self, folder: Path, encoder: Encoder, limit: int | None) -> None:
@@ -191,5 +252,6 @@ class Store:
         for start, length, imitated, at, size in self._sequences[entry["first"] :][: entry["count"]].tolist():
             extras = safetensors.numpy.load(self._extras[at : at + size].tobytes()) if size else {}
             ids, trained = self._ids[start : start + length], self._trained[start : start + length]
-            example.append(Sequence(ids, trained, source, line, imitated, bool(example), extras))
+            images = self._images(extras.pop(_IMAGES)) if _IMAGES in extras else ()
+            example.append(Sequence(ids, trained, source, line, imitated, bool(example), extras, images))
         return tuple(example)

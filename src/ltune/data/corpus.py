@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -14,7 +15,7 @@ from ltune.data.cache import Store
 from ltune.data.reading.rows import listing
 from ltune.data.shapes.records import Record
 from ltune.errors import UserError, require
-from ltune.types import Example, RowIndices
+from ltune.types import Example, Image, RowIndices
 
 HELD_OUT = "held out for validation"
 MAX_REPEATS = 1000
@@ -62,6 +63,13 @@ class Corpus:
     def prompts(self) -> NDArray[np.uint64]:
         """A digest of each example's prompt, or of its text."""
         return self.column("prompt_hash")
+
+    @cached_property
+    def images(self) -> list[tuple[Image, ...]]:
+        """Each example's distinct ones. Empty if no source has any."""
+        if not any(store.has_images for store in self.stores):
+            return []
+        return [tuple(dict.fromkeys(image for sequence in example for image in sequence.images)) for example in self]
 
     def count_among(self, prompts: NDArray[np.uint64]) -> int:
         return int(np.isin(self.prompts, prompts).sum())

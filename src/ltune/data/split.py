@@ -65,13 +65,25 @@ def draw_groups(groups: NDArray[np.int64], count: int, seed: int) -> NDArray[np.
     return held[groups]
 
 
+def _groups(rows: Corpus) -> NDArray[np.int64]:
+    keys = rows.prompts, _origins(rows)
+    if not rows.images:
+        return find_groups(*keys)
+    # A row comes once for each of its images.
+    shown = [[image.digest for image in own] or [str(number)] for number, own in enumerate(rows.images)]
+    owners = np.repeat(np.arange(len(rows)), list(map(len, shown)))
+    groups = find_groups(*(key[owners] for key in keys), np.array([digest for own in shown for digest in own]))
+    return groups[np.unique(owners, return_index=True)[1]]
+
+
 def choose_held_out(corpus: Corpus, size: float, seed: int) -> Corpus:
-    """Examples with equal prompts stay together, and so do those that were made from one row."""
+    """Examples with equal prompts or a common image stay together, and so do those that were made from one row."""
     rows = corpus.distinct()
-    count, groups = count_held_out(size, len(rows)), find_groups(rows.prompts, _origins(rows))
+    count, groups = count_held_out(size, len(rows)), _groups(rows)
+    shared = "prompts or images" if rows.images else "prompts"
     require(
         groups.any(),
-        f"data.val_size cannot split data.train: its {len(rows):,} examples share their prompts, or were made from "
+        f"data.val_size cannot split data.train: its {len(rows):,} examples share their {shared}, or were made from "
         "one row, so each held-out one would be trained on too. Give validation data in data.val.",
         "data.val_size",
     )

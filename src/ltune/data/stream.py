@@ -114,6 +114,10 @@ class Stream:
         longest = np.array([max(len(s.ids) for s in example) for example in examples], np.int32)
         return Packed(examples, tokens, longest, order, data.cutoff_len, data.shuffle_buffer)
 
+    def first_block(self) -> tuple[Example, ...]:
+        block = self._block(list(islice(self.rows(), self.encoder.config.data.shuffle_buffer)), 0, 0)
+        return tuple(block[index] for index in range(len(block)))
+
     @property
     def _lost(self) -> int:
         """The rows that were dropped or truncated."""

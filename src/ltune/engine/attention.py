@@ -80,17 +80,18 @@ def _padded(rows: list[Indices]) -> Indices:
 class _Call:
     """Blocks of about one size, padded for one call of the kernel."""
 
-    def __init__(self, blocks: list[_Block], positions: Indices, device: torch.device) -> None:
+    def __init__(self, blocks: list[_Block], positions: Indices, horizons: Indices, device: torch.device) -> None:
+        """`horizons` are the last positions that each token of the row sees."""
         self.tokens, slots = _padded([block.tokens for block in blocks]), _padded([block.slots for block in blocks])
         self.slots, self.keys = to_device(slots.ravel(), device), slots.shape[1]
         self._positions, self._firsts = positions[self.tokens], np.array([[block.first_position] for block in blocks])
-        self._lengths = np.array([[len(block.slots)] for block in blocks])
+        self._horizons, self._lengths = horizons[self.tokens], np.array([[len(block.slots)] for block in blocks])
         self._masks: dict[tuple[Reach, int], Tensor | None] = {}
 
     def mask(self, reach: Reach, repeats: int, like: Tensor) -> Tensor | None:
         """[blocks, 1, queries x repeats, keys], to be added. None if every query sees every key."""
         if (reach, repeats) not in self._masks:
-            last = np.minimum(self._positions - self._firsts, self._lengths - 1)
+            last = np.minimum(self._horizons - self._firsts, self._lengths - 1)
             first = reach.first_seen(self._positions) - self._firsts
             mask = None
             if first.max() > 0 or last.min() < self.keys - 1:
@@ -104,12 +105,12 @@ class _Call:
 class _Part:
     """Blocks in which a token is at most once."""
 
-    def __init__(self, blocks: list[_Block], positions: Indices, device: torch.device) -> None:
+    def __init__(self, blocks: list[_Block], positions: Indices, horizons: Indices, device: torch.device) -> None:
         alike = defaultdict(list)
         for block in blocks:
             sizes = len(block.tokens), max(len(block.slots), _FEW_KEYS)
             alike[tuple((size - 1).bit_length() for size in sizes)].append(block)
-        self.calls = [_Call(members, positions, device) for members in alike.values()]
+        self.calls = [_Call(members, positions, horizons, device) for members in alike.values()]
         queries = np.concatenate([call.tokens.ravel() for call in self.calls])
         tokens, places = np.unique(queries, return_index=True)
         is_all = len(tokens) == len(positions)
@@ -123,7 +124,9 @@ class _Part:
 class _Pass:
     """The indices of one pass, made once for all its layers."""
 
-    def __init__(self, cache: Cache, chunks: list[Chunk], hardware: Hardware, shares_prefixes: bool) -> None:
+    def __init__(
+        self, cache: Cache, chunks: list[Chunk], hardware: Hardware, shares_prefixes: bool, ahead: Indices | None
+    ) -> None:
         self._cache, self.hardware, device = cache, hardware, hardware.device
         self._calls, self._stored = 0, WeakIdKeyDictionary()
         positions = np.concatenate([np.arange(chunk.start, len(chunk.slots)) for chunk in chunks])
@@ -134,7 +137,8 @@ class _Pass:
             queries = np.concatenate([tokens[number] for number in sorted(members)])
             shared.append(_Block(queries, chunks[members[0]].slots[:length], 0))
         own = [_Block(tokens[n], chunk.slots[prefixes[n] :], prefixes[n]) for n, chunk in enumerate(chunks)]
-        self.own, self.shared = _Part(own, positions, device), _Part(shared, positions, device) if shared else None
+        places = positions, positions if ahead is None else positions + ahead, device
+        self.own, self.shared = _Part(own, *places), _Part(shared, *places) if shared else None
         written = [np.where(chunk.is_new, chunk.slots[chunk.start :], SCRATCH_SLOT) for chunk in chunks]
         self.positions, self._written = to_device(np.stack([positions, np.concatenate(written)]), device)
 
@@ -152,9 +156,14 @@ _current: ContextVar[_Pass] = ContextVar("pass")
 
 
 @contextmanager
-def extending(cache: Cache, chunks: list[Chunk], hardware: Hardware, shares_prefixes: bool) -> Iterator[Tensor]:
-    """Inside, the model takes the chunks' tokens as one row. This gives their positions."""
-    current = _Pass(cache, chunks, hardware, shares_prefixes)
+def extending(
+    cache: Cache, chunks: list[Chunk], hardware: Hardware, shares_prefixes: bool, ahead: Indices | None = None
+) -> Iterator[Tensor]:
+    """Inside, the model takes the chunks' tokens as one row. This gives their positions.
+
+    `ahead` says for each token how many later ones of its chunk it sees too.
+    """
+    current = _Pass(cache, chunks, hardware, shares_prefixes, ahead)
     token = _current.set(current)
     try:
         yield current.positions

@@ -24,6 +24,8 @@ from ltune.model.hybrids.row import Row, running_on
 from ltune.model.kernels.forest import Segment
 from ltune.model.network import Network
 from ltune.model.planning.dimensions import Dimensions
+from ltune.model.vision.scene import Part, Scene
+from ltune.types import images_in
 
 Reads = dict[Hashable, Read]
 Logits = tuple[list[Hashable], Tensor]
@@ -39,6 +41,22 @@ def cached_bytes(network: Network) -> int:
     """For one token."""
     shape = Dimensions.of(network.language_model.config)
     return network.dtype.itemsize * 2 * shape.layers * shape.key_width
+
+
+def _scene(network: Network, sequences: list[tuple[list[int], range]], shape: tuple[int, ...]) -> Scene | None:
+    """Each sequence so far, with the slots of its last tokens in this pass."""
+    images = [images_in(ids) for ids, _ in sequences] if network.tower else []
+    if not any(images):
+        return None
+    parts = [Part(np.array(ids), own, np.array(slots)) for (ids, slots), own in zip(sequences, images, strict=True)]
+    return network.scene(parts, shape)
+
+
+def _after_image(ids: list[int], end: int) -> int:
+    """A chunk ends only where an image does, since its tokens may attend both ways."""
+    while 0 < end < len(ids) and ids[end - 1] < 0 and ids[end] < 0:
+        end += 1
+    return end
 
 
 class _Model:
@@ -120,7 +138,8 @@ class Flat:
                 continue
             start = len((path := self._paths[key]).ids)
             is_whole = stop - start <= room
-            if ids := read.ids[start : stop if is_whole else min(start + room, len(read.ids) - read.asked)]:
+            end = stop if is_whole else _after_image(read.ids, min(start + room, len(read.ids) - read.asked))
+            if ids := read.ids[start:end]:
                 taken.append((ids, cache.extend(path, ids), path))
                 room -= len(ids)
                 if self.states:
@@ -133,18 +152,26 @@ class Flat:
                 columns += range(end - read.asked, end)
         cache.assign_slots(budget)
         chunks = [attention.Chunk(ids, is_new, cache.slots(path)) for ids, is_new, path in taken]
-        return finished, self._pass(chunks, columns)
+        return finished, self._pass(chunks, [path for *_, path in taken], columns)
 
-    def _pass(self, chunks: list[attention.Chunk], columns: list[int]) -> Tensor:
+    def _pass(self, chunks: list[attention.Chunk], paths: list[Path], columns: list[int]) -> Tensor:
         network = self._network
-        ids = to_device(np.concatenate([chunk.ids for chunk in chunks])[None], network.device)
-        extending = attention.extending(self.cache, chunks, network.hardware, self._shares_prefixes)
+        ids = to_device(np.concatenate([chunk.ids for chunk in chunks]).clip(0)[None], network.device)
         stops = accumulate(len(chunk.ids) for chunk in chunks)
         segments = [
             Segment(stop - len(c.ids), stop, c.start, None, stop) for c, stop in zip(chunks, stops, strict=True)
         ]
         stored = self.states.begin_pass(network.device) if self.states else None
-        with network.attending(attention.NAME), extending as positions, running_on(Row(segments, positions, stored)):
+        scene = _scene(
+            network, [(p.ids, range(s.start, s.stop)) for p, s in zip(paths, segments, strict=True)], ids.shape
+        )
+        ahead = scene.ahead if scene else None
+        with (
+            network.showing(scene),
+            network.attending(attention.NAME),
+            attention.extending(self.cache, chunks, network.hardware, self._shares_prefixes, ahead) as positions,
+            running_on(Row(segments, positions, stored)),
+        ):
             # With a mask given, transformers does not search the positions for packed sequences.
             inputs = {"input_ids": ids, "position_ids": positions[None], "attention_mask": torch.ones_like(ids)}
             logits, _ = self._model.logits(inputs | {"use_cache": False}, columns or [0])
@@ -222,14 +249,17 @@ class Padded:
         for key, row in batch.rows.items():
             ids[row, -len(new[key]) :], mask[row, -len(new[key]) :], batch.ids[key] = new[key], 1, reads[key].ids
         batch.mask = np.concatenate([batch.mask, mask], 1)
-        arrays = {"input_ids": ids, "attention_mask": batch.mask}
+        ends = {key: (row + 1) * width for key, row in batch.rows.items()}
+        scene = _scene(network, [(reads[k].ids, range(end - len(new[k]), end)) for k, end in ends.items()], ids.shape)
+        arrays = {"input_ids": ids.clip(0), "attention_mask": batch.mask} | (scene.token_types if scene else {})
         if "position_ids" in self._model.arguments:
             arrays["position_ids"] = (batch.mask.cumsum(1) - 1).clip(0)[:, -width:]
         inputs: dict[str, Any] = {name: to_device(array, network.device) for name, array in arrays.items()}
         if self._cache_name:
             inputs |= {self._cache_name: batch.past, "use_cache": True, "is_first_iteration": is_first}
             inputs = network.language_model.prepare_inputs_for_generation(**inputs)
-        logits, output = self._model.logits({"use_cache": False} | inputs, range(width - asked, width))
+        with network.showing(scene):
+            logits, output = self._model.logits({"use_cache": False} | inputs, range(width - asked, width))
         if self._cache_name:
             batch.past = next((output[name] for name in _CACHE_NAMES if name in output.keys()), None)  # noqa: SIM118
         return [logits[row, -reads[key].asked :] for key, row in batch.rows.items()]

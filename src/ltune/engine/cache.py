@@ -19,6 +19,8 @@ Indices = NDArray[np.int64]
 _ROOT = SCRATCH_SLOT = 0
 """The trie's root holds no token. Its slot takes the keys and values that are stored elsewhere already."""
 _NONE = -1
+_TOKEN_BITS = 2**32 - 1
+"""The ids of an image are negative."""
 _MIN_SLOTS = 256
 _RESIZED, _MOST_SPARE = 1.25, 1.5
 """Slots for each token in use: after a resize, and before the next. A resize copies no more than a pass reads."""
@@ -60,7 +62,7 @@ class Cache:
             self.truncate(path, len(commonprefix([path.ids, ids])))
         node, found = _end(path), []
         for token in ids[len(path.ids) :]:
-            if not (node := self._children.get(node << 32 | token, _ROOT)):
+            if not (node := self._children.get(node << 32 | token & _TOKEN_BITS, _ROOT)):
                 break
             found.append(node)
         self._append(path, ids[len(path.ids) : len(path.ids) + len(found)], found)
@@ -69,7 +71,7 @@ class Cache:
         """Which of these tokens are new to the trie. The next pass must compute them."""
         node, nodes, is_new = _end(path), [], []
         for token in ids:
-            edge = node << 32 | token
+            edge = node << 32 | token & _TOKEN_BITS
             is_new.append(edge not in self._children)
             node = self._children.get(edge) or self._add(edge)
             nodes.append(node)

@@ -13,10 +13,10 @@ from ltune.engine.coroutines import Coroutine
 from ltune.engine.engine import Engine, Mode, cache_budget
 from ltune.engine.reads import Read
 from ltune.errors import first_line, is_out_of_memory, require
-from ltune.model.device import to_device
 from ltune.model.network import SINGLE_ROWS, Network
-from ltune.model.planning.probes import without_experts
+from ltune.model.planning.probes import made_up_image, without_experts
 from ltune.model.planning.selfcheck import Rounding
+from ltune.types import Sequence
 
 log = logging.getLogger(__name__)
 
@@ -42,15 +42,20 @@ def reading(ids: list[int], vocabulary_size: int) -> Coroutine[Tensor]:
 
 
 def _rows(network: Network, seed: int) -> list[list[int]]:
-    """All but the last share a prefix."""
+    """All but the last share a prefix. With images, the last starts like them, and has another image."""
     rows = np.random.default_rng(seed).integers(network.vocabulary.size, size=(len(_LENGTHS), max(_LENGTHS)))
     rows[1:-1, :MIN_SHARED] = rows[0, :MIN_SHARED]
-    return rows.tolist()
+    if not network.is_checked_on_images:
+        return rows.tolist()
+    images = [made_up_image("a")] * (len(rows) - 1) + [made_up_image("b")]
+    start = rows[0, :2].tolist()
+    return [start + image + row[2 + len(image) :] for row, image in zip(rows.tolist(), images, strict=True)]
 
 
 def _plain_logits(network: Network, rows: list[list[int]]) -> Tensor:
-    with network.inference(plain=True) as model:
-        logits = model(input_ids=to_device(np.array(rows), network.device), use_cache=False).logits
+    with network.inference(plain=True) as model, network.padded([Sequence.of(ids, []) for ids in rows]) as (_, inputs):
+        unpadded = {name: inputs[name] for name in inputs.keys() - {"attention_mask", "position_ids"}}
+        logits = model(**unpadded, use_cache=False).logits
     return logits[..., : network.vocabulary.size].float().cpu()
 
 

@@ -4,6 +4,7 @@ import math
 import secrets
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from os.path import commonprefix
 from typing import Literal, NamedTuple, TypeVar
 
@@ -57,6 +58,8 @@ def check_prompt(network: Network, prompt: list[int]) -> None:
 
 def _draft(ids: list[int], count: int) -> list[int]:
     """A guess at the next tokens: those that last followed the same ending."""
+    if count > 0 and min(ids) < 0:  # what follows the last image
+        ids = list(takewhile(lambda token: token >= 0, reversed(ids)))[::-1]
     text = "".join(map(chr, ids)) if count > 0 else ""
     for length in (3, 2, 1):
         if (place := text.rfind(text[-length:], 0, -1)) >= 0:

@@ -111,7 +111,8 @@ def _adjust(scores: Tensor, draws: list[Draw]) -> None:
     if bias := {row * size + token: value for row, draw in enumerate(draws) for token, value in _bias(draw).items()}:
         flat[to_device(np.array(list(bias)), device)] += to_device(np.array(list(bias.values())), device, scores.dtype)
     if penalized := [(row, draw) for row, draw in enumerate(draws) if draw.sampling.repetition_penalty != 1]:
-        seen = [row * size + np.unique(draw.prompt + draw.answer) for row, draw in penalized]
+        distinct = ((row, np.unique(draw.prompt + draw.answer)) for row, draw in penalized)
+        seen = [row * size + tokens[tokens >= 0] for row, tokens in distinct]  # the others are of images
         factors = np.repeat([draw.sampling.repetition_penalty for _, draw in penalized], list(map(len, seen)))
         places, penalty = to_device(np.concatenate(seen), device), to_device(factors, device, scores.dtype)
         flat[places] = torch.where(flat[places] < 0, flat[places] * penalty, flat[places] / penalty)

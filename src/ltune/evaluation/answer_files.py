@@ -18,6 +18,7 @@ from ltune.data.shapes.selectors import MISSING, cell, names_in, optional
 from ltune.endpoint import is_endpoint
 from ltune.errors import UserError, did_you_mean, require
 from ltune.evaluation.chat_models import read_calls
+from ltune.evaluation.prompts import sample_for
 from ltune.evaluation.scorer import Answer, Scorer
 from ltune.run.run import Run
 
@@ -77,7 +78,7 @@ def _prompts(run: Run, row: dict[str, Any], named: str | None) -> set[str]:
         return {as_text(optional(row, named), "the prompt").strip()}
     found = {prompt.strip()} if isinstance(prompt := optional(row, "prompt"), str) else set()
     with suppress(UserError, BadRow):
-        shape = prompt_shape("", row, run.config.data.sources("train")[0].columns, run.config.data)
+        shape = sample_for(run, "", row).shape(prompt_shape)
         found.add(shape.read_prompt(row).messages[-1]["content"].strip())
     return found
 

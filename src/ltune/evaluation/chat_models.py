@@ -10,6 +10,7 @@ from typing import Any
 import xxhash
 
 from ltune.data.reading.rows import BadRow, counted
+from ltune.data.shapes.images import as_parts, asking, pictures_in
 from ltune.data.shapes.records import Conversation, Message
 from ltune.data.tokens.encode import Encoder
 from ltune.display import progress_bar
@@ -48,12 +49,13 @@ def _layouts(chat: Conversation) -> Iterator[list[Message]]:
         yield [first | {"content": f"{system}\n\n{first['content']}"}, *rest]
     if rest:
         turns = (f"{_SPEAKERS.get(m['role'], 'Note')}: {m['content']}" for m in (first, *rest))
-        yield [{"role": "user", "content": "\n\n".join([system, *turns, f"{_SPEAKERS['assistant']}:"]).lstrip()}]
+        yield [asking("\n\n".join([system, *turns, f"{_SPEAKERS['assistant']}:"]).lstrip(), list(pictures_in(chat)))]
 
 
 def _prompt(encoder: Encoder, chat: Conversation) -> tuple[list[int], bool]:
     """In the first layout of which the template drops nothing, and whether that is a transcript in one message."""
-    told = [message["content"].strip() for message in chat.messages if message["role"] in ("system", "user")]
+    parts = (part for message in chat.messages if message["role"] in ("system", "user") for part in as_parts(message))
+    told = [part.strip() for part in parts if isinstance(part, str)]
     rendered = []
     for messages in _layouts(chat):
         with suppress(BadRow):
@@ -67,7 +69,11 @@ def _prompt(encoder: Encoder, chat: Conversation) -> tuple[list[int], bool]:
 def base_encoder(run: Run) -> Encoder:
     """With the base model's own template, if the run has replaced that by one that the base never saw."""
     written = run.written
-    if not written.tokenizer.chat_template or written.tokenizer.name_or_path or written.model.adapter:
+    if (
+        written.tokenizer.chat_template in (None, "", "processor")
+        or written.tokenizer.name_or_path
+        or written.model.adapter
+    ):
         return load_encoder(run)
     tokenizer = replace(written.tokenizer, chat_template=None, add_tokens=[], pad_token=None)
     with suppress(UserError):  # the stored answers need no base model
@@ -116,6 +122,13 @@ class LocalModel:
 def _in_protocol(message: Message) -> Message:
     """There, arguments are text, and reasoning is not sent back."""
     sent: Message = {key: message[key] for key in ("role", "content", "tool_call_id") if key in message}
+    if "images" in message:
+        sent["content"] = [
+            {"type": "text", "text": p}
+            if isinstance(p, str)
+            else {"type": "image_url", "image_url": {"url": p.data_url()}}
+            for p in as_parts(message)
+        ]
     for call in message.get("tool_calls", ()):
         function = call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}
         sent.setdefault("tool_calls", []).append(call | {"function": function})

@@ -80,7 +80,7 @@ def _solving(network: Network, problem: Problem, sampling: Sampling) -> Coroutin
     assert prompt
     known, log_probs = list[Token](), dict[tuple[int, ...], float]()
     for sequence in problem.example:
-        ids = sequence.ids.tolist()
+        ids = sequence.id_list()
         forced = yield from forcing(ids, np.flatnonzero(sequence.trained), top=1)
         trained += forced.values()
         if ids[: len(prompt)] == prompt:

@@ -10,21 +10,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ltune.config import Config, Source
+from ltune.config import Source
 from ltune.data.corpus import Corpus
 from ltune.data.reading.rows import BadRow, Tally, listing
 from ltune.data.reading.sources import Table, open_tables
 from ltune.data.reading.transform import Transformed
 from ltune.data.shapes.detect import known_columns, prompt_shape
+from ltune.data.shapes.images import pictures_in, without_content
 from ltune.data.shapes.messages import read_conversation, unwrap_tools
 from ltune.data.shapes.records import Conversation, as_text
 from ltune.data.shapes.sample import Sample
+from ltune.data.shapes.selectors import MISSING, cell, names_in
 from ltune.data.tokens.encode import Encoder
 from ltune.data.tokens.template import Tools
 from ltune.engine.grammars import Grammar, Grammars, Schema
 from ltune.engine.replies import Replies
 from ltune.engine.tool_calls import definitions
 from ltune.errors import UserError, require
+from ltune.images.pictures import Picture
 from ltune.loading.data import load_encoder
 from ltune.run.run import Run
 from ltune.types import Example, Sequence
@@ -56,13 +59,18 @@ class EvalRow(NamedTuple):
         return self.conversation._replace(messages=self.conversation.messages[: self.turn], alternatives=())
 
     @property
+    def pictures(self) -> list[Picture]:
+        return list(pictures_in(self.conversation))
+
+    @property
     def place(self) -> str:
         return f"{self.source}:{self.line}"
 
     @property
     def columns(self) -> Any:
         """The row in JSON's values. A Parquet cell may be a date or NaN."""
-        return json.loads(json.dumps(self.row, default=str), parse_constant=lambda _: None)
+        row = without_content(self.row) if self.pictures else self.row
+        return json.loads(json.dumps(row, default=str), parse_constant=lambda _: None)
 
 
 def _turns(place: tuple[str, int], chat: Conversation, answers: list[int], encoder: Encoder) -> Iterator[EvalRow]:
@@ -138,13 +146,15 @@ def prompt_ids(run: Run, conversation: Conversation, system: str | None = None) 
     """A model that was trained on plain text continues the last message instead of answering it."""
     if not run.record.is_chat:
         require(not system, "This model was trained on plain text, which has no system prompt. Remove --system.")
+        require(not any(pictures_in(conversation)), "This model was trained on plain text, which has no images.")
         require(not conversation.tools, "This model was trained on plain text, which has no tools. Remove them.")
         return load_encoder(run).tokenizer.encode_document(conversation.messages[-1]["content"])
     try:
         as_text(json.dumps([conversation.messages, conversation.tools], ensure_ascii=False, default=str), "a tool call")
         return load_encoder(run).prompt(with_system(run, conversation, system))[1]
     except BadRow as fault:
-        raise UserError(f"This model's template cannot take the prompt: {fault}.") from None
+        what = "model" if "image" in fault.reason else "model's template"
+        raise UserError(f"This {what} cannot take the prompt: {fault}.") from None
 
 
 def read_tools(path: Path | None) -> Tools:
@@ -194,17 +204,25 @@ class Constraint:
         return self._built[key]
 
 
-def _with_answer(run: Run, question: EvalRow, config: Config, system: str | None) -> EvalRow:
+def sample_for(run: Run, source: str, row: dict[str, Any], folder: str = "") -> Sample:
+    """One row that is to be read in the run's columns. It need not have that of the images."""
+    columns = dict(run.config.data.sources("train")[0].columns or {})
+    if any(cell(row, name) is MISSING for name in names_in(columns.get("image", ""))):
+        columns.pop("image", None)
+    return Sample(source, [row], columns, run.config, folder)
+
+
+def _with_answer(run: Run, question: EvalRow, folder: str, system: str | None) -> EvalRow:
     """If its row has one, where training would look for it."""
-    asked, row, columns = question.conversation, question.row or {}, config.data.sources("train")[0].columns
+    asked, row = question.conversation, question.row or {}
     assert asked
     with suppress(UserError, BadRow):
-        whole = load_encoder(run).detect(Sample(question.source, [row], columns, config.data)).read(row, None)
+        whole = sample_for(run, question.source, row, folder).shape(load_encoder(run).detect).read(row, None)
         if run.record.is_chat and isinstance(whole, Conversation) and whole.messages[:-1] == asked.messages:
             dialogue = load_encoder(run).dialogue(with_system(run, whole._replace(tools=asked.tools), system))
             prompt, span = dialogue.turn(dialogue.messages[:-1], dialogue.messages[-1])
-            ids = np.array(prompt + span, np.int32)[: load_encoder(run).max_positions]
-            return question._replace(answer=span[:-1], example=(Sequence(ids, np.arange(len(ids)) >= len(prompt)),))
+            ids = (prompt + span)[: load_encoder(run).max_positions]
+            return question._replace(answer=span[:-1], example=(Sequence.of(ids, np.arange(len(ids)) >= len(prompt)),))
     return question
 
 
@@ -230,12 +248,14 @@ def read_prompts(run: Run, source: Source, system: str | None, tools: Tools = No
             try:
                 if isinstance(row, BadRow):
                     raise row
-                shape = shape or prompt_shape(table.name, row, columns, config.data)
+                shape = shape or sample_for(run, table.name, row, table.folder).shape(prompt_shape)
                 conversation = shape.read_prompt(row)
                 conversation = conversation._replace(tools=conversation.tools or tools)
+                for picture in pictures_in(conversation):  # so that a fault comes with its line
+                    load_encoder(run).images.expanded(picture)
                 text, ids = conversation.messages[-1]["content"], prompt_ids(run, conversation, system)
                 question = EvalRow(table.name, line, text, ids, [], row, conversation)
-                found.append(_with_answer(run, question, config, system))
+                found.append(_with_answer(run, question, table.folder, system))
             except BadRow as fault:
                 tally.drop(table.name, line, fault)
     require(not tally.errors, "\n  ".join(["Bad rows:", *tally.errors]))

@@ -82,6 +82,7 @@ class Scorer:
         place: dict[str, Any] = {"source": row.source, "line": row.line}
         before = row.history.messages[:-1] if row.conversation else []
         place |= {"before_prompt": json.loads(json.dumps(before, default=str))} if before else {}
+        place |= {"images": [picture.digest for picture in row.pictures]} if row.pictures else {}
         return place | {"prompt": row.text, **_texts("reference", first), **several, "row": row.columns}
 
     @property

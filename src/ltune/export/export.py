@@ -18,7 +18,7 @@ from transformers import AutoModelForImageTextToText
 
 from ltune.atomic import claimed, recover, replacing, write_text, writing
 from ltune.errors import UserError, require
-from ltune.export.contents import PROCESSOR_FILES, is_own_gguf
+from ltune.export.contents import is_own_gguf
 from ltune.export.formats import GGUF_TYPES, OWN_GGUF_TYPES, Format, GgufOptions
 from ltune.export.gguf import check_convertible, write_gguf
 from ltune.export.gguf.families import layout_of
@@ -26,9 +26,10 @@ from ltune.export.gguf.writing import write_adapter
 from ltune.export.merge import Base, LogitCheck, save_merged
 from ltune.export.modelfile import modelfile
 from ltune.export.places import check_place, replacing_export
+from ltune.export.processor import write_processor
 from ltune.export.push import push
 from ltune.export.tokenizer import write_tokenizer
-from ltune.hub import find_file, load_architecture
+from ltune.hub import load_architecture
 from ltune.loading.networks import auto_class_of, load_network
 from ltune.model.loading.generation import for_export
 from ltune.model.network import Network
@@ -47,11 +48,8 @@ log = logging.getLogger(__name__)
 
 
 def _complete(folder: Path, run: Run, whole_model: bool) -> None:
-    if whole_model and auto_class_of(run) is AutoModelForImageTextToText:
-        base = run.config.model
-        for name in PROCESSOR_FILES:
-            if found := find_file(base.name_or_path, name, base.revision, base.cache_dir):
-                shutil.copyfile(found, folder / name)
+    if run.record.pictures or (whole_model and auto_class_of(run) is AutoModelForImageTextToText):
+        write_processor(run, folder)
     write_tokenizer(run, folder)
     write_card(run, folder, whole_model)
 
@@ -150,6 +148,14 @@ def _check_replaceable(run: Run, path: Path, is_file: bool, overwrite: bool) -> 
     require(overwrite, f"{path} exists. Add --overwrite to replace it, or choose another --output.")
 
 
+def _check_images_for_gguf(run: Run) -> None:
+    require(
+        not run.record.pictures,
+        "This run was trained on images, and ltune's GGUF holds the language model alone. Export it with --format "
+        "merged. llama.cpp's convert_hf_to_gguf.py takes that folder, and with --mmproj writes the tower.",
+    )
+
+
 def export(
     run: Run,
     format: Format,
@@ -163,6 +169,7 @@ def export(
     """Write the run's model in one format. Returns where, and how the merged model compares with the trained one."""
     _check_options(format, base, options := GgufOptions(gguf_type, llama_cpp, allow_mismatch))
     if is_file := format in ("gguf", "gguf_adapter"):
+        _check_images_for_gguf(run)
         output, name = output or run.folder.path / "gguf", "model" if format == "gguf" else "adapter"
         output = output if output.suffix == ".gguf" else output / f"{name}-{gguf_type}.gguf"
     output = (output or (run.folder.merged if format == "merged" else run.result)).resolve()

@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ltune.config import AdapterConfig, Config, DataConfig, LoraConfig, ModelConfig, QuantizationConfig
 from ltune.data.tokens.encode import Encoder
+from ltune.data.tokens.tokenizer import processor_template
 from ltune.errors import UserError, first_line, require
 from ltune.hub import cache_folder, find_file, identify_adapter, identify_base
 from ltune.model.loading.base import load_skeleton
@@ -89,12 +90,16 @@ def _open_pretrained(name: str, quantization: Any, trust_code: bool) -> Pretrain
     stored = QuantizationConfig(quantization) if quantization else None
     config = Config(ModelConfig(base, revision, trust_remote_code=trust_code, quantization=stored), _UNKNOWN_DATA)
     encoder = Encoder(_with_adapter(config, adapter))
+    is_for_text = "image" not in str(encoder.tokenizer.library.chat_template)
+    if is_for_text and not encoder.images.blindness and processor_template(config.model):
+        config = replace(config, tokenizer=replace(config.tokenizer, chat_template="processor"))
+        encoder = Encoder(_with_adapter(config, adapter))
     is_chat = encoder.tokenizer.has_own_template
     vocabulary = encoder.vocabulary(is_chat)._replace(new_ids=(), template_ids=())
     config = replace(
         config,
         model=replace(config.model, lora=_idle_adapter(config.model, vocabulary)),
-        tokenizer=replace(config.tokenizer, chat_template=None if is_chat else "none"),
+        tokenizer=replace(config.tokenizer, chat_template=config.tokenizer.chat_template if is_chat else "none"),
         data=replace(config.data, cutoff_len=min(encoder.max_positions or _LONGEST_ROW, _LONGEST_ROW)),
     )
     weights = identify_base(config), identify_adapter(_with_adapter(config, adapter)), quantization

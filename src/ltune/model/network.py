@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,8 +14,10 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ltune.config import Config
+from ltune.config import Config, ModelConfig
+from ltune.errors import require
 from ltune.hub import load_architecture, max_positions
+from ltune.images.families import FAMILIES, blindness
 from ltune.model import batches
 from ltune.model.device import autocast, compute_dtype, to_device
 from ltune.model.gradient_checkpointing import Checkpointing, choices, decoder_layers, in_tiles, recomputed
@@ -41,6 +43,8 @@ from ltune.model.loading.sharing import SharedBases
 from ltune.model.loading.towers import decoder_name
 from ltune.model.output import Output
 from ltune.model.positions import correct_positions, counts_positions
+from ltune.model.vision.scene import Part, Scene
+from ltune.model.vision.tower import Tower
 from ltune.types import Example, Forward, Sequence, Vocabulary
 
 SpeedUps = frozenset[str]
@@ -59,6 +63,8 @@ class Network(nn.Module):
         self.checkpointing = Checkpointing()
         self.max_batchable_length: int | None = None
         """A longer row would change the other rows of its batch."""
+        self.is_checked_on_images = False
+        """Whether the start-up checks, the engine's too, cover images."""
         self._own_forwards: dict[nn.Module, Forward] = {}
         self._patches: dict[nn.Module, Forward] = {}
         self._dense: dict[nn.Module, Copy] = {}
@@ -73,6 +79,8 @@ class Network(nn.Module):
         """Whether a token needs more of those before it than their keys and values."""
         self._plain_attention = self._attending.config._attn_implementation
         self._takes_positions = "position_ids" in inspect.signature(self.language_model.forward).parameters
+        is_blind = blindness(config.model, self.language_model.config)
+        self.tower = None if is_blind else Tower(self.language_model, config, dtype)
 
     @classmethod
     def load(
@@ -100,7 +108,20 @@ class Network(nn.Module):
                 base = (bases.load if bases else load_base)(options, vocabulary, device, stored, quantize_on or device)
             with device if shapes_only else nullcontext():
                 model = make_trainable(base, options, vocabulary, known)
-        return cls(model, config, vocabulary, dtype).train()
+        network = cls(model, config, vocabulary, dtype).train()
+        network._check_tower(options)
+        return network
+
+    def _check_tower(self, options: ModelConfig) -> None:
+        tower, remedy = self.tower, "Set model.adapter.merge to true."
+        if not options.adapter or options.adapter.merge:
+            remedy = "Name some of its layers in model.lora.target_modules." if tower else "Remove the key."
+        for key, is_met in (
+            ("tower_adapter", tower and tower.has_adapter),
+            ("train_projector", tower and tower.trains_projectors),
+        ):
+            message = f"model.{key} is true, but nothing of that part would train. {remedy}"
+            require(is_met or not getattr(options, key), message, f"model.{key}")
 
     @property
     def language_model(self) -> PreTrainedModel:
@@ -311,7 +332,7 @@ class Network(nn.Module):
         one_by_one = limit and any(s.follows for s in sequences) and any(len(s.ids) > limit for s in sequences)
         slots: list[NDArray[np.int64]] = []
         parts: list[Tensor] = []
-        with self.patched(), autocast(device, self.dtype):
+        with self.patched(), autocast(device, self.dtype), self.tower.in_every_pass() if self.tower else nullcontext():
             for group in [[sequence] for sequence in sequences] if one_by_one else [sequences]:
                 places, states = self._pass(group, reads_untrained)
                 slots += [place + sum(map(len, parts)) for place in places]
@@ -327,12 +348,17 @@ class Network(nn.Module):
     def _pass(self, sequences: list[Sequence], reads_untrained: bool) -> tuple[list[NDArray[np.int64]], Tensor]:
         """Where each sequence's tokens are, among the last hidden states or else the logits."""
         if "flatten" not in self.speed_ups:
-            slots, inputs = self._pad(sequences)
-            return slots, self._states(inputs)
+            with self.padded(sequences) as (slots, inputs):
+                return slots, self._states(inputs)
         forest = build_forest([sequence.ids for sequence in sequences], "share_prefixes" in self.speed_ups)
-        ids, positions = (to_device(row[None], self.device, torch.long) for row in (forest.ids, forest.positions))
+        scene = self.scene(
+            [Part(s.ids, s.images, own) for s, own in zip(sequences, forest.slots, strict=True)], (1, len(forest.ids))
+        )
+        rows = forest.ids.clip(0), forest.positions
+        ids, positions = (to_device(row[None], self.device, torch.long) for row in rows)
         row = Row(forest.segments, positions[0], uses_fla=FLA in self.speed_ups)
-        with attention.attending(forest, self.device, self._attention_kernel), running_on(row):
+        attending = attention.attending(forest, self.device, self._attention_kernel, scene.ahead if scene else None)
+        with self.showing(scene), attending, running_on(row):
             # With a mask given, transformers does not search the positions for packed sequences.
             inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids)}
             if "fused_layer" not in self.speed_ups or reads_untrained:
@@ -348,7 +374,20 @@ class Network(nn.Module):
         usual = blocks if self.hardware.has_block_attention else "sdpa"
         return next((kernel for kernel in reversed(attention.VARLEN) if kernel in self.speed_ups), usual)
 
-    def _pad(self, sequences: list[Sequence]) -> tuple[list[Any], dict[str, Tensor]]:
+    def scene(self, parts: list[Part], shape: tuple[int, ...]) -> Scene | None:
+        """Of a pass whose ids have this shape. None if its sequences are all text."""
+        if not any(part.images or (self.tower and part.ids.min() < 0) for part in parts):
+            return None
+        require(self.tower, "This model is loaded without a vision tower, so it cannot be shown images.")
+        return Scene(parts, shape, FAMILIES[self.language_model.config.model_type])
+
+    def showing(self, scene: Scene | None) -> AbstractContextManager[None]:
+        """Inside, the model sees the images, whichever tokens it is given in their places."""
+        return scene.shown_to(self.decoder, self.tower, self.device) if scene and self.tower else nullcontext()
+
+    @contextmanager
+    def padded(self, sequences: list[Sequence]) -> Iterator[tuple[list[Any], dict[str, Tensor]]]:
+        """Each sequence's slots, and the plain model's inputs."""
         width = max(len(sequence.ids) for sequence in sequences)
         ids = np.full((len(sequences), width), self.vocabulary.pad_id)
         mask, slots = np.zeros_like(ids), []
@@ -356,12 +395,19 @@ class Network(nn.Module):
             start = row * width + (width - len(sequence.ids) if self.vocabulary.padding_side == "left" else 0)
             slots.append(np.arange(start, start + len(sequence.ids)))
             ids.flat[slots[-1]], mask.flat[slots[-1]] = sequence.ids, 1
-        inputs = {"input_ids": ids, "attention_mask": mask}
+        inputs = {"input_ids": ids.clip(0), "attention_mask": mask}
+        if scene := self.scene(
+            [Part(s.ids, s.images, own) for s, own in zip(sequences, slots, strict=True)], ids.shape
+        ):
+            scene.take_positions_from(self.language_model, mask)
+            inputs |= scene.token_types
         if self.vocabulary.padding_side == "left" and self._takes_positions:
             inputs["position_ids"] = (mask.cumsum(1) - 1).clip(0)
-        return slots, {name: to_device(array, self.device) for name, array in inputs.items()}
+        with self.showing(scene):
+            yield slots, {name: to_device(array, self.device) for name, array in inputs.items()}
 
     def _states(self, inputs: dict[str, Tensor]) -> Tensor:
         if "fused_loss" in self.speed_ups:
-            return self.decoder(**inputs, use_cache=False)[0].flatten(0, 1)
+            headless = self.language_model.base_model if "token_type_ids" in inputs else self.decoder
+            return headless(**inputs, use_cache=False)[0].flatten(0, 1)
         return self.language_model(**inputs, use_cache=False).logits.flatten(0, 1)

@@ -128,8 +128,8 @@ class SimPO(Pairwise):
 def _mismatched(first: Sequence, second: Sequence) -> Sequence:
     """The prompt of the first, with the answer of the second."""
     prompt, answer = slice(int(first.trained.argmax())), slice(int(second.trained.argmax()), None)
-    return Sequence(
-        np.concatenate([first.ids[prompt], second.ids[answer]]),
+    return Sequence.of(
+        first.id_list()[prompt] + second.id_list()[answer],
         np.concatenate([first.trained[prompt], second.trained[answer]]),
     )
 

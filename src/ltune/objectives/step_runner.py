@@ -165,7 +165,7 @@ class StepRunner:
         return known
 
     def _each_alone(self, sequences: list[Sequence]) -> list[Example]:
-        return [(Sequence(s.ids[: self.cutoff_len], s.trained[: self.cutoff_len]),) for s in sequences]
+        return [(Sequence(s.ids[: self.cutoff_len], s.trained[: self.cutoff_len], images=s.images),) for s in sequences]
 
     def _score(self, sequences: list[Sequence]) -> Tensor:
         examples = self._each_alone(sequences)

@@ -101,7 +101,7 @@ def card_text(run: Run, whole_model: bool, folder: Path | None = None) -> str:
         base_model=model.name_or_path if on_hub else None,
         datasets=[path for path in sources if is_hub_id(path)] or None,
         library_name="transformers" if whole_model else "peft",
-        pipeline_tag=objective_class(run.config).pipeline_tag,
+        pipeline_tag="image-text-to-text" if run.record.pictures else objective_class(run.config).pipeline_tag,
         tags=["ltune"] if whole_model else ["ltune", "lora"],
     )
     origin = f"`{base}`" + (f" at commit `{run.commit}`" if on_hub else "")

@@ -8,7 +8,7 @@ from ltune.run.evaluations import Evaluation
 
 
 def _key(row: dict[str, Any]) -> tuple[Any, ...]:
-    return row["line"], row["prompt"], *references_of(row)
+    return row["line"], row["prompt"], *row.get("images", ()), *references_of(row)
 
 
 def _narrowed(evaluation: Evaluation, keys: set[tuple[Any, ...]]) -> Evaluation:

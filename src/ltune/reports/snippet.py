@@ -84,21 +84,42 @@ def _prompt(run: Run, with_tools: bool) -> list[str]:
     ]
 
 
+def _image_prompt(run: Run) -> list[str]:
+    """The tokenizer has the template that the run was trained with."""
+    options, system = run.written, run.written.data.system_prompt
+    question = [{"type": "text", "text": "What is this?"}] if run.record.asks_in_words else []
+    messages = [{"role": "system", "content": [{"type": "text", "text": system}]}] if system else []
+    arguments = ["messages", "add_generation_prompt=True", "tokenize=False"]
+    arguments += [f"{name}={value!r}" for name, value in options.tokenizer.chat_template_kwargs.items()]
+    inputs = ["text=[text]", "images=[[image]]", "add_special_tokens=False", 'return_tensors="pt"']
+    inputs += [f"{name}={value!r}" for name, value in options.data.image_options.items()]
+    return [
+        'image = load_image("photo.jpg")',
+        f"messages = {[*messages, {'role': 'user', 'content': [{'type': 'image'}, *question]}]!r}",
+        f"text = tokenizer.apply_chat_template({', '.join(arguments)})",
+        f"inputs = AutoProcessor.from_pretrained(folder)({', '.join(inputs)})",
+    ]
+
+
 def usage_snippet(run: Run, whole_model: bool) -> str:
     config, auto, stop_ids = run.written, auto_class_of(run).__name__, list(run.record.vocabulary.stop_ids)
     remote = ", trust_remote_code=True" if config.model.trust_remote_code else ""
-    with_tools = config.tokenizer.chat_template != "none" and takes_tools(run)
+    with_tools = config.tokenizer.chat_template != "none" and takes_tools(run) and not run.record.pictures
     skips = "not tools" if with_tools else "True"  # some templates mark a call with a special token
     lines = [
         f'folder = "{config.export.repo_id or "."}"  # this repository, or a folder that holds it',
         f"tokenizer = AutoTokenizer.from_pretrained(folder{remote})",
         *([f"model = {auto}.from_pretrained(folder{remote})"] if whole_model else _load_adapter(run)),
         "",
-        *_prompt(run, with_tools),
+        *(_image_prompt(run) if run.record.pictures else _prompt(run, with_tools)),
         f"output = model.generate(**inputs.to(model.device), max_new_tokens=64, eos_token_id={stop_ids})",
         f'print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens={skips}))',
     ]
-    libraries = {"peft": ("PeftConfig", "PeftModel"), "transformers": (auto, "AutoTokenizer", "BitsAndBytesConfig")}
+    libraries = {
+        "peft": ("PeftConfig", "PeftModel"),
+        "transformers": (auto, "AutoProcessor", "AutoTokenizer", "BitsAndBytesConfig"),
+        "transformers.image_utils": ("load_image",),
+    }
     used = {library: [name for name in names if name in "\n".join(lines)] for library, names in libraries.items()}
     imports = [f"from {library} import {', '.join(names)}" for library, names in used.items() if names]
     return "\n".join([*imports, "", *lines])

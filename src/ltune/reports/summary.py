@@ -15,10 +15,12 @@ from ltune.data.reading.folders import some_of
 from ltune.data.reading.rows import counted, listing, unread_key
 from ltune.data.tokens.encode import Balance
 from ltune.datamodule import DataModule
+from ltune.images.pictures import Picture
 from ltune.types import Sequence, shared_length
 
 _SAMPLED_STEPS = 50
 _SAMPLED_ANSWERS = 20_000
+_SHOWN_PICTURES = 8
 _FEW = 10
 """Fewer updates than this teach little, and fewer validation examples tell little."""
 
@@ -41,6 +43,28 @@ class SourceSummary:
     @property
     def held_out(self) -> int:
         return self.dropped.get(HELD_OUT, 0)
+
+
+@dataclass(frozen=True)
+class ImageSummary:
+    rows: int
+    """Those that have any."""
+    distinct: int
+    tokens: int
+    fewest: int
+    """The tokens of images in such a row, as is the next."""
+    most: int
+
+    @classmethod
+    def of(cls, corpus: Corpus) -> "ImageSummary | None":
+        if not (counts := [sum(image.tokens for image in own) for own in corpus.images if own]):
+            return None
+        distinct = {image for own in corpus.images for image in own}
+        return cls(len(counts), len(distinct), sum(counts), min(counts), max(counts))
+
+    def __str__(self) -> str:
+        each = f"{self.most:,}" if self.fewest == self.most else f"{self.fewest:,} to {self.most:,}"
+        return f"Images      {self.distinct:,} in {counted(self.rows, 'row')}; {self.tokens:,} tokens, {each} in a row"
 
 
 @dataclass(frozen=True)
@@ -71,6 +95,7 @@ class Summary:
     labels: dict[str, int]
     """If the answers are a small set of short ones: each as it is trained, with its count, the commonest first."""
     balance: Balance | None = None
+    images: ImageSummary | None = None
 
     def lines(self) -> list[str]:
         """What `fit` prints."""
@@ -88,6 +113,7 @@ class Summary:
             f"Rows        {self.read:,} read = {rows} + {sum(lost.values()):,} dropped{reasons}",
             f"Tokens      {self.tokens:,}{trained}{packed}; "
             f"longest {self.longest:,}; {self.truncated:,} rows truncated",
+            *([str(self.images)] if self.images else []),
             *([self.balance.line] if self.balance else []),
             f"Validation  {val}" + (f"; dropped: {listing(self.val_dropped)}" if self.val_dropped else ""),
             f"Steps       {self.steps_per_epoch:,} an epoch; "
@@ -143,6 +169,11 @@ def spans(sequence: Sequence) -> list[tuple[bool, list[int]]]:
     return [(bool(sequence.trained[start]), sequence.ids[start:stop].tolist()) for start, stop in pairwise(edges)]
 
 
+def thumbnails(sequence: Sequence) -> list[str]:
+    """Of its first images, as data URLs."""
+    return [Picture(image.source).thumbnail() for image in sequence.images[:_SHOWN_PICTURES]]
+
+
 def _sources(corpus: Corpus) -> Iterator[SourceSummary]:
     tokens = corpus.column("tokens")
     for number, store in enumerate(corpus.stores):
@@ -193,6 +224,7 @@ def summarize(data: DataModule, step_size: int | None, inherited: NDArray[np.uin
         has_parent=bool(len(inherited)),
         labels=_labels(data) if data.encoder.has_answers else {},
         balance=data.encoder.balance(train),
+        images=ImageSummary.of(train),
     )
 
 

@@ -60,7 +60,7 @@ class Episode:
         prompt = self.prompt
         ids, trained = prompt.ids + self.ids, [False] * len(prompt.ids) + self.is_sampled
         extras = {"sampled": np.array(self.log_probs, np.float32)}
-        return Sequence(np.array(ids, np.int32), np.array(trained), prompt.source, prompt.line, False, extras=extras)
+        return Sequence.of(ids, trained, source=prompt.source, line=prompt.line, imitated=False, extras=extras)
 
     def add_turn(self, completion: Completion, replies: Replies) -> None:
         before, chat = self.prompt.ids + self.ids, self.prompt.chat

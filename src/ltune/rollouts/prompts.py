@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import xxhash
 
 from ltune.data.reading.rows import BadRow, Unusable
 from ltune.data.shapes.columns import CHATS, PROMPTS, first_column, is_chat
+from ltune.data.shapes.images import asking, pictures_in, without_content
 from ltune.data.shapes.keys import Keys, is_empty, snake
 from ltune.data.shapes.messages import is_message
 from ltune.data.shapes.records import Conversation, Message, Record
@@ -18,6 +20,7 @@ from ltune.data.shapes.selectors import cell, select
 from ltune.data.shapes.shape import Shape, column_names
 from ltune.data.tokens.encode import Encoded, Encoder
 from ltune.errors import UserError, require
+from ltune.images.pictures import Picture
 from ltune.rollouts.tools import Toolbox
 from ltune.types import Example, Sequence
 
@@ -41,8 +44,11 @@ class Prompt(NamedTuple):
     def of(cls, example: Example) -> "Prompt":
         (sequence,) = example
         (messages, tools, variables), *rest = json.loads(sequence.extras["prompt"].tobytes())
+        pictures = (Picture(image.source, image.is_data) for image in sequence.images)
+        for message in (message for message in messages if "images" in message):
+            message["images"] = list(islice(pictures, message["images"]))
         chat = Conversation(messages, tools, variables=variables)
-        return cls(chat, *rest)._replace(ids=sequence.ids.tolist(), source=sequence.source, line=sequence.line)
+        return cls(chat, *rest)._replace(ids=sequence.id_list(), source=sequence.source, line=sequence.line)
 
     @property
     def place(self) -> str:
@@ -53,8 +59,13 @@ class Prompt(NamedTuple):
         return self.chat.messages[-1]["content"]
 
     def as_bytes(self) -> bytes:
-        chat = self.chat.messages, self.chat.tools, self.chat.variables
-        return json.dumps([chat, self.reference, self.row, self.is_text], default=str).encode()
+        """Of images it has only the count. The sequence has the rest."""
+        messages = [m | {"images": len(m["images"])} if "images" in m else m for m in self.chat.messages]
+        chat, row = (messages, self.chat.tools, self.chat.variables), self.row
+        return json.dumps(
+            [chat, self.reference, row if messages == self.chat.messages else without_content(row), self.is_text],
+            default=str,
+        ).encode()
 
 
 @dataclass(frozen=True)
@@ -69,10 +80,10 @@ class PromptShape(Shape):
         return super()._problem(key, value, row) if key.startswith(_OF_THE_PROMPT) else None
 
     def _pair(self, row: dict[str, Any], known: dict[str, Any]) -> list[Any]:
-        if "prompt" not in self.columns:  # an environment writes it
+        if "prompt" not in self.columns and not self._images(row, known):  # an environment writes it
             return [{"role": "user", "content": ""}]
         if "response" in self.columns and is_empty(select(row, self.columns["response"])):
-            return replace(self, columns={"prompt": self.columns["prompt"]})._pair(row, known)
+            return replace(self, columns={k: v for k, v in self.columns.items() if k != "response"})._pair(row, known)
         return super()._pair(row, known)
 
     def _record(self, row: dict[str, Any], known: dict[str, Any], system_prompt: str | None, keys: Keys) -> Record:
@@ -101,7 +112,7 @@ def _shape(sample: Sample, needs_prompt: bool) -> Shape:
         found = [free[key] for key in (*PROMPTS, "problem", *CHATS) if key in free]
         found = [free["prompt"]] if "prompt" in free else found or [free[k] for k in ("input", "text") if k in free]
         require(
-            len(found) == 1 or not (found or needs_prompt),
+            len(found) == 1 or not (found or (needs_prompt and not sample.image)),
             f"{source}: {' and '.join(found) + ' could each be' if found else 'no column is known to be'} the prompt. "
             f"{sample.listing} Name it, as in\n  data.columns: {{prompt: question}}\n"
             "and add `response: answer` for a column with the reference.",
@@ -111,7 +122,8 @@ def _shape(sample: Sample, needs_prompt: bool) -> Shape:
     if "messages" in columns and not _ends_in_an_answer(cell(sample.rows[0], columns["messages"])):
         is_list = isinstance(cell(sample.rows[0], columns["messages"]), list)
         columns |= {"prompt": columns.pop("messages")} if is_list else {}  # which can have a reference beside it
-    if "prompt" in columns and "response" not in columns and (reference := first_column(free, _REFERENCES)):
+    is_asked = "prompt" in columns or (sample.image and "messages" not in columns)
+    if is_asked and "response" not in columns and (reference := first_column(free, _REFERENCES)):
         columns["response"] = reference
     name = "instruction" if snake(columns.get("prompt", "")) == "instruction" and not sample.columns else "pair"
     return PromptShape(**asdict(replace(sample.blank, name=name, columns=columns, is_named=bool(sample.columns))))
@@ -165,7 +177,7 @@ class PromptEncoder(Encoder):
         if len(ids) > self.config.data.cutoff_len:
             raise Unusable("longer than cutoff_len", f"the prompt has {len(ids)} tokens")
         extras = {"prompt": np.frombuffer(prompt.as_bytes(), np.uint8)}
-        return Encoded((Sequence(np.array(ids, np.int32), np.zeros(len(ids), np.bool_), extras=extras),))
+        return Encoded((Sequence.of(ids, [False] * len(ids), extras=extras),))
 
 
 class EnvironmentEncoder(PromptEncoder):
@@ -177,4 +189,5 @@ class EnvironmentEncoder(PromptEncoder):
 
     def first_side(self, record: Record) -> Record:
         assert isinstance(record, Prompt)
-        return Conversation([{"role": "user", "content": json.dumps(record.row, default=str, sort_keys=True)}])
+        pictures, text = list(pictures_in(record)), json.dumps(record.row, default=str, sort_keys=True)
+        return Conversation([asking(text, pictures)])

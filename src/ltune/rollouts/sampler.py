@@ -96,5 +96,5 @@ class Sampler:
 
 def as_sequence(prompt: list[int], answer: Completion) -> Sequence:
     """With the sampled tokens trained, the stop token too. It is no example to imitate."""
-    ids = np.array([*prompt, *(token.id for token in answer.tokens)], np.int32)
-    return Sequence(ids, np.arange(len(ids)) >= len(prompt), imitated=False)
+    ids = [*prompt, *(token.id for token in answer.tokens)]
+    return Sequence.of(ids, np.arange(len(ids)) >= len(prompt), imitated=False)

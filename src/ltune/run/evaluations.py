@@ -28,7 +28,7 @@ class Evaluation(NamedTuple):
 
 
 def rows_digest(predictions: Iterable[dict[str, Any]]) -> str:
-    rows = [[row["prompt"], *row.get("references", [row["reference"]])] for row in predictions]
+    rows = [[row["prompt"], *row.get("references", [row["reference"]]), *row.get("images", ())] for row in predictions]
     return xxhash.xxh3_64_hexdigest(json.dumps(rows).encode())
 
 

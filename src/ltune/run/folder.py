@@ -40,8 +40,12 @@ class RunRecord:
     """The summary that `fit` prints."""
     sample: list[tuple[bool, str]] = field(default_factory=list)
     """One training sequence, as runs of trained and masked text."""
+    pictures: list[str] = field(default_factory=list)
+    """That sequence's images, small and as data URLs. If any row has images, the sequence is of such a row."""
+    asks_in_words: bool = True
+    """False if an image is all that its rows ask."""
     probe: list[int] = field(default_factory=list)
-    """That sequence's prompt, with which exports are checked."""
+    """That sequence's prompt without its images, with which exports are checked."""
     labels: list[str] = field(default_factory=list)
     """The answers, if they are a small set."""
     baseline: dict[str, float] = field(default_factory=dict)

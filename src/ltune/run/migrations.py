@@ -123,9 +123,19 @@ def sweep_defaults(identity: dict[str, Any], trial: dict[str, Any]) -> dict[str,
     return {key: value for key, value in kept.items() if key not in swept}
 
 
+_BEFORE_IMAGES = {
+    "model.train_projector": False,
+    "model.tower_adapter": False,
+    "data.image_options": {},
+    "data.image_store_gib": 10.0,
+}
+
+
 def checkpoint(saved: dict[str, Any], record_path: Path) -> None:
     """In place."""
     facts = saved["ltune"]
+    if run := facts.get("run"):
+        run["settings"] = _BEFORE_IMAGES | run["settings"]
     if facts["format_version"] >= 2:
         return
     facts["format_version"], plan = 2, facts["plan"]

@@ -87,7 +87,15 @@ def estimate(
     speed_ups = frozenset(wanted_speed_ups(skeleton, config.model, hardware))
     flatten, share = "flatten" in speed_ups, {"flatten", "share_prefixes"} <= speed_ups
     needs = footprint(
-        skeleton, config, speed_ups, hardware, ranks, sharded, skeleton.trains_token_rows, objective.uses_reference
+        skeleton,
+        config,
+        speed_ups,
+        hardware,
+        ranks,
+        sharded,
+        skeleton.trains_token_rows,
+        objective.uses_reference,
+        data.largest_image,
     )
     teacher = module.companions(data, device, dtype).teacher
     teaching, longest = teacher.size.needs(hardware) if teacher else 0, data.longest + objective.max_new_tokens

@@ -43,6 +43,7 @@ class Inspection:
                 "line": s.line,
                 "side": good if s.imitated else bad,
                 "spans": [(trained, encoder.tokenizer.decode(ids)) for trained, ids in spans(s)],
+                **({"images": [{"path": i.source, "tokens": i.tokens} for i in s.images]} if s.images else {}),
             }
             for indices in firsts
             for index in indices

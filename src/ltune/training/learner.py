@@ -108,7 +108,8 @@ def build_learner(
         tokens = data.run_tokens(trainer.max_steps, trainer.max_epochs, step_size)
         tokens += rows * objective.samples * objective.max_new_tokens / 2  # a guess at the sampled ones
     work = tokens / trainer.world_size * skeleton.language_model.num_parameters()
-    speed_ups = choose_speed_ups(network, config.model, work, strategy.reduce_boolean_decision)
+    has_images = bool(data.largest_image or config.data.streaming)
+    speed_ups = choose_speed_ups(network, config.model, work, strategy.reduce_boolean_decision, has_images)
     require(
         not (sharded and objective.coupled and data.longest > (network.batch_length_limit or data.longest)),
         "This model needs a pass for each answer of a row, which trainer.strategy: fsdp cannot do. Use ddp.",
@@ -117,7 +118,17 @@ def build_learner(
         gap = Sampler(network, companions.replies).check()
         log.info(f"Sampling    on the training weights; a token's log-probability differs from training's by {gap:.1e}")
     ranks, trains_tokens = trainer.world_size, network.trains_token_rows
-    needs = footprint(skeleton, config, speed_ups, hardware, ranks, sharded, trains_tokens, objective.uses_reference)
+    needs = footprint(
+        skeleton,
+        config,
+        speed_ups,
+        hardware,
+        ranks,
+        sharded,
+        trains_tokens,
+        objective.uses_reference,
+        data.largest_image,
+    )
     free = hardware.free_memory() // (1 if hardware.has_own_memory else trainer.num_devices)
     if teacher := companions.teacher:  # its weights load later
         free -= teacher.size.needs(hardware)

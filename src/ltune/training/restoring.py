@@ -1,7 +1,8 @@
 """From a checkpoint alone to the config and the network that it was saved with."""
 
 import inspect
-from dataclasses import replace
+from dataclasses import astuple, replace
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from ltune.hub import identify_base
 from ltune.model.hardware import hardware_of
 from ltune.model.network import Network
 from ltune.objectives.objective import Update
-from ltune.types import Sequence, Vocabulary
+from ltune.types import Image, Sequence, Vocabulary
 
 
 def saved_config(checkpoint: dict[str, Any], path: Path) -> Config:
@@ -59,7 +60,16 @@ def as_plain_update(update: Update) -> dict[str, Any]:
 
     def plain(s: Sequence) -> list[Any]:
         extras = {name: [array.tolist(), array.dtype.name] for name, array in s.extras.items()}
-        return [s.ids.tolist(), s.trained.tolist(), s.source, s.line, s.imitated, s.follows, extras]
+        return [
+            s.ids.tolist(),
+            s.trained.tolist(),
+            s.source,
+            s.line,
+            s.imitated,
+            s.follows,
+            extras,
+            *map(astuple, s.images),
+        ]
 
     figures = {name: {k: float(v) for k, v in getattr(update, name).items()} for name in ("counts", "sums", "logged")}
     return {"examples": [list(map(plain, example)) for example in update.examples], **figures}
@@ -67,9 +77,18 @@ def as_plain_update(update: Update) -> dict[str, Any]:
 
 def from_plain_update(values: dict[str, Any]) -> Update:
     def sequence(plain: list[Any]) -> Sequence:
-        ids, trained, source, line, imitated, follows, extras = plain
+        ids, trained, source, line, imitated, follows, extras, *images = plain
         arrays = {name: np.array(*array) for name, array in extras.items()}
-        return Sequence(np.array(ids, np.int32), np.array(trained), source, line, imitated, follows, arrays)
+        return Sequence(
+            np.array(ids, np.int32),
+            np.array(trained),
+            source,
+            line,
+            imitated,
+            follows,
+            arrays,
+            tuple(starmap(Image, images)),
+        )
 
     examples = [tuple(map(sequence, example)) for example in values["examples"]]
     return Update(examples, values["counts"], values["sums"], values["logged"])

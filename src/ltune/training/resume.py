@@ -26,6 +26,7 @@ _MODEL_KEYS = (
     "model.adapter.merge",
     "objective",
 )
+_TOWER_KEYS = ("model.train_projector", "model.tower_adapter")
 _ORDER_KEYS = (
     "data.global_batch_size",
     "trainer.accumulate_grad_batches",
@@ -34,7 +35,7 @@ _ORDER_KEYS = (
     "data.streaming",
 )
 _HARMLESS_DATA_KEYS = (
-    *("data.micro_batch", "data.cache_dir", "data.preprocessing_workers"),
+    *("data.micro_batch", "data.cache_dir", "data.image_store_gib", "data.preprocessing_workers"),
     *("data.max_val", "data.val.", "data.val_score"),
 )
 
@@ -57,7 +58,8 @@ def describe(
         order["data.cutoff_len"] = config.data.cutoff_len
     identity = {
         "model": {"model.name_or_path": identify_base(config), "model.adapter": adapter}
-        | {key: settings.get(key) for key in _MODEL_KEYS},
+        | {key: settings.get(key) for key in _MODEL_KEYS}
+        | {key: True for key in _TOWER_KEYS if settings[key]},
         "order": order | {"seed_everything" if config.data.seed is None else "data.seed": config.data_seed},
         "data": data_fingerprint,
     }

@@ -81,7 +81,7 @@ UNMATCHED = arguments.UNMATCHED | {
     "pretrain_multipack_attn": "packed examples cannot see each other in ltune",
     "auto_resume_from_checkpoints": "`ltune fit` has its own way to resume",
     "loss_watchdog_*": "ltune does not stop at a high loss",
-    "processor_* image_* freeze_mm_modules": "ltune trains on text only",
+    "processor_* image_* freeze_mm_modules": "ltune converts text only",
     "fp8*": "ltune computes in 16 or 32 bits",
     "gptq* model_quantization_config*": "ltune quantizes with bitsandbytes, as model.quantization says",
     "quantization export merge_*": "`ltune export` merges and quantizes after the run",
@@ -150,7 +150,7 @@ def _check(recipe: Given) -> None:
         raise UserError(f"{name} has no counterpart: ltune trains a model to predict its next token.")
     require(
         not ("processor_type" in recipe and recipe.values.get("skip_prepare_dataset")),
-        "processor_type with skip_prepare_dataset marks a recipe for images or sound, and ltune trains on text only. "
+        "processor_type with skip_prepare_dataset marks a recipe for images or sound, and ltune converts text only. "
         "If the data is text, remove both.",
     )
     unfrozen = {re.sub(r"^\^|[.*]+$", "", name) for name in recipe.names("unfrozen_parameters")}

@@ -120,7 +120,7 @@ def _columns(draft: Draft, entry: Given) -> dict[str, str]:
         return _USUAL_COLUMNS
     given = entry.section("columns")
     for name in ("images", "videos", "audios"):
-        require(name not in given, f"{entry.place} has {name}, and ltune trains on text only. Use other datasets.")
+        require(name not in given, f"{entry.place} has {name}, and ltune converts text only. See docs/images.md.")
     names = (*_USUAL_COLUMNS, "system", "history", "tools", "chosen", "rejected", "kto_tag")
     columns = {name: column for name in names if (column := given.text(name))}
     for name in ("history", "tools"):

@@ -10,9 +10,10 @@ from ltune.data.shapes.keys import Keys, as_verdict
 from ltune.data.shapes.messages import is_content, is_plain_answer, is_turn, role_of, split_exchanges
 from ltune.data.shapes.records import Conversation, Record, Text, as_text, parsed
 from ltune.data.shapes.selectors import optional, select
-from ltune.data.shapes.shape import Shape, system_only
+from ltune.data.shapes.shape import Shape
 
 EQUAL = "equal answers"
+_BESIDE = ("system", "image")
 _SPEAKER = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt|function_call)["']""")
 
 
@@ -83,7 +84,8 @@ class PreferenceShape(Shape):
 
     def _supervised(self, columns: dict[str, str]) -> Shape:
         kind = "chat" if "messages" in columns else "instruction" if self.has_context else "pair"
-        return Shape(kind, columns | system_only(self.columns))
+        beside = {role: selector for role, selector in self.columns.items() if role in _BESIDE}
+        return Shape(kind, columns | beside, is_named=self.is_named, folder=self.folder)
 
     def reads(self, column: str, value: Any) -> bool:
         if self.is_text:
@@ -95,7 +97,7 @@ class PreferenceShape(Shape):
         if self.columns.get("messages") == "input.messages":  # OpenAI's, with the tools beside them
             row = row | {"input": unwrapped(optional(row, "input"), "input")}
             known = {"tools": optional(row, "input.tools")} | known
-        cells = {role: unwrapped(select(row, name), name) for role, name in self.columns.items() if role != "system"}
+        cells = {role: unwrapped(select(row, name), name) for role, name in self.columns.items() if role not in _BESIDE}
         if self.is_text:
             return Pair(*(Text(as_text(cells[side], side)) for side in ("chosen", "rejected")))
 

@@ -9,6 +9,7 @@ from ltune.config import Source
 from ltune.data.reading.rows import source_line
 from ltune.data.reading.text_files import COMPRESSIONS
 from ltune.errors import UserError, did_you_mean, require
+from ltune.images import pictures
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +21,8 @@ _SPLITS = {"train": "train|training", "validation": "validation|valid|dev|val", 
 _OWN_SPLITS = {"train": "train", "val": "validation"}
 _OTHER_TABLES = (".xls", ".xlsm", ".xlsb", ".ods", ".numbers", ".feather", ".avro", ".orc")
 """Beside data files, these most likely hold more of the data."""
+_IMAGES = (*pictures.SUFFIXES, ".heic", ".heif", ".jfif")
+"""One that cannot be read is a bad row, and is not left out in silence."""
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[sc]e|copying|notice|changelog|citation)([-._ ].*)?\.txt|requirements\.txt|~\$.*|"
     r"(config|dataset_infos?|dataset_dict)\.json"
@@ -79,6 +82,31 @@ def _refuse_other_splits(source: Source, part: str, pattern: str, splits: dict[P
         )
 
 
+def find_images(source: Source, part: str) -> tuple[Path, list[Path]] | None:
+    """If it is a folder of class folders, or of splits that have them: that folder, and the images within it."""
+    if not (root := source.local_path).is_dir():
+        return None
+    images = []
+    for file in map(Path, glob.iglob("**/*", root_dir=root, recursive=True)):  # noqa: PTH207
+        if "__MACOSX" not in file.parts and _is_data(file) and (root / file).is_file():
+            return None
+        images += [file] if file.suffix.lower() in _IMAGES and "__MACOSX" not in file.parts else []
+    if not images:
+        return None
+    tops = {Path(file.parts[0]): _split_of(Path(file.parts[0])) for file in images}
+    if not all(tops.values()):  # a class may well be named train
+        require(source.split in (None, "all"), f"data.{part}: {source.path} has no splits. Remove `split`.")
+        return root, sorted(images)
+    chosen = _of_split(source, part, tops)
+    if len(chosen) > 1:
+        return root, sorted(file for file in images if Path(file.parts[0]) in chosen and len(file.parts) > 2)
+    return root / chosen[0], sorted(file.relative_to(chosen[0]) for file in images if file.is_relative_to(chosen[0]))
+
+
+def _is_data(file: Path) -> bool:
+    return suffix_of(file) in SUFFIXES and not _ABOUT_THE_DATA.fullmatch(file.name.lower())
+
+
 def find_files(source: Source, part: str) -> list[Path]:
     path = source.local_path
     if path.is_file():
@@ -94,8 +122,7 @@ def find_files(source: Source, part: str) -> list[Path]:
     pattern = "**/*" if root == path else str(path.relative_to(root))
     matches = map(Path, glob.glob(pattern, root_dir=root, recursive=True))  # noqa: PTH207 (it leaves out hidden files)
     found = sorted(match for match in matches if (root / match).is_file())
-    files = [file for file in found if suffix_of(file) in SUFFIXES]
-    files = [f for f in files if not _ABOUT_THE_DATA.fullmatch(f.name.lower()) and "__MACOSX" not in f.parts]
+    files = [file for file in found if _is_data(file) and "__MACOSX" not in file.parts]
     require(files, f"data.{part}: {source.path} holds no data files. {_FORMATS}.")
     splits = {file: _split_of(file) for file in files}
     if source.split or root == path:
@@ -107,7 +134,7 @@ def find_files(source: Source, part: str) -> list[Path]:
             f"data.{part}: {source.path} also holds tables of an unknown format: {some_of(unread)}. {_FORMATS}. "
             "Convert them, or name the files to read."
         )
-    if others := sorted(map(str, set(found) - set(files))):
+    if others := sorted(str(file) for file in set(found) - set(files) if file.suffix.lower() not in _IMAGES):
         log.warning(f"{source.path}: left out of data.{part}: {some_of(others)}.")
     return [root / file for file in files]
 

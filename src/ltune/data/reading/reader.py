@@ -76,7 +76,7 @@ class Reader:
         )
         sound = [row.value for row in sample if isinstance(row.value, dict)]
         if sound:
-            shape = self._detect_shape(Sample(table.name, sound, self.source.columns, self._config.data))
+            shape = Sample(table.name, sound, self.source.columns, self._config, table.folder).shape(self._detect_shape)
             return self._with_references(shape) if self.source.lists == "references" else shape
         tally = Tally()
         for row in sample:

@@ -23,6 +23,9 @@ SMALL_BYTES = 2**25
 class BadRow(Exception):
     """A row that cannot be trained on as it stands. `reason` is counted; `detail` is for this row."""
 
+    pictures: tuple[str | None, ...] = ()
+    """As `Encoded` has them."""
+
     def __init__(self, reason: str, detail: str = "") -> None:
         super().__init__(reason, detail)
         self.reason, self.detail = reason, detail

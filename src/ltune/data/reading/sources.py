@@ -14,8 +14,9 @@ from ltune.config import Config, Source
 from ltune.data.reading.arrow_files import BATCH_ROWS, read_batches, read_parquet
 from ltune.data.reading.csv_files import read_csv
 from ltune.data.reading.excel_files import read_excel
-from ltune.data.reading.folders import CSV, JSON, SUFFIXES, find_files, suffix_of, with_split
+from ltune.data.reading.folders import CSV, JSON, SUFFIXES, find_files, find_images, suffix_of, with_split
 from ltune.data.reading.hub_datasets import load_splits
+from ltune.data.reading.image_folders import ImageFolder
 from ltune.data.reading.json_files import read_json
 from ltune.data.reading.rows import Row
 from ltune.data.reading.text_files import TextFile, read_text
@@ -29,6 +30,8 @@ class Table(Protocol):
     """Rows that can be read any number of times, always in the same order."""
 
     name: str
+    folder: str
+    """What the paths of its images are relative to."""
 
     def rows(self) -> Iterator[Row]: ...
 
@@ -55,6 +58,7 @@ def _hash_files(paths: Iterable[Path]) -> str:
 class FileTable:
     def __init__(self, path: Path, source: Source, known_columns: Collection[str]) -> None:
         self.path, self.name, self._known_columns = path, str(path), known_columns
+        self.folder = str(path.parent)
         self._text, self._sheet = TextFile(path, source.encoding), source.sheet
 
     def rows(self) -> Iterator[Row]:
@@ -79,8 +83,8 @@ class FileTable:
 class DatasetTable:
     """One split of a `datasets` dataset, on disk or streamed."""
 
-    def __init__(self, name: str, dataset: Any) -> None:
-        self.name, self._dataset = name, dataset.with_format("arrow")
+    def __init__(self, name: str, dataset: Any, folder: Path) -> None:
+        self.name, self._dataset, self.folder = name, dataset.with_format("arrow"), str(folder)
 
     def rows(self) -> Iterator[Row]:
         # A stream's files may differ in their columns, and a batch could not span two of them.
@@ -114,7 +118,8 @@ def _choose_split(source: Source, splits: Any, part: str) -> Table:
         f"data.{part}: {source.path} has no split {' or '.join(wanted)}. It has: {', '.join(splits)}. "
         f"Choose one, as in {with_split(source, [*splits][-1 if part == 'val' else 0] if splits else 'train')}.",
     )
-    return DatasetTable(":".join(filter(None, (source.path, source.subset, split))), splits[split])
+    name = ":".join(filter(None, (source.path, source.subset, split)))
+    return DatasetTable(name, splits[split], Path() if is_hub_id(source.path) else source.local_path)
 
 
 def _open_saved(source: Source, part: str) -> Table:
@@ -127,7 +132,7 @@ def _open_saved(source: Source, part: str) -> Table:
     if isinstance(dataset, datasets.DatasetDict):
         return _choose_split(source, dataset, part)
     require(not source.split, f"data.{part}: {source.path} has no splits. Remove `split`.")
-    return DatasetTable(source.path, dataset)
+    return DatasetTable(source.path, dataset, source.local_path)
 
 
 def is_hub_id(name: str) -> bool:
@@ -141,7 +146,8 @@ def open_tables(source: Source, part: str, known_columns: Collection[str], confi
     saved = (folder / "dataset_dict.json").is_file() or (
         (folder / "state.json").is_file() and any(folder.glob("*.arrow"))
     )
-    files = [] if saved or on_hub else find_files(source, part)
+    images = None if saved or on_hub else find_images(source, part)
+    files = [] if saved or on_hub or images else find_files(source, part)
     suffixes = set(map(suffix_of, files))
     for name in ("subset", "revision"):
         require(
@@ -149,6 +155,8 @@ def open_tables(source: Source, part: str, known_columns: Collection[str], confi
         )
     for name, fitting in (("sheet", suffixes & {".xlsx"}), ("encoding", suffixes - {".xlsx", ".parquet"})):
         require(fitting or not getattr(source, name), f"data.{part}: {source.path} has no {name}. Remove it.")
+    if images:
+        return [ImageFolder(*images)]
     if on_hub:
         return [_choose_split(source, load_splits(source, part, config.data.streaming, config.model.cache_dir), part)]
     return [_open_saved(source, part)] if saved else [FileTable(file, source, known_columns) for file in files]

@@ -41,7 +41,7 @@ class Transformed:
     def __init__(self, table: Table, path: str, can_count: bool, compared_rows: int | None = None) -> None:
         """`compared_rows` limits the fingerprint to the start of a table that may have no end."""
         self.name, self._table, self._path, self._can_count = table.name, table, path, can_count
-        self._compared_rows = compared_rows
+        self.folder, self._compared_rows = table.folder, compared_rows
         self._written = plugins.find(path, _KEY)
         with plugins.blaming(_KEY, path):
             is_axolotls = callable(self._written) and [*inspect.signature(self._written).parameters][:1] == ["cfg"]

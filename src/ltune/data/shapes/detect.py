@@ -4,10 +4,10 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from ltune.config import DataConfig
 from ltune.config.parts import OBJECTIVES
 from ltune.data.preferences.detect import refuse_preferences
 from ltune.data.reading.rows import column_key
+from ltune.data.shapes import images
 from ltune.data.shapes.columns import (
     ANSWERS,
     CHATS,
@@ -24,7 +24,7 @@ from ltune.data.shapes.columns import (
     joined,
 )
 from ltune.data.shapes.keys import ENDINGS, as_verdict, is_empty, snake
-from ltune.data.shapes.sample import Sample, blank_shape
+from ltune.data.shapes.sample import Sample
 from ltune.data.shapes.selectors import MISSING, cell, names_in, optional
 from ltune.data.shapes.shape import CONTEXTS, Shape, column_names, system_only
 from ltune.errors import UserError, require
@@ -38,7 +38,7 @@ def known_columns(columns: dict[str, str] | None) -> set[str]:
     if columns:
         return column_names(columns) | {"input_ids"}
     own = (name for objective in OBJECTIVES.values() for name in objective.columns)
-    return {*CHATS, *(name for pair in PAIRS for name in pair), *own, "text", "input_ids", *SIDES[0]}
+    return {*CHATS, *(name for pair in PAIRS for name in pair), *own, "text", "input_ids", *SIDES[0], *images.COLUMNS}
 
 
 def _looks_like_a_label(name: str, rows: RawRows) -> bool:
@@ -136,6 +136,21 @@ def _guess(source: str, rows: RawRows, names: dict[str, str]) -> tuple[str, dict
     raise choose(source, f"no known shape has the columns {', '.join(names.values())}.", _suggestions(rows))
 
 
+def _caption(sample: Sample) -> str | None:
+    """The answer of a row that asks nothing but its image."""
+    names = sample.names
+    if not sample.image or names.keys() & {*CHATS, "contents", *SIDES[0], *(prompt for prompt, _ in PAIRS)}:
+        return None
+    found = [names[key] for key in dict.fromkeys((*ANSWERS, "caption", "text")) if key in names]
+    if len(found) == 1:
+        return found[0]
+    readings = [
+        ({"image": sample.image, "response": name}, f"learn to answer with {name}") for name in found or names.values()
+    ]
+    readings += [({"prompt": names["text"], "response": found[0]}, "ask with text")] if "text" in names else []
+    raise choose(sample.source, "it is not clear which column is an image's answer.", readings)
+
+
 def _has_verdicts(sample: Sample) -> bool:
     """Beside plain text or an answer such as `label_text`, or with values other than yes and no, `label` is a class."""
     if "text" in sample.columns or snake(sample.columns.get("response", "")).startswith("label"):
@@ -164,6 +179,8 @@ def detect_shape(sample: Sample) -> Shape:
         kind = "chat" if "messages" in columns else "text" if "text" in columns else "pair"
         shape = replace(blank, name=kind, columns=columns, is_named=True, has_verdicts=_has_verdicts(sample))
         return sample.with_ignored(shape)
+    if caption := _caption(sample):
+        return sample.with_ignored(replace(blank, name="pair", columns={"response": caption} | columns))
     taken = column_names(system_only(columns))
     kind, guessed = _guess(source, sample.rows, {key: name for key, name in sample.names.items() if key not in taken})
     require(
@@ -175,20 +192,21 @@ def detect_shape(sample: Sample) -> Shape:
     return sample.with_ignored(replace(blank, name=kind, columns=guessed | columns))
 
 
-def prompt_shape(source: str, row: dict[str, Any], columns: dict[str, str] | None, options: DataConfig) -> Shape:
+def prompt_shape(sample: Sample) -> Shape:
     """How to read prompts from rows that need have no answers. The columns of training come first."""
-    blank = blank_shape(options)
-    trained = {role: selector for role, selector in (columns or {}).items() if role in ("prompt", "messages", "system")}
+    source, row, columns, blank = sample.source, sample.rows[0], sample.columns, sample.blank
+    trained = {role: selector for role, selector in columns.items() if role in ("prompt", "messages", "system")}
     system = system_only(trained)
     prompts = [name for name, _ in PAIRS if name not in column_names(system)]
     readings = [
         *([("pair", trained)] if trained.keys() - {"system"} else []),
         *(("chat", {"messages": name}) for name in (*CHATS, "contents")),
         *(("instruction" if name == "instruction" else "pair", {"prompt": name}) for name in prompts),
-        ("pair", {"prompt": "text"}),
+        ("pair", {} if sample.image and optional(row, *names_in(sample.image)) else {"prompt": "text"}),
     ]
     for kind, chosen in readings:
-        if all(cell(row, n) is not MISSING for n in names_in(chosen.get("prompt") or chosen["messages"])):
+        asked = chosen.get("prompt") or chosen.get("messages")
+        if not asked or all(cell(row, name) is not MISSING for name in names_in(asked)):
             answers = (*(side for pair in SIDES for side in pair), *REJECTED_BESIDE, *VERDICTS, *ENDINGS)
             ignore = (*blank.ignore_keys, *answers)  # nothing is trained here
             return replace(blank, name=kind, columns=chosen | system, is_named=chosen is trained, ignore_keys=ignore)

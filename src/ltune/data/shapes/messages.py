@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ltune.data.reading.rows import BadRow
+from ltune.data.shapes import images
 from ltune.data.shapes.keys import Fields, Keys, as_flag, is_empty, snake
 from ltune.data.shapes.records import Conversation, Message, as_json, as_list, as_text, parsed
 
@@ -27,6 +28,7 @@ _PART_TYPES = re.compile(
     "|".join((*_TEXTS, *_CALLS, *_RESULTS, "json", "(redacted_)?thinking", "reasoning(_content)?", "refusal"))
     + "|(input_)?(image|audio|video|file|document)(_url)?|(inline|file)_data"
 )
+_IMAGES = ("image", "image_url", "input_image", "inline_data")
 _CALL_IDS = ("id", "tool_use_id", "tool_call_id", "call_id")
 
 
@@ -37,6 +39,8 @@ class _Content:
     calls: list[dict[str, Any]] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
     """Some vendors put a tool's results inside the user's message. Templates want messages of their own."""
+    images: dict[int, Any] = field(default_factory=dict)
+    """By the offsets of their marks in the text. None for a part that only gives an image's place."""
 
 
 def is_message(value: Any) -> bool:
@@ -110,7 +114,7 @@ def _result(result: Fields, keys: Keys) -> Message:
 
 def _add_part(content: _Content, part: Fields, keys: Keys) -> None:
     """A part names its kind in `type`, or has one key that does."""
-    kind = part.take("type")
+    kind = part.take("type") or next((key for key in _IMAGES if key in part and "text" not in part), None)
     if kind is None:
         kind = next((key for key in (*_CALLS, *_RESULTS, "reasoning_content", "json") if key in part), "text")
         if kind not in ("text", "json"):
@@ -124,13 +128,20 @@ def _add_part(content: _Content, part: Fields, keys: Keys) -> None:
     elif kind in ("thinking", "reasoning", "reasoning_content"):
         text = part.take("thinking", "reasoning", "reasoning_text", "text", "value")
         content.reasoning += _text_only([text], "the reasoning", keys)
+    elif kind in _IMAGES:
+        given = {name: value for name in (*images.PLACES, "inline_data") if (value := part.take(name))}
+        content.images[len(content.text)], _ = (
+            given.get("inline_data") or given or None,
+            part.take("detail", "mime_type"),
+        )
+        content.text += images.MARK
     elif kind == "json":
         content.text += as_json(part.take("json"), "a content part")
     elif kind in _TEXTS and (text := part.take("text", "value", "content")) is not None:
         content.text += as_text(text, "a content part")
     else:
         what = "no text" if kind in _TEXTS else f"the type {kind}"
-        raise BadRow("content that is not text", f"a part has {what}; ltune trains on text only")
+        raise BadRow("content that is not text", f"a part has {what}; ltune trains on text and images only")
     part.close()
 
 
@@ -169,7 +180,7 @@ def _content(value: Any, keys: Keys) -> _Content:
 def _text_only(value: Any, what: str, keys: Keys) -> str:
     content = _content(value, keys)
     if content != _Content(content.text):
-        raise BadRow("content that is not text", f"{what} holds reasoning or a tool call")
+        raise BadRow("content that is not text", f"{what} holds reasoning, an image or a tool call")
     return content.text
 
 
@@ -216,7 +227,7 @@ def _messages(raw: Any, keys: Keys) -> list[tuple[Message, bool]]:
     content = _content(value, keys)
     content.calls += [_call(_opened(call, "tool call", keys), keys) for call in calls]
 
-    message: Message = {"role": role, "content": content.text}
+    message: Message = {"role": role, "content": content.text} | ({"images": content.images} if content.images else {})
     if role == "assistant":
         reasoning = content.reasoning or as_text(fields.take("reasoning_content", "reasoning", "thinking"), "reasoning")
         message |= {k: v for k, v in (("reasoning_content", reasoning), ("tool_calls", content.calls)) if v}
@@ -279,15 +290,22 @@ def unwrap_tools(raw: Any) -> list[Any]:
 
 
 def read_conversation(
-    raw_messages: list[Any], raw_tools: Any = None, system: str = "", keys: Keys | None = None
+    raw_messages: list[Any],
+    raw_tools: Any = None,
+    system: str = "",
+    keys: Keys | None = None,
+    beside: list[Any] | None = None,
+    folder: str | None = None,
 ) -> Conversation:
-    """`system` is used if the messages have none."""
+    """`system` is used if the messages have none. `beside` are the row's images. Only with a `folder` may paths be."""
     if is_empty(raw_messages):
         raise BadRow("no messages")
     turns = _turns(raw_messages, keys or Keys())
     if system and turns[0][0]["role"] != "system":
         turns.insert(0, ({"role": "system", "content": system}, True))
     messages = [message for message, _ in turns]
+    if beside is not None or any("images" in message for message in messages):
+        messages = images.with_pictures(messages, beside, folder)
     _link_tool_results(messages)
     tools = as_list(raw_tools, "tools")
     if not all(isinstance(tool, dict) and isinstance(tool.get("function", tool), dict) for tool in tools):

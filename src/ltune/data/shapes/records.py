@@ -9,7 +9,7 @@ from ltune.data.reading.json_files import SpelledFloat, parse_json
 from ltune.data.reading.rows import BadRow, ErrorCell, moment_text
 
 Message = dict[str, Any]
-"""As chat templates take it: role and content, and perhaps reasoning_content, tool_calls or tool_call_id."""
+"""As chat templates take it: role and content, and perhaps reasoning_content, tool_calls, tool_call_id or images."""
 
 
 class Conversation(NamedTuple):

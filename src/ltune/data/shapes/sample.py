@@ -3,28 +3,39 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from ltune.config import DataConfig
+from ltune.config import Config, DataConfig
 from ltune.data.reading.rows import column_key
+from ltune.data.shapes import images
 from ltune.data.shapes.columns import RawRows
 from ltune.data.shapes.keys import is_empty, snake
 from ltune.data.shapes.selectors import MISSING, cell, names_in
-from ltune.data.shapes.shape import Shape
-from ltune.errors import UserError, did_you_mean
+from ltune.data.shapes.shape import Shape, column_names
+from ltune.errors import UserError, did_you_mean, require
+from ltune.hub import load_architecture
+from ltune.images.families import has_tower
 
 
-def blank_shape(options: DataConfig) -> Shape:
-    return Shape("", ignore_keys=tuple(map(snake, options.ignore_keys)))
+def blank_shape(options: DataConfig, folder: str = "") -> Shape:
+    return Shape("", ignore_keys=tuple(map(snake, options.ignore_keys)), folder=folder)
 
 
 class Sample:
-    def __init__(self, source: str, rows: RawRows, columns: dict[str, str] | None, options: DataConfig) -> None:
-        """`columns` are the user's."""
-        self.source, self.rows, self.columns, self.blank = source, rows, columns or {}, blank_shape(options)
+    def __init__(
+        self, source: str, rows: RawRows, columns: dict[str, str] | None, config: Config, folder: str = ""
+    ) -> None:
+        """`columns` are the user's. That of the images is kept apart, since it goes with any of the others."""
+        self.source, self.rows, self.blank, self._model = source, rows, blank_shape(config.data, folder), config.model
+        self.columns, given = {role: name for role, name in (columns or {}).items() if role != "image"}, columns or {}
         everything = {column_key(name): name for row in rows for name in row}
         self._all = list(everything.values())
-        self.names = {key: name for key, name in everything.items() if self._counts(key, name)}
+        free = everything.keys() - column_names(self.columns) - set(self.blank.ignore_keys)
+        usual = (everything[key] for key in images.COLUMNS if key in free)
+        filled = (name for name in usual if not all(is_empty(row.get(name)) for row in rows))
+        self.image = given.get("image") or next(filled, None)
+        self._is_image_named, shown = "image" in given, column_names({"image": self.image or ""})
+        self.names = {key: name for key, name in everything.items() if self._counts(key, name) and key not in shown}
         """Each column that may decide the shape, by its `column_key`."""
-        wanted = [name for chosen in self.columns.values() if chosen not in self._all for name in names_in(chosen)]
+        wanted = [name for chosen in given.values() if chosen not in self._all for name in names_in(chosen)]
         self.absent = [name for name in wanted if all(cell(row, name) is MISSING for row in rows)]
         """What the user's columns name, and no row has."""
 
@@ -45,6 +56,18 @@ class Sample:
             raise UserError(
                 f"{self.source}: data.columns names {name}, which is not there. {self.listing}{hint}", "data.columns"
             )
+
+    def shape(self, detect: "Detect") -> Shape:
+        """Beside columns that the user has named, a column of paths is left on purpose if the model has no tower."""
+        shape = detect(self)
+        if not (self.image and shape.takes_images):
+            require(not self._is_image_named, f"{self.source}: these rows cannot have images.", "data.columns")
+            return shape
+        is_a_guess = shape.is_named and not self._is_image_named and self._model.name_or_path
+        if is_a_guess and not has_tower(load_architecture(self._model)):
+            return shape
+        ignored = tuple(name for name in shape.ignored if column_key(name) not in column_names({"image": self.image}))
+        return replace(shape, columns=shape.columns | {"image": self.image}, ignored=ignored)
 
     def with_ignored(self, shape: Shape) -> Shape:
         """The shape, knowing which of these columns it does not read."""

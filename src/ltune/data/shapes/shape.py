@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from ltune.data.reading.rows import BadRow, column_key
+from ltune.data.shapes import images
 from ltune.data.shapes.keys import (
     ENDINGS,
     Keys,
@@ -37,7 +38,8 @@ _SYSTEMS = ("system", "system_prompt", "system_instruction")
 _TOOLS = ("tools", "functions", "tool_config")
 _PREFERENCE = "it marks preferences. To learn from them, set objective: {}"
 _REFUSED_KEYS = {
-    r"(image|video|audio)s?(_(url|path)s?)?|pixel_values|attachments": "ltune trains on text only",
+    r"images?(_(url|path)s?)?|pixel_values": "only a prompt or a chat can have images, as paths or as files' bytes",
+    r"(video|audio)s?(_(url|path)s?)?|attachments": "ltune trains on text and images only",
     r"chosen|rejected(_(response|messages))?|(non_)?preferred_output": _PREFERENCE.format("dpo"),
     r"seq_lengths|position_ids": "it packs several examples into the row. Give each a row, and set data.packing",
     r"(loss|token)_weights|enable_thinking|chat_template": "ltune cannot apply it to a row",
@@ -88,6 +90,8 @@ class Shape:
     """Whether a `label` may mark an answer as bad although the columns are named."""
     has_references: bool = False
     """Whether a list in the last answer's place is several right answers, rather than one in JSON."""
+    folder: str = ""
+    """What the paths of images are relative to."""
 
     def __str__(self) -> str:
         used = ", ".join(f"{role}: {selector!r}" for role, selector in self.columns.items())
@@ -98,6 +102,10 @@ class Shape:
     def is_text(self) -> bool:
         """Whether its rows are plain text, which no chat template renders."""
         return self.name == "text"
+
+    @property
+    def takes_images(self) -> bool:
+        return not self.is_text and self.name != "tokenized"
 
     @property
     def has_answers(self) -> bool:
@@ -116,6 +124,8 @@ class Shape:
             return key in self._taken
         if self.name == "tokenized":
             return key in ("input_ids", "labels", "attention_mask", *_MASKS)
+        if key in images.COLUMNS and self.takes_images:
+            return not self.is_named or _is_structured(value) or isinstance(value, bytes)
         if key in ("system", "system_prompt", "tools", "functions"):
             return key.startswith(("tools", "functions")) or "system" not in self.columns
         if self.name == "instruction" and key in (*CONTEXTS, "history"):
@@ -188,7 +198,8 @@ class Shape:
             messages = self._history(known) + self._pair(row, known)
         tools = optional(known, *_TOOLS)
         own = read_system(system, keys)
-        conversation = read_conversation(messages, unwrap_tools(tools), own or system_prompt or "", keys)
+        system, beside = own or system_prompt or "", self._images(row, known)
+        conversation = read_conversation(messages, unwrap_tools(tools), system, keys, beside, self.folder)
         if own and conversation.messages[0]["content"].strip() != own.strip():
             if selector:
                 raise BadRow("two system prompts", f"the chat has one of its own beside {selector}. Remove either")
@@ -196,6 +207,15 @@ class Shape:
             raise refusal(name, "the chat has another system message of its own")
         conversation = conversation._replace(variables=self._variables(known) or None)
         return with_references(conversation) if self.has_references else conversation
+
+    def _images(self, row: dict[str, Any], known: dict[str, Any]) -> list[Any] | None:
+        """Those beside the row's messages. None if it has no column for any."""
+        cells = {name: known[name] for name in images.COLUMNS if name in known}
+        if selector := self.columns.get("image"):
+            cells = {selector: select(row, selector) if is_pattern(selector) else optional(row, selector)} | cells
+        return (
+            [image for name, value in cells.items() for image in images.listed_images(value, name)] if cells else None
+        )
 
     def _variables(self, known: dict[str, Any]) -> dict[str, Any]:
         variables = parsed(optional(known, "chat_template_kwargs"), "chat_template_kwargs") or {}
@@ -237,12 +257,13 @@ class Shape:
         return [{"role": role, "content": text} for turn in turns for role, text in zip(roles, turn, strict=True)]
 
     def _pair(self, row: dict[str, Any], known: dict[str, Any]) -> list[Any]:
-        prompt = select(row, self.columns["prompt"])
+        prompt = select(row, self.columns["prompt"]) if "prompt" in self.columns else ""
         if isinstance(prompt, list):  # a history of messages, none of which is the answer
             messages = [message | {"weight": 0} if isinstance(message, dict) else message for message in prompt]
         else:
             parts = as_text(prompt, "the prompt"), self._context(known)
-            messages = [{"role": "user", "content": filled("\n\n".join(filter(None, parts)), "prompt")}]
+            text = "\n\n".join(filter(None, parts))
+            messages = [{"role": "user", "content": text if self._images(row, known) else filled(text, "prompt")}]
         if "response" not in self.columns:
             return messages
         response = select(row, self.columns["response"])

@@ -32,18 +32,18 @@ class ControlTokens:
     def removed(self, text: str) -> str:
         return self._any.sub(" ", text)
 
-    def check(self, value: Any, where: str, is_answer: bool = False) -> None:
-        for text in _texts(value) if is_answer or not self._prompts_are_text else ():
+    def check(self, value: Any, where: str, is_tokenized_as_is: bool = False) -> None:
+        for text in _texts(value) if is_tokenized_as_is or not self._prompts_are_text else ():
             if found := self._any.search(text):
                 detail = f"{where} holds {found[0]}, which the model would take for the real one. Reword or remove it"
                 raise BadRow("a control token in the text", detail)
 
     def cleaned(self, conversation: Conversation) -> Conversation:
         """An answer may end in the stop token that the template is about to add."""
-        messages: list[Message] = []
+        messages, has_images = list[Message](), any("images" in message for message in conversation.messages)
         for number, message in enumerate(conversation.messages, 1):
             is_answer = message["role"] == "assistant"
             messages.append(message | {"content": self.without_stops(message["content"])[0]} if is_answer else message)
-            self.check(messages[-1], f"message {number}", is_answer)
-        self.check([conversation.tools, conversation.variables], "a tool or a document")
+            self.check(messages[-1], f"message {number}", is_answer or has_images)
+        self.check([conversation.tools, conversation.variables], "a tool or a document", has_images)
         return conversation._replace(messages=messages)

@@ -51,6 +51,8 @@ class Dialogue:
             return self._template.prompt(history, self._conversation.tools)
         if self._conversation.tools or [message["role"] for message in history] not in (["user"], ["system", "user"]):
             raise BadRow("chat_template none takes single prompts only", "choose a tokenizer.chat_template")
+        if "images" in history[-1]:
+            raise BadRow("chat_template none cannot show images", "use the model's own template")
         text = "\n\n".join(message["content"] for message in history)
         return text, self._tokenizer.encode_document(text)
 

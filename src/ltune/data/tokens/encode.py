@@ -13,11 +13,13 @@ from ltune.compat import sanitizes_control_tokens
 from ltune.config import Config
 from ltune.data.reading.rows import BadRow, Row
 from ltune.data.shapes.detect import detect_shape
+from ltune.data.shapes.images import pictures_in
 from ltune.data.shapes.keys import refusal
 from ltune.data.shapes.records import Conversation, Record, Text, Tokenized
 from ltune.data.shapes.shape import Shape
 from ltune.data.tokens.controls import ControlTokens
 from ltune.data.tokens.dialogue import Dialogue
+from ltune.data.tokens.images import ImageTokens
 from ltune.data.tokens.template import ChatTemplate
 from ltune.data.tokens.tokenizer import Tokenizer
 from ltune.data.tokens.truncation import as_sequence, truncate
@@ -42,6 +44,8 @@ class Encoded(NamedTuple):
     passed_over: tuple[str, ...] = ()
     """The row's keys that nothing read."""
     prompt_hash: int = 0
+    pictures: tuple[str | None, ...] = ()
+    """The files that it depends on, and None for each image that the row holds itself."""
 
 
 class Balance(NamedTuple):
@@ -83,11 +87,13 @@ class Encoder:
         )
         today = config.tokenizer.template_date or date.today().isoformat()
         self.date = today if "strftime_now" in str(library.chat_template) else None
+        self.images = ImageTokens(config, architecture, self.tokenizer)
         self.template = library.chat_template and ChatTemplate(
             self.tokenizer,
             config.tokenizer.chat_template_kwargs,
             datetime.fromisoformat(today),
             self.model_stops | {library.eos_token_id},
+            self.images,
         )
 
     def check_options(self) -> None:
@@ -117,6 +123,7 @@ class Encoder:
             *(type(self).__qualname__, self.tokenizer.identity, self.date, config.tokenizer.chat_template_kwargs),
             *(sorted(self.model_stops), self.embeddings, data.ignore_keys, data.remove_stop_words),
             *(data.system_prompt, data.cutoff_len, data.truncation, data.train_on, data.packing),
+            *filter(None, [data.image_options]),
         ]
         return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())
 
@@ -149,11 +156,18 @@ class Encoder:
     def __call__(self, source: str, shape: Shape, row: Row) -> Encoded | BadRow:
         if isinstance(row.value, BadRow):
             return row.value
+        pictures: tuple[str | None, ...] = ()
         try:
             record, passed_over = shape.read_with_rest(row.value, self.config.data.system_prompt)
-            encoded = self.encode(record)
+            pictures = tuple(p.source if isinstance(p.source, str) else None for p in pictures_in(record))
+            for picture in pictures_in(record):  # also one that lies beyond a cut
+                self.images.expanded(picture)
+            encoded = self.encode(record)._replace(pictures=pictures)
         except BadRow as fault:
-            return fault
+            column, blindness = shape.columns.get("image"), self.images.blindness
+            found = refusal(column, blindness) if pictures and column and blindness else fault
+            found.pictures = pictures
+            return found
         example = as_example(sequence._replace(source=source, line=row.line) for sequence in encoded.example)
         prompt_hash = self._prompt_hash(self.first_side(record))
         return encoded._replace(example=example, passed_over=tuple(passed_over), prompt_hash=prompt_hash)
@@ -164,6 +178,8 @@ class Encoder:
             case Conversation(messages):
                 own = (m for m in messages if m["role"] != "system" or m["content"] != self.config.data.system_prompt)
                 asked: object = [m["content"] for m in own if m["role"] != "assistant"]
+                if digests := [picture.digest for picture in pictures_in(record)]:
+                    asked = [asked, digests]
             case Tokenized(ids, trained):
                 asked = ids if all(trained[1:]) else [token for token, t in zip(ids, trained, strict=True) if not t]
             case Text(text):
@@ -189,7 +205,10 @@ class Encoder:
         match record:
             case Conversation(messages):
                 short = [
-                    m | {"content": self._shortened(m["content"], unread, m["role"] == "assistant")} for m in messages
+                    m
+                    if "images" in m
+                    else m | {"content": self._shortened(m["content"], unread, m["role"] == "assistant")}
+                    for m in messages
                 ]
                 dialogue = self.dialogue(record._replace(messages=short))
                 sequences = [as_sequence(*piece) for piece in dialogue.pieces()]

@@ -17,7 +17,9 @@ from jinja2 import TemplateError
 
 from ltune.compat import sanitizes_control_tokens
 from ltune.data.reading.rows import BadRow
+from ltune.data.shapes.images import as_parts
 from ltune.data.shapes.records import Message
+from ltune.data.tokens.images import ImageTokens
 from ltune.data.tokens.tokenizer import Tokenizer
 from ltune.errors import UserError, first_line, require
 
@@ -68,12 +70,19 @@ class _Ending(NamedTuple):
 
 class ChatTemplate:
     def __init__(
-        self, tokenizer: Tokenizer, variables: dict[str, Any], today: datetime, known_stops: Collection[int]
+        self,
+        tokenizer: Tokenizer,
+        variables: dict[str, Any],
+        today: datetime,
+        known_stops: Collection[int],
+        images: ImageTokens,
     ) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._images = tokenizer, images
         self._variables, self._source = variables, str(tokenizer.library.chat_template)
         self._clock = stopped_clock(today) if "strftime_now" in self._source else ""
         self._checked: set[Any] = set()
+        self._needs_parts = False
+        self._needs_parts = not self._shows(_MARK) and self._shows([{"type": "text", "text": _MARK}])
         try:
             self._text_ending = self._find_text_ending({tokenizer.markers.get(token) for token in known_stops})
         except BadRow as fault:
@@ -110,6 +119,18 @@ class ChatTemplate:
             return _MARK in probe.render([{"role": "user", "content": "a"}], prompt=True)
         return False
 
+    def _shows(self, content: Any) -> bool:
+        """Some templates for images know a content only as a list of parts."""
+        with suppress(BadRow):
+            return _MARK in self.render([{"role": "user", "content": content}])
+        return False
+
+    def _for_jinja(self, message: Message) -> Message:
+        if not (self._needs_parts or "images" in message):
+            return message
+        parts = [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in as_parts(message)]
+        return {key: value for key, value in message.items() if key != "images"} | {"content": parts}
+
     def with_variables(self, variables: dict[str, Any]) -> "ChatTemplate":
         """As one row needs it."""
         if not variables:
@@ -125,7 +146,7 @@ class ChatTemplate:
         library = self._tokenizer.library
         try:
             return library.apply_chat_template(
-                messages,
+                list(map(self._for_jinja, messages)),
                 tools,
                 chat_template=self._clock + library.get_chat_template(tools=tools),
                 add_generation_prompt=prompt,
@@ -140,6 +161,10 @@ class ChatTemplate:
     def prompt(self, history: list[Message], tools: Tools) -> tuple[str, list[int]]:
         """What the model is given at inference, as text and as tokens."""
         text = self.render(history, tools, prompt=True)
+        if pictures := [
+            p for message in history if "images" in message for p in as_parts(message) if not isinstance(p, str)
+        ]:
+            return text, self._images.encode(text, pictures)
         if sanitizes_control_tokens(self._tokenizer.library):
             return text, self.render(history, tools, prompt=True, tokenize=True)
         return text, self._tokenizer.encode(text)

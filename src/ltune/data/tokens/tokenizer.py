@@ -1,18 +1,19 @@
 """The tokenizer with the config's template, pad token and added tokens."""
 
+import json
 import logging
 import os
 import re
 from functools import cached_property
 from importlib.resources import files
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedConfig
 
 from ltune.compat import sanitizes_control_tokens
-from ltune.config import Config
+from ltune.config import Config, ModelConfig
 from ltune.data.tokens.preamble import without_preamble
 from ltune.errors import UserError, did_you_mean, require
 from ltune.hub import fetching, find_file, hub_options
@@ -37,14 +38,21 @@ def _template_source(choice: str) -> str | None:
         return choice
     require(
         choice.endswith(".jinja"),
-        f"tokenizer.chat_template: {choice} is not plain, chatml, none, a .jinja file or Jinja text."
-        + did_you_mean(choice, [*_BUILT_IN_TEMPLATES, "none"]),
+        f"tokenizer.chat_template: {choice} is not plain, chatml, none, processor, a .jinja file or Jinja text."
+        + did_you_mean(choice, [*_BUILT_IN_TEMPLATES, "none", "processor"]),
         "tokenizer.chat_template",
     )
     try:
         return Path(choice).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise UserError(f"tokenizer.chat_template: cannot read {choice}: {error}", "tokenizer.chat_template") from None
+
+
+def processor_template(model: ModelConfig) -> str | None:
+    """Older models with a tower keep the template that shows images in a file of their processor's."""
+    path = find_file(model.name_or_path, "chat_template.json", model.revision, model.cache_dir)
+    with fetching("model.name_or_path", model.name_or_path):
+        return json.loads(path.read_bytes()).get("chat_template") if path else None
 
 
 def _locate(config: Config) -> tuple[str, str, dict[str, Any]]:
@@ -83,10 +91,13 @@ class Tokenizer:
         self.library: Any = library
 
         own = library.chat_template = without_preamble(library.chat_template)
+        if options.chat_template == "processor":
+            own = library.chat_template = processor_template(config.model) or own
+            require(own, f"tokenizer.chat_template: {name} has no template of its own. Use chatml.", key)
         if not own and not options.chat_template:
             missed = find_file(name, "chat_template.jinja", revision, cache_dir)
             require(not missed, f"{key}: the chat template of {name} did not load. Run the command again.", key)
-        choice = options.chat_template or (None if own else "plain")
+        choice = None if options.chat_template == "processor" else options.chat_template or (None if own else "plain")
         if choice:
             library.chat_template = _template_source(choice)
         if choice in _BUILT_IN_TEMPLATES and self.opening:
@@ -131,7 +142,11 @@ class Tokenizer:
         return ids if ids[-1:] == [eos] else [*ids, eos]
 
     def decode(self, ids: Any) -> str:
-        return self.library.decode(ids, clean_up_tokenization_spaces=False)
+        """An image's tokens are shown as their count."""
+        if min(ids, default=0) >= 0:
+            return self.library.decode(ids, clean_up_tokenization_spaces=False)
+        runs = ((is_image, list(run)) for is_image, run in groupby(ids, lambda token: token < 0))
+        return "".join(f"[{len(run):,} image tokens]" if is_image else self.decode(run) for is_image, run in runs)
 
     def encode_document(self, text: str) -> list[int]:
         """The text's tokens after one BOS, if this tokenizer starts texts with it."""

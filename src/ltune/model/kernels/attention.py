@@ -8,8 +8,8 @@ a checkpointed layer runs again. There are three kernels:
 
 - CUDA, half precision: one variable-length FlashAttention call, and a second for long shared prefixes.
 - CPU: FlashAttention in blocks, one for each segment and one for all the descendants of a shared prefix.
-- Otherwise (dropout, soft-capping, a window or head size that the kernel lacks, float32 on a GPU, a T4): a call for
-  each segment.
+- Otherwise (dropout, soft-capping, a window or head size that the kernel lacks, float32 on a GPU, a T4, images that are
+  attended to both ways): a call for each segment.
 
 Under chunked attention, a segment is cut where a chunk ends, and each piece is given only its chunk's keys.
 """
@@ -19,7 +19,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -98,7 +98,9 @@ class Layout(_Mask):
     kernel: Kernel
     window: int | None = None
     chunk: int | None = None
-    _masks: dict[tuple[int, int], Tensor] = field(default_factory=dict, init=False)
+    ahead: NDArray[np.int64] | None = None
+    """For each slot, how many later ones it sees too. They are of its own image, and so of its own segment."""
+    _masks: dict[tuple[int, ...], Tensor] = field(default_factory=dict, init=False)
 
     @cached_property
     def _pieces(self) -> list[tuple[int, NDArray[np.int64]]]:
@@ -145,21 +147,27 @@ class Layout(_Mask):
     def is_local(self) -> bool:
         return bool(self.window or self.chunk)
 
-    def mask(self, queries: int, keys: int, dtype: torch.dtype) -> Tensor:
-        """[queries, keys], to be added to the scores. The queries are the last of the keys."""
-        if (queries, keys) not in self._masks:
+    def mask(self, first: int, queries: int, keys: int, dtype: torch.dtype) -> Tensor:
+        """[queries, keys], to be added to the scores. The queries start at the slot `first`, and are the last keys."""
+        key = (queries, keys) if self.ahead is None else (queries, keys, first)
+        if key not in self._masks:
             seen = torch.ones(queries, keys, dtype=torch.bool, device=self.device).tril_(keys - queries)
+            if self.ahead is not None:
+                last = np.arange(keys - queries, keys) + self.ahead[first : first + queries]
+                seen = torch.arange(keys, device=self.device) <= to_device(last[:, None], self.device)
             seen = seen.triu_(keys - queries - self.window + 1) if self.window else seen
-            self._masks[queries, keys] = additive_mask(~seen, dtype)
-        return self._masks[queries, keys]
+            self._masks[key] = additive_mask(~seen, dtype)
+        return self._masks[key]
 
 
 _current: ContextVar[Layout] = ContextVar("layout")
 
 
 @contextmanager
-def attending(forest: Forest, device: torch.device, kernel: Kernel) -> Iterator[None]:
-    token = _current.set(Layout(forest, device, kernel))
+def attending(
+    forest: Forest, device: torch.device, kernel: Kernel, ahead: NDArray[np.int64] | None = None
+) -> Iterator[None]:
+    token = _current.set(Layout(forest, device, kernel, ahead=ahead))
     try:
         yield
     finally:
@@ -209,12 +217,12 @@ def _by_segment(
     sinks = None if sinks is None else sinks.view(*q.shape[:2], 1)
     has_kernel = sinks is None or (layout.kernel in _BLOCKS and not dropout and q.shape[-1] == v.shape[-1])
     parts = q.split(layout.query_lengths, 2), k.split(layout.key_lengths, 2), v.split(layout.key_lengths, 2)
-    for queries, *pair in zip(*parts, strict=True):
+    for first, queries, *pair in zip(accumulate([0, *layout.query_lengths[:-1]]), *parts, strict=True):
         keys, values = (tensor.expand(-1, q.shape[1], -1, -1) for tensor in pair)
         shape = queries.shape[2], keys.shape[2]
         is_explicit = softcap or layout.kernel == "eager" or not has_kernel
-        causal = shape[0] == shape[1] <= (layout.window or shape[1]) and not is_explicit
-        bias = None if causal else layout.mask(*shape, q.dtype)
+        causal = shape[0] == shape[1] <= (layout.window or shape[1]) and not is_explicit and layout.ahead is None
+        bias = None if causal else layout.mask(first, *shape, q.dtype)
         if is_explicit:
             output, _ = explicit_attention(queries, keys, values, bias, scale, softcap, dropout, sinks)
         elif sinks is not None:
@@ -251,7 +259,7 @@ def attend(
         raise Declined(f"its attention also takes {' and '.join(unknown)}")
     dtype = compute_dtype(value)
     q, k, v = query.to(dtype), key.to(dtype), value.to(dtype)
-    if layout.kernel != "eager" and not dropout and not softcap and q.shape[-1] == v.shape[-1]:
+    if layout.kernel != "eager" and layout.ahead is None and not dropout and not softcap and q.shape[-1] == v.shape[-1]:
         if layout.kernel in VARLEN and q.shape[-1] <= _WIDEST_FLASH_HEAD and (flash_has_windows() or not layout.window):
             return _variable_length(q, k, v, layout, scaling, s_aux), None
         if layout.kernel in _BLOCKS and not layout.is_local and s_aux is None:

@@ -17,7 +17,7 @@ from ltune.config import LoraConfig, ModelConfig
 from ltune.errors import UserError, first_line, is_out_of_memory, require
 from ltune.hub import fetching, find_file
 from ltune.model.loading.experts import expert_stacks, unpack_in_each_call, with_unpacked_shapes
-from ltune.model.loading.towers import tower_names, tower_parameters, within
+from ltune.model.loading.towers import projector_names, tower_names, tower_parameters, within
 from ltune.types import Vocabulary
 
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
@@ -38,7 +38,8 @@ def _untrained_ids(model: PreTrainedModel, vocabulary: Vocabulary, known: int) -
 def _excluded_modules(model: PreTrainedModel, options: ModelConfig) -> list[str]:
     """Towers, and what only inherits from a linear layer: routers, and layers that multiply in groups."""
     linear = {name: type(layer).__name__ for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
-    return tower_names(model, options) + [name for name, kind in linear.items() if re.search("Router|Grouped", kind)]
+    towers = projector_names(model) if options.tower_adapter else tower_names(model, options)
+    return towers + [name for name, kind in linear.items() if re.search("Router|Grouped", kind)]
 
 
 def _leaf_names(paths: Iterable[str]) -> list[str]:
@@ -95,6 +96,7 @@ def _new_adapter(model: PreTrainedModel, options: ModelConfig, token_ids: list[i
         )
     # PEFT's exclusions do not reach the modules that it saves whole.
     to_save = [names[layer] for layer in names if saved_whole(layer)] if excluded else list(lora.modules_to_save)
+    to_save += projector_names(model) if options.train_projector else []
     trained_tokens = {names[layer]: token_ids for layer in rows} if token_ids and rows else None
     try:
         _check_names({name: module for module, name in names.items()}, lora, targets)
@@ -249,7 +251,9 @@ def make_trainable(
     model: PreTrainedModel, options: ModelConfig, vocabulary: Vocabulary, known_tokens: int
 ) -> nn.Module:
     """Add the adapter, if any. Whatever trains is float32. `known_tokens` is the base's own vocabulary size."""
-    towers = tower_parameters(model, options)
+    towers, projectors = tower_parameters(model, options), projector_names(model)
+    if options.train_projector and not options.lora:
+        towers -= {parameter for name in projectors for parameter in model.get_submodule(name).parameters()}
     with with_unpacked_shapes(model):
         if options.lora is None:
             model.requires_grad_(True)

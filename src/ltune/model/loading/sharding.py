@@ -63,7 +63,7 @@ def load_sharded(
 
 
 def _shard(network: Network, config: Config, mesh: DeviceMesh, device: torch.device) -> None:
-    """Layers move to the device one by one, each as it is sharded. Towers stay whole."""
+    """Layers move to the device one by one, each as it is sharded. What is frozen of a tower stays whole."""
     # Under autocast, the half-precision copies of float32 weights would otherwise stay whole.
     gather_as = None if config.model.lora else network.dtype
     policy = MixedPrecisionPolicy(gather_as, gather_as and torch.float32, cast_forward_inputs=False)
@@ -72,7 +72,8 @@ def _shard(network: Network, config: Config, mesh: DeviceMesh, device: torch.dev
             module.weight = nn.Parameter(module.weight.data, requires_grad=False)
             module.quant_state.to(device)
     model = network.language_model
-    towers, layer_classes = tower_parameters(model, config.model), model._no_split_modules or ()
+    towers = {parameter for parameter in tower_parameters(model, config.model) if not parameter.requires_grad}
+    layer_classes = model._no_split_modules or ()
     for layer in [module for module in network.decoder.modules() if type(module).__name__ in layer_classes][::-1]:
         fully_shard(layer, mesh=mesh, mp_policy=policy)
     fully_shard(network, mesh=mesh, mp_policy=policy, reshard_after_forward=True, ignored_params=towers)

@@ -1,7 +1,7 @@
 """Checkpoints that wrap a language model with towers for images or sound.
 
-They are loaded whole, so that an adapter's keys are the checkpoint's and a merged model can still see. Text never
-reaches a tower, so it is neither quantized nor trained.
+They are loaded whole, so that an adapter's keys are the checkpoint's and a merged model can still see. A tower is
+never quantized, and trains only where a key says so.
 """
 
 import re
@@ -17,6 +17,7 @@ from transformers import (
 )
 
 from ltune.config import ModelConfig
+from ltune.images.families import FAMILIES
 
 
 def is_wrapper(architecture: PreTrainedConfig) -> bool:
@@ -58,6 +59,12 @@ def tower_names(model: PreTrainedModel, options: ModelConfig) -> list[str]:
         if name and not any(part.startswith(f"{name}.") or name.startswith(part) for part in text)
     }
     return sorted(name for name in others if name.rpartition(".")[0] not in others)
+
+
+def projector_names(model: PreTrainedModel) -> list[str]:
+    """They may lie inside a tower."""
+    family = FAMILIES.get(model.config.model_type)
+    return [name for name, _ in model.named_modules() if family and re.fullmatch(family.projectors, name)]
 
 
 def tower_parameters(model: PreTrainedModel, options: ModelConfig) -> set[nn.Parameter]:

@@ -21,6 +21,7 @@ from ltune.model.loading.quantizer import quantized_weights
 from ltune.model.network import Network, SpeedUps
 from ltune.model.optimizers import state_bytes
 from ltune.model.planning.dimensions import Dimensions
+from ltune.model.vision.memory import image_bytes
 
 _BACKWARD_FACTOR = 3
 """A layer in its backward pass holds this many times what it kept."""
@@ -43,6 +44,7 @@ class Footprint(NamedTuple):
     """Its MLP's part of that."""
     layer_input: int
     logits: int
+    """With whatever else it needs outside the layers, such as an image's features."""
     choices: list[Checkpointing]
     shared_cost: float = 0.0
     """See `Budget.shared_cost`."""
@@ -95,8 +97,12 @@ def footprint(
     sharded: bool,
     trains_token_rows: bool,
     uses_reference: bool = False,
+    largest_image: int = 0,
 ) -> Footprint:
-    """`trains_token_rows` comes from the caller, since only real weights show which markers are untrained."""
+    """`trains_token_rows` comes from the caller, since only real weights show which markers are untrained.
+
+    `largest_image` is in tokens.
+    """
     shards = ranks if sharded else 1
     model, size = skeleton.language_model, skeleton.dtype.itemsize
     shape, head = Dimensions.of(model.config), model.get_output_embeddings()
@@ -112,15 +118,16 @@ def footprint(
     casts = size * trained if size < 4 and shards == 1 else 0  # autocast's copies of float32 weights
     chunks = 4 * 4 * hardware.chunk_logits if "fused_loss" in speed_ups else 0
     slack = hardware.memory_slack
+    tower, per_token = image_bytes(skeleton, largest_image)
     return Footprint(
         weights=weight_bytes(skeleton, config) // shards,
         optimizer=int(trained * (copies + state_bytes(config.optimizer))) // shards,
-        workspace=casts + chunks + size * (_dense_copies(skeleton, config) + head_copies),
+        workspace=casts + chunks + size * (_dense_copies(skeleton, config) + head_copies) + int(slack * tower),
         layers=len(skeleton.layers) or shape.layers,
         layer=int(slack * layer),
         mlp=int(slack * mlp),
         layer_input=int(slack * size * shape.hidden),
-        logits=logits,
+        logits=logits + per_token,
         choices=skeleton.checkpointing_choices(config, hardware),
         shared_cost=0.0 if hardware.has_block_attention else 2 * size * shape.key_width / layer,
     )

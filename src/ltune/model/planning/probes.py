@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ltune.model.kernels.forest import MIN_SHARED
 from ltune.model.loading.sharding import local_tensor
 from ltune.model.network import Network, SpeedUps
-from ltune.types import Ids, Sequence
+from ltune.types import Ids, Image, Sequence
 
 _SHARED = MIN_SHARED + 1
 _SAMPLE = 2**16
@@ -31,6 +31,20 @@ def long_prefix_sequences(vocabulary_size: int, seed: int = 0) -> list[Sequence]
     random = np.random.default_rng(seed)
     prefix, *ends = (random.integers(vocabulary_size, size=n, dtype=np.int32) for n in (2 * _SHARED, 5, 3, 4))
     return [Sequence(ids, np.arange(len(ids)) > 2) for ids in (np.concatenate([prefix, end]) for end in ends)]
+
+
+def made_up_image(name: str) -> list[int]:
+    """The ids of one whose features are random. Its rows and columns differ in number, and neither is its length."""
+    return Image(name, 6, (2, 3)).id_list()
+
+
+def image_sequences(vocabulary_size: int, seed: int = 0) -> list[Sequence]:
+    """Two questions on one image, and the first of them on another, which a second image follows."""
+    random = np.random.default_rng(seed)
+    start, question, other = (random.integers(vocabulary_size, size=n).tolist() for n in (_SHARED, 5, 3))
+    first, second = (made_up_image(f"{name} {seed}") for name in "ab")
+    rows = start + first + question, start + first + other, start + second + question + first + other
+    return [Sequence.of(ids, (np.array(ids) >= 0) & (np.arange(len(ids)) > _SHARED)) for ids in rows]
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 A few short sequences go through the plain path and the fast one. The loss and the gradients must agree, and no row may
 depend on its neighbours. When all speed-ups pass together, that costs six small passes, of which two go backward too.
-With FlashAttention, those two are each made on a second micro-batch as well.
+With FlashAttention, and with images, those two are each made on a further micro-batch as well.
 """
 
 import logging
@@ -128,9 +128,12 @@ class SpeedUpChecker:
     def _probes(self, seed: int) -> list[list[Sequence]]:
         """Micro-batches that between them reach every attention kernel of this device."""
         network, size = self._network, self._network.vocabulary.size
-        if network.hardware.has_flash_attention(network.dtype):
-            return [probes.probe_sequences(size, seed), probes.long_prefix_sequences(size, seed)]
-        return [probes.probe_sequences(size, seed)]
+        has_flash = network.hardware.has_flash_attention(network.dtype)
+        return [
+            probes.probe_sequences(size, seed),
+            *([probes.long_prefix_sequences(size, seed)] if has_flash else []),
+            *([probes.image_sequences(size, seed)] if network.is_checked_on_images else []),
+        ]
 
     def _rows(self, seed: int) -> list[list[Sequence]]:
         return [[sequence] for batch in self._probes(seed) for sequence in batch]
@@ -188,12 +191,17 @@ def _failed_dependency(speed_up: str, failures: dict[str, str | None]) -> str | 
 
 
 def check_speed_ups(
-    network: Network, options: ModelConfig, work: float = 0, all_agree: Callable[[bool], bool] = bool
+    network: Network,
+    options: ModelConfig,
+    work: float = 0,
+    all_agree: Callable[[bool], bool] = bool,
+    images: bool = True,
 ) -> dict[str, str | None]:
     """Each speed-up that `model.speed` asks for, with the reason to leave it off, if any. The others are then in use.
 
-    `work` is the run's tokens times the model's weights.
+    `work` is the run's tokens times the model's weights. `images` says whether any may come.
     """
+    network.is_checked_on_images = images and network.tower is not None
     failures: dict[str, str | None] = dict.fromkeys(wanted_speed_ups(network, options, network.hardware, work))
     passed = frozenset(failures)
     with probes.probing(network):
@@ -218,10 +226,14 @@ def check_speed_ups(
 
 
 def choose_speed_ups(
-    network: Network, options: ModelConfig, work: float = 0, all_agree: Callable[[bool], bool] = bool
+    network: Network,
+    options: ModelConfig,
+    work: float = 0,
+    all_agree: Callable[[bool], bool] = bool,
+    images: bool = True,
 ) -> SpeedUps:
     """The speed-ups that pass. One that does not is a warning, or an error if the config insists on it."""
-    failures = check_speed_ups(network, options, work, all_agree)
+    failures = check_speed_ups(network, options, work, all_agree, images)
     for speed_up, reason in failures.items():
         if reason:
             require(

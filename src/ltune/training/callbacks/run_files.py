@@ -20,7 +20,7 @@ from ltune.export.export import dry_run
 from ltune.hub import identify_adapter
 from ltune.model.loading.adapter import adapter_folder
 from ltune.model.loading.prequantized import effective_quantization
-from ltune.reports.summary import spans, summarize
+from ltune.reports.summary import spans, summarize, thumbnails
 from ltune.run.folder import RunFolder, RunRecord, file_digests
 from ltune.run.ownership import set_aside
 from ltune.run.parent import Prompts, write_prompts
@@ -57,10 +57,18 @@ def describe_data(data: DataModule, trainer: Trainer, step_size: int, inherited:
     log.info("\n".join(lines))
     for warning in warnings:
         log.warning(warning)
-    sequence = data.first_example[0]
+    sequence = data.shown_example[0]
     sample = [(trained, tokenizer.decode(ids)) for trained, ids in spans(sequence)]
-    probe = sequence.ids[: int(sequence.trained.argmax()) if sequence.trained.any() else None].tolist()
-    return facts | {"data": lines, "sample": sample, "probe": probe}
+    probe = sequence.ids[: int(sequence.trained.argmax()) if sequence.trained.any() else None]
+    facts["asks_in_words"] = (
+        any(shape.columns.keys() - {"image", "response", "system"} for shape in data.shapes) or not sequence.images
+    )
+    return facts | {
+        "data": lines,
+        "sample": sample,
+        "pictures": thumbnails(sequence),
+        "probe": probe[probe >= 0].tolist(),
+    }
 
 
 def _copy_parent(config: Config, folder: RunFolder, inherited: Prompts) -> None:

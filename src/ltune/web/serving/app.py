@@ -24,6 +24,7 @@ from ltune.web.serving.protocol import ChatBody, Kind, Refusal, TextBody, read
 from ltune.web.serving.worker import Worker
 
 MAX_BODY_BYTES = 2 * 2**20
+_MAX_BODY_BYTES_WITH_IMAGES = 32 * 2**20
 
 
 class _Server(uvicorn.Server):
@@ -108,4 +109,5 @@ def _create_app(models: dict[str, Model], worker: Worker, host: str, key: str | 
     async def complete_text(http: HttpRequest) -> Response:
         return await respond(http, TextBody, text_answer)
 
-    return Guard(app, host, MAX_BODY_BYTES, lambda status, message: Refusal(status, message).response())
+    limit = _MAX_BODY_BYTES_WITH_IMAGES if any(model.network.tower for model in models.values()) else MAX_BODY_BYTES
+    return Guard(app, host, limit, lambda status, message: Refusal(status, message).response())

@@ -4,6 +4,7 @@ import asyncio
 from typing import Any
 
 from ltune.data.reading.rows import BadRow
+from ltune.data.shapes.images import pictures_in
 from ltune.data.shapes.keys import Keys
 from ltune.data.shapes.messages import read_conversation
 from ltune.data.shapes.records import Conversation
@@ -13,12 +14,14 @@ from ltune.engine.sampling import Sampling
 from ltune.engine.tool_calls import definitions
 from ltune.errors import UserError, did_you_mean, require
 from ltune.evaluation.prompts import prompt_ids
+from ltune.types import images_in
 from ltune.web.serving.answers import Answer, ChatWriter, TextWriter
 from ltune.web.serving.choices import Choice
 from ltune.web.serving.models import Model
 from ltune.web.serving.protocol import Body, ChatBody, NamedTool, Refusal, TextBody
 
 _MOST_CHOICES = 1024
+_MOST_IMAGES = 32
 _CLIENT_KEYS = ("parsed_arguments",)
 """The `openai` client adds this copy of the arguments to a call, and sends it back with the history."""
 
@@ -29,7 +32,7 @@ def _sampling(model: Model, body: Body, prompt: list[int], max_tokens: int | Non
         limit = f"{model.name} takes {model.max_length:,} with the answer"
         raise Refusal(400, f"The prompt has {len(prompt):,} tokens, and {limit}.", None, "context_length_exceeded")
     size = model.network.vocabulary.size
-    for name, ids in (("prompt", prompt), ("logit_bias", body.logit_bias)):
+    for name, ids in (("prompt", () if images_in(prompt) else prompt), ("logit_bias", body.logit_bias)):
         if not all(0 <= token < size for token in ids):
             raise Refusal(400, f"{name}: token ids are below {size}.", name)
     names = {"temperature", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "seed"}
@@ -48,6 +51,7 @@ def _chat(model: Model, body: ChatBody) -> tuple[list[int], Conversation]:
             model.run.record.is_chat or (len(chat.messages) == 1 and not chat.variables),
             "This model was trained on plain text, so it continues a single message. Use /v1/completions.",
         )
+        require(len(list(pictures_in(chat))) <= _MOST_IMAGES, f"The most images in a request are {_MOST_IMAGES}.")
         prompt = prompt_ids(model.run, chat)
     except (BadRow, UserError) as fault:
         raise Refusal(400, f"{str(fault).rstrip('.')}.", "messages") from None

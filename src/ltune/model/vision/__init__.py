@@ -1,0 +1,1 @@
+"""Images in a pass: their features, and their places among the tokens."""
