@@ -67,18 +67,18 @@ def theirs(case: Path, epochs: int, batch: int, settings: list[tuple[int, int]],
 
 
 def losses(options: argparse.Namespace, scratch: Path) -> None:
-    write_case(options.data, 10, 2, torch.float32, case := scratch / "case")
+    write_case(options.data, 6, 2, torch.float32, case := scratch / "case")
     run, (reference,) = ours(case, 1), theirs(case, 1, 2, [(2, 0)])
     widest = max(abs(a - b) for a, b in zip(run["losses"], reference["losses"], strict=True))
     print(f"Loss {run['losses'][0]:.4f} to {run['losses'][-1]:.4f}; largest gap {widest:.1e}")
 
 
 def speed(options: argparse.Namespace, scratch: Path) -> None:
-    batch, settings = 8, [(8, 0), (1, 0), (2, 0), (4, 0), (8, 0), (4, 1)]  # the first only warms up
+    batch, settings = 8, [(8, 0), (1, 0), (4, 0), (8, 0), (4, 1)]  # the first only warms up
     write_case(options.data, options.photos, batch, hardware_of(DEVICE).dtype, case := scratch / "case")
-    trials = [trial["times"][-1] for trial in theirs(case, 1, batch, settings, max_steps=2)[1:]]
+    trials = [trial["times"][-1] for trial in theirs(case, 1, batch, settings, max_steps=1)[1:]]
     for (size, workers), seconds in zip(settings[1:], trials, strict=True):
-        print(f"TRL, {size} rows a pass, {workers} workers: {seconds:.1f} s for two updates", flush=True)
+        print(f"TRL, {size} rows a pass, {workers} workers: {seconds:.1f} s for an update", flush=True)
     fastest, run = settings[1:][trials.index(min(trials))], ours(case, 5)
     (reference,) = theirs(case, 5, batch, [fastest])
     for epochs in (1, 5):
@@ -93,7 +93,19 @@ def accuracy(options: argparse.Namespace, scratch: Path) -> None:
     started = time.perf_counter()
     python("-m", "ltune", "fit", "--config", FOLDER / "grocery.yaml", *given)
     print(f"fit took {(time.perf_counter() - started) / 60:.1f} min", flush=True)
-    print(python("-m", "ltune", "evaluate", scratch / "run", "--data", options.data / "test.jsonl"))
+    print(
+        python(
+            "-m",
+            "ltune",
+            "evaluate",
+            scratch / "run",
+            "--data",
+            options.data / "test.jsonl",
+            "--shots",
+            0,
+            "--rank_base",
+        )
+    )
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """The LightningDataModule. One batch is one update: a `Step`, the same on every rank."""
 
+import json
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
@@ -23,6 +24,7 @@ from ltune.data.split import choose_held_out
 from ltune.data.stream import Stream
 from ltune.data.tokens.encode import Encoder
 from ltune.errors import about, require
+from ltune.images.processor import exported_options
 from ltune.objectives.objective import Objective
 from ltune.objectives.registry import build_encoder, build_objective, encoder_class
 from ltune.types import Example, Examples, Position, RowIndices, Step, Vocabulary
@@ -246,6 +248,14 @@ class DataModule(LightningDataModule):
             if is_set:
                 reason = self.encoder.images.blindness or "the data has no images"
                 require(self.largest_image, f"{key} has no effect, since {reason}. Remove it.", key)
+        if (adapter := model.adapter) and not data.image_options and self.largest_image:
+            trained = exported_options(adapter.name_or_path, adapter.revision, model.cache_dir)
+            require(
+                not trained,
+                "model.adapter was trained on images that were made in another way than by default. Set that, or "
+                f"another:\n  data.image_options: {json.dumps(trained)}",
+                "data.image_options",
+            )
         require(
             not (self._objective.teacher and self.largest_image),
             "objective: a teacher cannot be shown images. Have it answer the rows with `ltune generate --input`, "

@@ -88,6 +88,10 @@ def test_a_run_is_evaluated_asked_served_and_exported(work, seen, monkeypatch, c
             asked(data_url(3)[:102])
     assert next(work.path.rglob("image-features.sqlite")).read_bytes() == stored
 
+    lines = work.ltune("generate", run / "adapter", "--input", "val.jsonl", *short).splitlines()
+    assert [json.loads(line)["response"] for line in lines] == expected
+    assert '{"do_image_splitting": false}' in work.fit_error(options() | {"model.adapter": str(run)}, name="next")
+
     assert "--format merged" in work.refused("export", run, "--format", "gguf")
     work.ltune("export", run, "--format", "merged")
     merged = AutoModelForImageTextToText.from_pretrained(run / "merged")
@@ -177,6 +181,15 @@ def test_other_ways_to_train_are_evaluated_as_they_were_validated(work, more):
             plain_inputs(processor_of("qwen3_5"), VAL[0], work.path, **settings),
         )
         assert ours["image_grid_thw"].tolist() == theirs["image_grid_thw"].tolist() != [[1, 6, 10]]
+
+
+@pytest.mark.slow
+def test_a_quantized_base_is_merged_with_its_tuned_tower(work):
+    run = work.fit(options() | TOWER | {"model.quantization": "nf4", "data.val": work.write("val.jsonl", VAL[:1])})
+    work.ltune("export", run, "--format", "merged")
+    inputs = plain_inputs(processor_of("idefics3"), VAL[0], work.path, True)
+    loss = AutoModelForImageTextToText.from_pretrained(run / "merged")(**inputs).loss.item()
+    assert loss == pytest.approx(column(run, "val/loss")[-1], rel=1e-4)
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from transformers.dynamic_module_utils import get_relative_import_files
 
 from ltune.errors import require
 from ltune.export.gguf_header import WEIGHTS_KEY, header_text
+from ltune.images.processor import OPTIONS_FILE
 from ltune.run.run import Run
 from ltune.run.stamp import is_current, is_export
 
@@ -16,12 +17,13 @@ PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_p
 """Servers need these to load a model that has a tower."""
 MODEL_FILE = re.compile(
     r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(adapter_)?config\.json|chat_template\.jinja"
+    r"|image_options\.json"
 )
 """What one export has and the next may lack. Left beside the next, such a file would be loaded instead."""
 _INDEX = "model.safetensors.index.json"
 _NAMES = (
     *("adapter_config.json", "adapter_model.safetensors", "config.json", "model.safetensors", _INDEX),
-    *("generation_config.json", "README.md", "ltune.json", *PROCESSOR_FILES),
+    *("generation_config.json", "README.md", "ltune.json", OPTIONS_FILE, *PROCESSOR_FILES),
 )
 _PATH_KEY = re.compile(r".*_(path|file|dir)")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ltune.export.contents import PROCESSOR_FILES
 from ltune.hub import find_file
-from ltune.images.processor import TILE_TOKENS
+from ltune.images.processor import OPTIONS_FILE, TILE_TOKENS
 from ltune.run.run import Run
 
 _SIZES = ("min_pixels", "max_pixels")
@@ -21,6 +21,8 @@ def _with_options(settings: dict[str, Any], options: dict[str, Any]) -> dict[str
 
 def write_processor(run: Run, folder: Path) -> None:
     base, options = run.config.model, run.config.data.image_options
+    if options:
+        (folder / OPTIONS_FILE).write_text(json.dumps(options, indent=2) + "\n", encoding="utf-8")
     for name in PROCESSOR_FILES:
         if not (found := find_file(base.name_or_path, name, base.revision, base.cache_dir)):
             continue

@@ -13,10 +13,11 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from ltune.config import Config
 from ltune.errors import UserError, did_you_mean, first_line, require
-from ltune.hub import fetching, hub_options
+from ltune.hub import fetching, find_file, hub_options
 from ltune.images.pictures import BadImage, Picture
 from ltune.types import Image
 
+OPTIONS_FILE = "image_options.json"
 _KEY = "data.image_options"
 _NOT_OPTIONS = {"return_tensors", "return_row_col_info", "data_format", "input_data_format", "device"}
 TILE_TOKENS = "image_seq_len"
@@ -29,6 +30,13 @@ class _Expansion(NamedTuple):
     text: str
     tokens: int
     grid: tuple[int, int] | None
+
+
+def exported_options(name: str, revision: str = "main", cache_dir: str | None = None) -> dict[str, Any]:
+    """The `data.image_options` of the run that this model or adapter is an export of."""
+    path = find_file(name, OPTIONS_FILE, revision, cache_dir)
+    with fetching(_KEY, f"{OPTIONS_FILE} of {name}"):
+        return dict(json.loads(path.read_bytes())) if path else {}
 
 
 def _remembered(known: dict[Any, Any], key: Any, compute: Callable[[], Any]) -> Any:

@@ -16,6 +16,7 @@ from ltune.data.tokens.encode import Encoder
 from ltune.data.tokens.tokenizer import processor_template
 from ltune.errors import UserError, first_line, require
 from ltune.hub import cache_folder, find_file, identify_adapter, identify_base
+from ltune.images.processor import exported_options
 from ltune.model.loading.base import load_skeleton
 from ltune.model.loading.experts import expert_stacks
 from ltune.run.folder import RunRecord
@@ -96,11 +97,16 @@ def _open_pretrained(name: str, quantization: Any, trust_code: bool) -> Pretrain
         encoder = Encoder(_with_adapter(config, adapter))
     is_chat = encoder.tokenizer.has_own_template
     vocabulary = encoder.vocabulary(is_chat)._replace(new_ids=(), template_ids=())
+    image_options = {} if encoder.images.blindness else exported_options(name)
     config = replace(
         config,
         model=replace(config.model, lora=_idle_adapter(config.model, vocabulary)),
         tokenizer=replace(config.tokenizer, chat_template=config.tokenizer.chat_template if is_chat else "none"),
-        data=replace(config.data, cutoff_len=min(encoder.max_positions or _LONGEST_ROW, _LONGEST_ROW)),
+        data=replace(
+            config.data,
+            cutoff_len=min(encoder.max_positions or _LONGEST_ROW, _LONGEST_ROW),
+            image_options=image_options,
+        ),
     )
     weights = identify_base(config), identify_adapter(_with_adapter(config, adapter)), quantization
     digest = xxhash.xxh3_64_hexdigest(json.dumps(weights).encode())

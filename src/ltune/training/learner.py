@@ -108,6 +108,13 @@ def build_learner(
         tokens = data.run_tokens(trainer.max_steps, trainer.max_epochs, step_size)
         tokens += rows * objective.samples * objective.max_new_tokens / 2  # a guess at the sampled ones
     work = tokens / trainer.world_size * skeleton.language_model.num_parameters()
+    if data.largest_image:
+        require(
+            network.tower and network.tower.identity,
+            "model.adapter is for the language model alone, so the model is loaded without its tower. "
+            "Start from no adapter, or from one for the whole model.",
+            "model.adapter",
+        )
     has_images = bool(data.largest_image or config.data.streaming)
     speed_ups = choose_speed_ups(network, config.model, work, strategy.reduce_boolean_decision, has_images)
     require(

@@ -56,7 +56,7 @@ class Tower:
             features = recomputed(partial(self._whole, self._pixels(image, device)), False)
         else:
             compute = self._before_projectors if self.trains_projectors else self._frozen
-            key = xxhash.xxh3_128_digest(f"{self._identity} {hardware_of(device).name} {image.key}".encode())
+            key = xxhash.xxh3_128_digest(f"{self.identity} {hardware_of(device).name} {image.key}".encode())
             stored = self._store.get(key, lambda: compute(self._pixels(image, device)), image.is_data)
             stored = {name: hardware_of(device).upload(tensor) for name, tensor in stored.items()}
             features = self._projected(stored) if self.trains_projectors else stored["features"]
@@ -79,7 +79,8 @@ class Tower:
         return self._model.get_input_embeddings().register_forward_hook(lambda _, __, embedded: embedded + zero)
 
     @cached_property
-    def _identity(self) -> str:
+    def identity(self) -> str:
+        """Of all that decides what is stored for an image. Asking for it loads the processor."""
         config, model = self._config, self._config.model
         key = [
             *(__version__, identify_base(config), model.adapter and model.adapter.merge and identify_adapter(config)),
