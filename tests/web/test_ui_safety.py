@@ -164,3 +164,12 @@ def test_the_hub_token_is_neither_stored_nor_shown(pages, work, home, monkeypatc
     assert all(f"{words} hf_..." in pages.read("/run", path="run") for words in ("a library printed", "it raised"))
     for route in ("/run?path=run", "/run/download?path=run&file=job.log"):
         assert HUB_TOKEN not in pages.get(route).raise_for_status().text
+
+
+@pytest.mark.parametrize(
+    ("key", "values", "words"),
+    [("data.train", "train.jsonl,../train.jsonl", "is outside"), ("module", "null,mine.Module", "--trust_code")],
+)
+def test_every_trial_of_a_sweep_is_held_to_the_same_rules(pages, key, values, words):
+    fields = typed({"data.val_size": "1", "over.0": key, "over.0.values": values})
+    assert words in pages.errors("/new/start", fields)["over.0.values"]

@@ -83,6 +83,8 @@ class Scorer:
         before = row.history.messages[:-1] if row.conversation else []
         place |= {"before_prompt": json.loads(json.dumps(before, default=str))} if before else {}
         place |= {"images": [picture.digest for picture in row.pictures]} if row.pictures else {}
+        if files := [picture.source for picture in row.pictures if isinstance(picture.source, str)]:
+            place["image_files"] = files
         return place | {"prompt": row.text, **_texts("reference", first), **several, "row": row.columns}
 
     @property

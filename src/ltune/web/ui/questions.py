@@ -15,9 +15,11 @@ from ltune.config.presets import presets
 from ltune.data.reading.rows import BadRow
 from ltune.data.reading.sources import FileTable, is_hub_id, open_tables
 from ltune.data.shapes.detect import known_columns
+from ltune.data.shapes.images import without_content
 from ltune.data.shapes.records import as_json
 from ltune.errors import UserError, causes
 from ltune.hub import HTTPError
+from ltune.images.pictures import Picture
 from ltune.reports.summary import really_dropped
 from ltune.training import inspection
 from ltune.web.ui import notebook
@@ -27,10 +29,11 @@ from ltune.web.ui.workspace import Workspace
 
 _SHOWN_ROWS, _READ_ROWS = 5, 200
 _SHOWN_COLUMNS, _SHOWN_CHARACTERS = 60, 300
+_SHOWN_PICTURES = 8
 
 
 def _cell(row: dict[str, Any], name: str) -> str:
-    value = row.get(name, "")
+    value = without_content(row.get(name, ""))
     try:
         text = value if isinstance(value, str) else as_json(value, name)
     except BadRow as fault:
@@ -70,6 +73,21 @@ def inspect(parse: Parse, values: dict[str, Any]) -> dict[str, Any]:
         figures = inspection.inspect(*parse(path)).figures(samples=3)
     warnings = list(dict.fromkeys(logged + figures["warnings"]))
     return figures | {"warnings": warnings, "dropped": really_dropped(figures["dropped"])}
+
+
+def _is_from_a_row(path: Path) -> bool:
+    """An image that a row holds itself lies in the cache, under its digest."""
+    return path.name == Picture(str(path)).digest
+
+
+def preview(parse: Parse, values: dict[str, Any], workspace: Workspace) -> dict[str, Any]:
+    """With each sample's images as data URLs. A row may name any file, and one outside the folder is not shown."""
+    figures = inspect(parse, values)
+    for sample in figures["samples"]:
+        paths = [Path(image["path"]) for image in sample.pop("images", [])][:_SHOWN_PICTURES]
+        shown = (path for path in paths if workspace.holds(path) or _is_from_a_row(path))
+        sample["pictures"] = [Picture(str(path)).thumbnail() for path in shown]
+    return figures
 
 
 def is_gated(name: str) -> bool:

@@ -14,6 +14,8 @@ class Kind(NamedTuple):
     """What those mean."""
     arguments: tuple[str, ...] = ()
     """Those of the objective that have fields of their own."""
+    model: str = ""
+    """One that takes the place of the form's first model, which could not learn from such rows."""
 
 
 class Argument(NamedTuple):
@@ -32,7 +34,7 @@ KINDS = (
         "Preferences",
         "A better and a worse answer to each prompt",
         ("dpo", "ipo", "orpo", "simpo"),
-        ("prompt", "chosen", "rejected", "system", "messages"),
+        ("prompt", "chosen", "rejected", "system", "messages", "image"),
         "The model learns to prefer Chosen to Rejected.",
         ("beta",),
     ),
@@ -40,7 +42,7 @@ KINDS = (
         "Ratings",
         "Single answers, each marked good or bad",
         ("kto",),
-        ("prompt", "response", "label", "system", "messages"),
+        ("prompt", "response", "label", "system", "messages", "image"),
         "Label says whether Response is good.",
         ("beta",),
     ),
@@ -48,7 +50,7 @@ KINDS = (
         "Rewards",
         "Prompts, and a way to score an answer",
         ("grpo",),
-        ("prompt", "response", "system", "messages"),
+        ("prompt", "response", "system", "messages", "image"),
         "The model answers Prompt itself. Response is the reference that its answers are scored against.",
         ("rewards", "samples", "max_new_tokens"),
     ),
@@ -59,6 +61,14 @@ KINDS = (
         _ANSWERED,
         _READS_AND_WRITES,
         ("teacher", "on_policy"),
+    ),
+    Kind(
+        "Images",
+        "Pictures with answers, or a folder for each class",
+        ("next_token",),
+        ("image", "prompt", "response", "system", "messages"),
+        "The model sees Image, reads any Prompt, and learns to write Response. A path starts from its data file.",
+        model="HuggingFaceTB/SmolVLM-256M-Instruct",
     ),
 )
 ARGUMENTS = {

@@ -1,6 +1,6 @@
 """Talking to a run's base and tuned models."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from fastapi import APIRouter
 from fastapi.responses import Response
@@ -15,7 +15,8 @@ router = APIRouter()
 
 class Message(BaseModel):
     role: Literal["user", "assistant"]
-    content: str
+    content: str | list[dict[str, Any]]
+    """Text, or the parts of OpenAI's protocol. The server reads an image only from a data URL."""
 
 
 class Turn(BaseModel):

@@ -1,5 +1,6 @@
 """Data files: adding one, and what a page needs to know of one without reading its rows."""
 
+import base64
 import tempfile
 from contextlib import suppress
 from itertools import islice
@@ -9,9 +10,11 @@ from zipfile import BadZipFile, ZipFile
 
 from fastapi import APIRouter, Request
 from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import Response
 
 from ltune.atomic import writing
 from ltune.errors import UserError, require
+from ltune.images.pictures import Picture
 from ltune.web.ui.forms.configs import values_of
 from ltune.web.ui.forms.fields import SOURCES
 from ltune.web.ui.site import Here, Typed
@@ -42,6 +45,14 @@ def sheets(site: Here, name: str) -> list[str]:
             sheet.attrib["name"] for sheet in ElementTree.fromstring(file.read(_LIST_BYTES)).iterfind(".//{*}sheet")
         ]
     return []
+
+
+@router.get("/files/picture")
+def picture(site: Here, name: str) -> Response:
+    """Small, and as the model sees it."""
+    require(site.workspace.has_file(name), f"There is no image {name}.")
+    _, _, text = Picture(str(site.workspace.locate(name, "An image"))).thumbnail().partition(",")
+    return Response(base64.b64decode(text), media_type="image/jpeg")
 
 
 @router.post("/files/changed")

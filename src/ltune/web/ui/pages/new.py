@@ -90,6 +90,7 @@ async def page(site: Here, preset: str = "", path: str = "", weights: bool = Fal
             shown=[],
             roles=ROLES,
             kinds=kinds,
+            first_model=origins.BLANK["model.name_or_path"],
             grid=grid,
             usual_name=_usual_name(workspace, "<model>", "<time>"),
             source=source,
@@ -135,7 +136,7 @@ async def preview(site: Here, request: Request, texts: Typed) -> dict[str, str]:
     if plan.config.output_dir:
         _folder_for(plan, site.workspace)
     try:
-        figures = await site.worker.ask(request, "inspect", site.parse, plan.first)
+        figures = await site.worker.ask(request, "preview", site.parse, plan.first, site.workspace)
     except UserError as error:
         raise faults_of(error) from None
     trials = list(map(spelled, plan.sweep.trials)) if plan.sweep else []

@@ -5,7 +5,7 @@ import "./page.js";
 
 const MODELS = ["base", "tuned"];
 const store = () => `chat-${one("#chat").dataset.run}`;
-let turns = [], pending = null;
+let turns = [], attached = [], pending = null;
 
 async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -24,10 +24,27 @@ function draw(place, { thought, said, note, isWaiting }) {
   place.replaceChildren(element("span", "muted", thought), element("span", "", said), element("small", isWaiting ? "waiting" : "", note));
 }
 
+const image = (src) => Object.assign(element("img"), { src, alt: "Your image" });
+
+function attach(addresses) {
+  attached = addresses;
+  one("#attached").replaceChildren(...attached.map(image));
+  one("#attached").hidden = !attached.length;
+  one("#say").elements.message.required = !attached.length; // an image may be all that is asked
+}
+
+function content({ asked, images }) {
+  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  return parts.length ? [...parts, ...(asked ? [{ type: "text", text: asked }] : [])] : asked;
+}
+
 /** Returns the places of its answers. */
 function show(turn) {
   const sides = element("div", "sides"), places = MODELS.map((model) => sides.appendChild(element("p", `said ${model}`)));
-  one("#turns").appendChild(element("div", "turn")).append(element("p", "asked", turn.asked), sides);
+  const asked = element("div", "asked", turn.asked), pictures = element("p", "pictures");
+  pictures.append(...turn.images.map(image));
+  asked.prepend(pictures);
+  one("#turns").appendChild(element("div", "turn")).append(asked, sides);
   one("#silent").hidden = true;
   MODELS.forEach((model, n) => draw(places[n], turn[model]));
   return places;
@@ -42,7 +59,7 @@ function following(change) {
 
 async function answer(form, model, place, signal) {
   const own = turns.at(-1)[model], { temperature, max_tokens } = form.elements;
-  const history = turns.flatMap((turn) => [{ role: "user", content: turn.asked }, { role: "assistant", content: turn[model].said }]);
+  const history = turns.flatMap((turn) => [{ role: "user", content: content(turn) }, { role: "assistant", content: turn[model].said }]);
   const body = JSON.stringify({ model, messages: history.slice(0, -1), temperature: temperature.valueAsNumber, max_tokens: max_tokens.valueAsNumber });
   try {
     const response = await request(form.action, { method: "POST", headers: { "content-type": "application/json" }, body, signal });
@@ -66,15 +83,22 @@ async function answer(form, model, place, signal) {
 /** For this browser tab. An answer that is under way ends when the page is left. */
 function keep() {
   const ended = (_, value) => (value?.isWaiting ? { ...value, isWaiting: false, note: "Stopped." } : value);
-  if (one("#chat")) sessionStorage.setItem(store(), JSON.stringify(turns, ended));
+  if (!one("#chat")) return;
+  try {
+    sessionStorage.setItem(store(), JSON.stringify(turns, ended));
+  } catch {
+    sessionStorage.removeItem(store());
+    report(one("#say"), "chat", { message: "This conversation is too large for the browser to keep. It ends when you leave the page." });
+  }
 }
 
 async function send(form) {
   const box = form.elements.message, mine = (pending = new AbortController());
   const blank = () => ({ thought: "", said: "", note: "Waiting for the model.", isWaiting: true });
-  const turn = { asked: box.value, base: blank(), tuned: blank() }, places = show(turn);
+  const turn = { asked: box.value, images: attached, base: blank(), tuned: blank() }, places = show(turn);
   turns.push(turn);
   box.value = "";
+  attach([]);
   report(form, "chat", {});
   one("#send").hidden = true;
   one("#halt").hidden = false;
@@ -86,6 +110,7 @@ async function send(form) {
     turns = turns.filter((other) => other !== turn);
     places[0].closest(".turn").remove();
     box.value = turn.asked + box.value;
+    attach([...turn.images, ...attached]);
     report(form, "chat", { message: error.message });
   }
   keep();
@@ -106,12 +131,22 @@ document.addEventListener("keydown", (event) => {
   event.target.form.requestSubmit();
 });
 document.addEventListener("click", ({ target }) => {
+  if (target.id === "attach") one("#picture").click();
   if (target.id === "halt" || target.id === "clear") pending?.abort();
   if (target.id !== "clear") return;
   turns = [];
+  attach([]);
   keep();
   one("#turns").replaceChildren();
   one("#silent").hidden = false;
+});
+document.addEventListener("change", ({ target }) => {
+  if (target.id !== "picture") return;
+  for (const file of target.files) {
+    const reader = Object.assign(new FileReader(), { onload: () => attach([...attached, reader.result]) });
+    reader.readAsDataURL(file);
+  }
+  target.value = "";
 });
 addEventListener("beforeunload", keep);
 

@@ -1,7 +1,7 @@
 // The form for a new run. Its previews are HTML that the server has rendered, with the user's text escaped.
 
 import { all, element, firstError, focusError, isSet, offer, one, post, report } from "./common.js";
-import { chooseKind, showKind } from "./kinds.js";
+import { chooseKind, noteImages, showKind } from "./kinds.js";
 import "./page.js";
 import { showAllLists, upload, uploaded } from "./sources.js";
 
@@ -70,6 +70,7 @@ function showPreview(place, answer, errors) {
     const wasOpen = one("details", place)?.open;
     place.innerHTML = answer.html;
     one("details", place).open = wasOpen;
+    if (one(".pictures", place)) noteImages();
     one("#start").textContent = answer.action;
     one(".launch code").textContent = answer.command;
   } else if (Object.keys(errors).length) {

@@ -11,6 +11,13 @@ function objective() {
   return /\b(?:name|class_path)['"]?:\s*['"]?([\w.]+)/.exec(value)?.[1] ?? (value.trim() || placeholder);
 }
 
+/** Rows with images need no column to be named, so only their preview tells. */
+export function noteImages() {
+  const kind = kinds.find(({ dataset }) => dataset.model && words(dataset.objectives).includes(objective()));
+  if (kind) kind.checked = true;
+  showKind();
+}
+
 /** The choice follows the objective and the columns. A field that is set or at fault shows under any. */
 export function showKind() {
   const fitting = kinds.filter((kind) => words(kind.dataset.objectives).includes(objective()));
@@ -29,6 +36,8 @@ export function showKind() {
 export function chooseKind(kind) {
   const field = form.elements.objective, objectives = words(kind.dataset.objectives), isOther = !objectives.includes(objective());
   if (isOther) field.value = objectives[0] === field.placeholder ? "" : objectives[0];
+  const model = form.elements["model.name_or_path"];
+  if (kind.dataset.model && model.value === one(".kinds").dataset.model) model.value = kind.dataset.model;
   for (const control of controls()) {
     const isArgument = control.name.startsWith("objective."); // the same name means something else to another objective
     if (!words(kind.dataset.fields).includes(control.name) || (isArgument && isOther)) control.value = "";

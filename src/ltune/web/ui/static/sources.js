@@ -59,7 +59,7 @@ document.addEventListener(
   { capture: true },
 );
 document.addEventListener("change", ({ target }) => {
-  if (target.type !== "file") return;
+  if (!target.matches("[data-source] [type=file]")) return;
   upload(target.closest("[data-source]"), target.files[0]);
   target.value = "";
 });

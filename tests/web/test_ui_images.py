@@ -1,0 +1,62 @@
+"""Images, from the form to the results and the chat."""
+
+import pytest
+from playwright.sync_api import expect
+
+from ltune.web.ui.chat import Chat
+from tests.support.browser import IN_CHROMIUM, click, field, fill
+from tests.support.pages import Pages, typed
+from tests.support.vision import data_url, png, seeing, write_photos
+
+pytestmark = IN_CHROMIUM
+
+
+def assert_drawn(images):
+    images.first.scroll_into_view_if_needed()
+    expect(images.first).to_have_js_property("naturalWidth", 40)
+
+
+@pytest.mark.slow
+def test_images_are_chosen_previewed_scored_and_sent(work, hub, visit, page, submitted, monkeypatch):
+    hub.add_folder("HuggingFaceTB/SmolVLM-256M-Instruct", seeing())
+    write_photos(work)
+    work.write("photos.csv", "file,name\n" + "".join(f"{n}.png,{'ab'[n % 2]}\n" for n in (0, 1, 3, 4)))
+    visit("/new")
+    page.get_by_role("radio", name="Images").check()
+    expect(field(page, "model.name_or_path")).to_have_value("HuggingFaceTB/SmolVLM-256M-Instruct")
+    fill(page, {"data.train": "photos.csv", "data.val_size": 1, "trainer.max_steps": 1, "output_dir": "run"})
+    field(page, "data.columns.image").select_option("file")
+    field(page, "data.columns.response").select_option("name")
+    assert_drawn(page.locator("#preview img"))
+    with page.expect_response("**/new/start"):
+        click(page, "Start training")
+    work.ltune(*submitted.pop(), "--trainer.logger", "false")
+    work.ltune("evaluate", "run", "--no_base", "--max_new_tokens", 2)
+    visit("/run", path="run")
+    assert_drawn(page.locator("#trained img"))
+    visit("/run/results", path="run", which="all")
+    assert_drawn(page.locator("#rows img"))
+
+    asked = []
+    monkeypatch.setattr(Chat, "load", lambda *_, **__: 0)
+    monkeypatch.setattr(Chat, "answer", lambda _, __, request: asked.append(request) or iter([b"data: [DONE]\n\n"]))
+    click(page, "Chat", "link")
+    page.locator("#picture").set_input_files(work.path / "0.png")
+    assert_drawn(page.locator("#attached img"))
+    click(page, "Send")
+    assert_drawn(page.locator(".asked img"))
+    expect(page.locator(".said .waiting")).to_have_count(0)
+    assert asked[0]["messages"][0]["content"] == [{"type": "image_url", "image_url": {"url": data_url(0)}}]
+
+
+def test_an_image_outside_the_folder_is_not_shown(work, monkeypatch):
+    for name in ("out.png", "home/in.png"):
+        work.write(name, png(0))
+    images = ("in.png", "../out.png", data_url(1))
+    work.write("home/train.jsonl", [{"image": image, "prompt": "Hello", "response": "a"} for image in images])
+    pages = Pages(work.path / "home", monkeypatch)
+    monkeypatch.chdir("home")
+    assert pages.submit("/new/preview", typed({"model.name_or_path": str(seeing())})).json()["html"].count("<img") == 2
+    assert "<an image>" in pages.panel("rows")
+    assert pages.get("/files/picture", params={"name": "in.png"}).headers["content-type"] == "image/jpeg"
+    assert "is outside" in pages.get("/files/picture", params={"name": "../out.png"}).text
