@@ -79,6 +79,7 @@ def test_a_failed_evaluation_shows_beside_its_button_in_the_pages_terms(work, st
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
+@pytest.mark.slow
 def test_the_filter_is_that_of_the_rows_after_back_and_a_format_offers_its_own_types(stored, visit, page):
     answered(stored, [prediction(1, "a", "a"), prediction(2, "a", "b")])
     visit("/run/results", path="run")
@@ -97,6 +98,7 @@ def test_the_filter_is_that_of_the_rows_after_back_and_a_format_offers_its_own_t
     expect(page.locator("#would-run")).to_contain_text("--format gguf_adapter --gguf_type f16")
 
 
+@pytest.mark.slow
 def test_a_comparison_has_every_differing_row_whole_with_the_difference_marked(work, stored, visit, page):
     long = f"{MARKUP} and so on, " * 30
     for run, end in ((stored, "red"), (shutil.copytree(stored, work.path / "other"), "blue")):
@@ -135,6 +137,7 @@ def test_a_chat_outlasts_a_visit_to_another_tab_and_follows_a_long_answer(stored
     expect(page.locator("#silent")).to_contain_text("same message" if is_chat else "plain text")
 
 
+@pytest.mark.slow
 def test_the_rollouts_of_any_step_can_be_read(work, stored, visit, page):
     def group(text):
         answers = [{"text": f"{text} {n}", "ended": "stop", "reward": n, "rewards": {"a": n}} for n in (0, 1)]

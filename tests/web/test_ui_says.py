@@ -31,6 +31,7 @@ def downloaded(page):
     return yaml.safe_load(download.value.path().read_text())
 
 
+@pytest.mark.slow
 def test_a_new_run_from_an_old_one_differs_only_in_what_was_changed(work, stored, visit, page):
     values = yaml.safe_load((stored / "config.yaml").read_text())
     values["data"]["columns"] = {"prompt": "Ticket: {prompt}\nCategory:\n", "response": "response"}
@@ -80,6 +81,7 @@ def test_what_the_user_has_picks_the_objective_and_its_columns(work, form):
     expect(form.get_by_label("Preferences")).to_be_checked()
 
 
+@pytest.mark.slow
 def test_a_presets_validation_rows_do_not_silently_stay_with_other_data(work, hub, visit, page):
     hub.add_folder("HuggingFaceTB/SmolLM2-135M-Instruct", tiny())
     visit("/new", preset="quickstart")
@@ -120,6 +122,7 @@ def test_nothing_starts_or_downloads_until_the_check_has_passed(work, form, subm
     assert submitted == [["fit", "--config", "mine/config.yaml"]]
 
 
+@pytest.mark.slow
 def test_a_workbook_has_its_sheets_to_choose_from(work, form):
     book = openpyxl.Workbook()
     for sheet, answer in ((book.active, "first"), (book.create_sheet("2024 "), "second")):
