@@ -9,7 +9,7 @@ model:
   train_projector: true
 data:
   train: grocery/train.jsonl
-  image_options: # The photos have 224 pixels. One tile of 256 is 16 tokens, where the default would make 1,088.
+  image_options: # One small tile of 16 tokens, for speed. With only the first option, it is the model's own 512 pixels.
     do_image_splitting: false
     size: {longest_edge: 256}
     max_image_size: {longest_edge: 256}

@@ -22,6 +22,7 @@ from ltune.model.network import Network, SpeedUps
 from ltune.model.optimizers import state_bytes
 from ltune.model.planning.dimensions import Dimensions
 from ltune.model.vision.memory import image_bytes
+from ltune.model.vision.store import RECENT_BYTES
 
 _BACKWARD_FACTOR = 3
 """A layer in its backward pass holds this many times what it kept."""
@@ -119,10 +120,11 @@ def footprint(
     chunks = 4 * 4 * hardware.chunk_logits if "fused_loss" in speed_ups else 0
     slack = hardware.memory_slack
     tower, per_token = image_bytes(skeleton, largest_image)
+    recent = RECENT_BYTES if largest_image and not hardware.has_own_memory else 0
     return Footprint(
         weights=weight_bytes(skeleton, config) // shards,
         optimizer=int(trained * (copies + state_bytes(config.optimizer))) // shards,
-        workspace=casts + chunks + size * (_dense_copies(skeleton, config) + head_copies) + int(slack * tower),
+        workspace=casts + chunks + size * (_dense_copies(skeleton, config) + head_copies) + int(slack * tower) + recent,
         layers=len(skeleton.layers) or shape.layers,
         layer=int(slack * layer),
         mlp=int(slack * mlp),

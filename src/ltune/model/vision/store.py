@@ -12,7 +12,7 @@ from ltune.memo import Memo
 
 log = logging.getLogger(__name__)
 
-_RECENT_BYTES = 2**27
+RECENT_BYTES = 2**27
 """The last images stay in memory, for the next micro-batch, chunk or request."""
 
 
@@ -35,7 +35,7 @@ class FeatureStore:
             if on_disk:
                 self._write(key, stored)
         self._recent[key], self._recent_bytes = stored, self._recent_bytes + len(stored)
-        while self._recent_bytes > _RECENT_BYTES:
+        while self._recent_bytes > RECENT_BYTES:
             self._recent_bytes -= len(self._recent.popitem(last=False)[1])
         return safetensors.torch.load(stored)
 
