@@ -117,7 +117,7 @@ def test_max_time_says_why_and_a_resume_needs_more_time(work):
     options = {"trainer.max_time": {"microseconds": 1}}
     run = work.fit(options)
     assert "Stopped after step 1 of 3. trainer.max_time is up" in work.stderr
-    work.fit(options, "--ckpt_path", "last")
+    work.ltune("fit", "--config", run / "config.yaml", "--ckpt_path", "last")
     assert "nothing more is trained. trainer.max_time is up" in work.stderr
     work.fit({"trainer.max_time": "00:01:00:00"}, "--ckpt_path", "last")
     assert column(run, "step") == [1, 2, 3]

@@ -69,7 +69,6 @@ def test_after_a_nan_from_a_shell_the_main_button_lowers_the_rate(work, visit, p
 @pytest.mark.slow
 def test_a_run_that_its_time_limit_has_ended_says_so_and_goes_on_with_more(work, visit, page, submitted):
     run = work.fit(PLAIN | {"trainer.max_time": {"microseconds": 1}, "model.quantization": None})
-    work.write("run/config.yaml", re.sub("max_time: .*", "max_time: 00:00:00:00", (run / "config.yaml").read_text()))
     visit("/run", path="run")
     expect(page.locator("#state")).to_have_text("Ended early")
     expect(page.locator("#ended")).to_contain_text(re.compile(r"at step \d of 3\. trainer.max_time is up"))

@@ -22,6 +22,13 @@ from ltune.training.loggers import LoggerName, allow_file_store
 set_parsing_settings(docstring_parse_attribute_docstrings=True)
 set_dumper("ltune", dump_yaml)
 
+_OWN_TYPES = {
+    "logger": LoggerName | bool | Logger | list[LoggerName | Logger] | None,
+    # Without timedelta, whose serializer would save a mapping as its repr.
+    "max_time": str | dict[str, int] | None,
+    "val_check_interval": int | float | str | dict[str, int] | None,
+}
+
 
 class ConfigParser(LightningArgumentParser):
     def dump(self, cfg: Any, *args: Any, **kwargs: Any) -> str:
@@ -66,13 +73,10 @@ class ConfigCLI(LightningCLI):
         # An argument of a later Lightning would be saved in config.yaml, and then refused as an unknown key.
         unknown = {name for name in inspect.signature(Trainer).parameters if f"trainer.{name}" not in trainer_keys()}
         parser.add_class_arguments(
-            Trainer, "trainer", skip={"logger", *unknown}, fail_untyped=False, instantiate=False, sub_configs=True
+            Trainer, "trainer", skip={*_OWN_TYPES, *unknown}, fail_untyped=False, instantiate=False, sub_configs=True
         )
-        parser.add_argument(
-            "--trainer.logger",
-            type=LoggerName | bool | Logger | list[LoggerName | Logger] | None,
-            help=trainer_keys()["trainer.logger"],
-        )
+        for name, kind in _OWN_TYPES.items():
+            parser.add_argument(f"--trainer.{name}", type=kind, help=trainer_keys()[f"trainer.{name}"])
         parser.set_defaults(trainer_defaults())
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
