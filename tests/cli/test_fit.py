@@ -182,7 +182,7 @@ def test_tokenizer_options_are_saved_with_the_adapter(work):
         ("--data.train trian.jsonl", "there is no file trian.jsonl. Did you mean train.jsonl?"),
         ('--data.train {"path":"train.jsonl","fraction":-1}', "must be a number from 0 up"),
         ("--data.val train.jsonl --data.val_size 2", "both set"),
-        ("--data.columns.prompt a", "needs prompt and response"),
+        ("--data.columns.prompt prompt", "needs prompt and response"),
         ("--data.remove_stop_words true", "has no effect under objective: next_token"),
         ("--model.adapter.merge true", "model.adapter.name_or_path is required"),
         ("--trainer.max_steps many", "trainer.max_steps: Expected int. Got value: many"),

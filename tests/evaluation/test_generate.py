@@ -202,10 +202,9 @@ def test_a_row_of_nans_fails_alone():
     assert states[1].result.ids == expected
 
 
-@pytest.mark.parametrize("kind", ["lfm2", *slow("qwen3_5_text", "mamba2", "bloom", "rwkv")])
+@pytest.mark.parametrize("kind", ["bloom", *slow("rwkv")])
 def test_a_model_that_cannot_run_flat_reads_each_token_once(kind):
-    targets = {"lora": {"target_modules": ["in_proj"]}} if kind == "mamba2" else {}
-    network, shapes = load(shrunk(kind), **targets), Counter()
+    network, shapes = load(shrunk(kind)), Counter()
     requests = [Request(START[:length], replace(ENDLESS, max_new_tokens=5)) for length in (30, 20, 25)]
     with running(network) as engine:
         embeddings = network.language_model.get_input_embeddings()

@@ -150,7 +150,7 @@ def test_a_pass_keeps_no_expert_at_full_size():
     assert sum(p.numel() for p in stacks) == 147_456 // 2
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
         built(sequences())
-    assert not [t.shape for t in kept if t.ndim == 3 and t.numel() in (4 * 96 * 64, 4 * 192 * 64)]
+    assert not [t.shape for t in kept if t.ndim == 3 and sorted(t.shape[1:]) in ([64, 96], [64, 192])]
 
 
 def test_a_stack_too_large_for_one_kernel_is_packed_in_parts(monkeypatch):

@@ -54,6 +54,7 @@ def test_what_counts_as_a_breakdown(losses, facts, expected):
 
 def test_a_dead_gradient_stops_the_run_and_nothing_takes_it_for_finished(work):
     options = LONG | {"optimizer.lr": 1e9, "data.val_size": 2, "checkpoint.every": 1}
+    options |= {"model.speed.onednn": False}  # whose attention overflows at such a rate, which stops the run sooner
     message = work.fit_error(options)
     assert "by step 6: the gradient has become exactly 0" in message
     assert "optimizer.lr is 1e+09" in message

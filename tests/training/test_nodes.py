@@ -106,6 +106,7 @@ def test_a_fault_that_one_node_finds_before_they_meet_ends_both(work, nodes, lau
 @pytest.mark.parametrize("strategy", ["ddp", *slow("fsdp")])
 def test_a_breakdown_ends_both(nodes, strategy):
     options = {"optimizer.name": "adamw", "optimizer.lr": 1e9, "trainer.max_steps": 50, "trainer.strategy": strategy}
+    options |= {"model.speed.onednn": False}  # whose attention overflows at such a rate, which stops the run sooner
     assert_all_say(fit(nodes, options), "broken down by step 6")
     assert RunFolder(nodes[0].path / "run").read_record().breakdown
     assert len(column(nodes[0].path / "run", "step")) == 6
