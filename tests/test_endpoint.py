@@ -1,12 +1,13 @@
 """The client for OpenAI's protocol, against a loopback server that misbehaves on cue."""
 
+import threading
 import time
 from email.utils import formatdate
 from itertools import pairwise
 
 import pytest
 
-from ltune.endpoint import Client, Endpoint, retry_after
+from ltune.endpoint import Client, Endpoint, parted, retry_after
 from ltune.errors import UserError
 from tests.support.endpoints import endpoint
 
@@ -34,6 +35,34 @@ def test_it_waits_as_long_as_it_is_told(monkeypatch):
     assert requests[1].time - requests[0].time >= 0.3
     assert retry_after({"retry-after": formatdate(time.time() + 100, usegmt=True)}) == pytest.approx(100, abs=20)
     assert retry_after({"retry-after": "soon"}) is None
+
+
+def test_a_request_that_loses_its_turn_to_others_keeps_its_tries():
+    """The first is refused more often than it has tries, and each time another is answered."""
+    turns, refusals = threading.Semaphore(0), []
+
+    def limited(body):
+        if echo(body) != "0":
+            turns.acquire(timeout=5)
+        elif len(refusals) < 10:
+            refusals.append(turns.release())
+            return 429, {"Retry-After": "0.05"}, "Slow down"
+        return echo(body)
+
+    with endpoint(limited) as (url, _):
+        assert ask({"url": url, "concurrency": 2}, 11) == list(map(str, range(11)))
+
+
+@pytest.mark.parametrize(
+    ("text", "parts"),
+    [
+        ("Hm</think> Yes", ("Hm", "Yes")),
+        (" <think>Hm", ("Hm", "")),
+        ("Write <think> and </think>.", ("", "Write <think> and </think>.")),
+    ],
+)
+def test_reasoning_is_no_part_of_an_answer(text, parts):
+    assert parted(text) == parts
 
 
 def test_all_threads_keep_to_one_rate():
@@ -84,6 +113,7 @@ def test_a_reasoning_model_gets_the_parameters_that_it_takes():
         ((429, {"Retry-After": 86400}, ""), "asks to wait 86400 seconds"),
         ((503, {"Retry-After": 0}, "Busy"), "answers 503: Busy"),
         ((200, {}, "<html>"), "does not answer in JSON"),
+        ((200, {}, '{"choices": [{"message": {}, "finish_reason": "error"}]}'), "failed during an answer"),
         ((200, {}, '{"choices": []}'), "does not answer with a chat completion"),
     ],
 )

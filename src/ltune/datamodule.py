@@ -62,9 +62,10 @@ class DataModule(LightningDataModule):
 
     def _lists_references(self, val: Reader) -> bool:
         """A model that is not trained to answer with lists is not expected to."""
-        if val.source.lists or not any(map(listed, val.first_answers())):
-            return False
-        return not any(opens_a_list(answer) for train in self.readers("train") for answer in train.first_answers())
+        return not val.source.lists and any(map(listed, val.first_answers())) and not self.trains_on_lists()
+
+    def trains_on_lists(self) -> bool:
+        return any(opens_a_list(answer) for train in self.readers("train") for answer in train.first_answers())
 
     @cached_property
     def encoder(self) -> Encoder:

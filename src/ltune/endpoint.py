@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 _OPENAI_URL = "https://api.openai.com/v1"
 _PASSING = (408, 409, 429, 500, 502, 503, 504, 529)
+_FAILED, _CUT = ("error", "abort"), ("length", "content_filter")
+"""Values of `finish_reason`."""
 _TRIES = 7
 _FIRST_PAUSE, _LONGEST_PAUSE, _TIMEOUT = 0.5, 600, 600
 """In seconds."""
@@ -79,6 +81,13 @@ class Endpoint:
         return os.environ.get(self.key_env or ("OPENAI_API_KEY" if is_its_own else ""), "").strip()
 
 
+def parted(text: str) -> tuple[str, str]:
+    """Another system's reasoning and its answer. Its prompt may have opened the reasoning, which then only closes."""
+    reasoning, closing, answer = text.strip().removeprefix("<think>").partition("</think>")
+    reasons = text.lstrip().startswith("<think>") or (closing and "<think>" not in reasoning)
+    return (reasoning.strip(), answer.strip()) if reasons else ("", text.strip())
+
+
 class Answer(NamedTuple):
     message: dict[str, Any]
     """As the server wrote it."""
@@ -87,8 +96,7 @@ class Answer(NamedTuple):
     @property
     def content(self) -> str:
         """Some servers leave the reasoning in it."""
-        content = self.message.get("content") or ""
-        return (content.partition("</think>")[2] if content.lstrip().startswith("<think>") else content).strip()
+        return parted(self.message.get("content") or "")[1]
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:
@@ -131,7 +139,7 @@ class Client:
         )
         self._pace = _Pace(endpoint.requests_per_minute)
         self._options: dict[str, Any] = {"temperature": 0}
-        self._limit_name = "max_tokens"
+        self._limit_name, self._answered = "max_tokens", 0
         self.model = endpoint.model or self._only_model()
 
     def _connection(self) -> Any:
@@ -164,9 +172,14 @@ class Client:
         return None
 
     def _send(self, connection: Any, method: str, path: str, body: Any = None) -> Any:
-        """Again after a fault that may pass: when the server says, or else after twice as long each time."""
-        for tries in range(1, _TRIES + 1):
+        """Again after a fault that may pass: when the server says, or else after twice as long each time.
+
+        Under a rate limit the threads compete for each turn, so tries count only since the last answer to any of them.
+        """
+        tries, answered = 0, self._answered
+        while True:
             self._pace.wait()
+            tries += 1
             pause = _FIRST_PAUSE * 2 ** (tries - 1)
             try:
                 response = connection.request(method, path, json=body)
@@ -174,15 +187,16 @@ class Client:
                 if tries > 2:
                     raise self._fault(f"does not answer: {described(error)}. Is the server running?") from None
             else:
+                if response.status_code == 429 and answered != self._answered:
+                    tries, answered = 0, self._answered
                 if response.status_code not in _PASSING or tries == _TRIES:
-                    break
+                    return response
                 pause = asked if (asked := retry_after(response.headers)) is not None else pause
                 if pause > _LONGEST_PAUSE:
                     raise self._fault(f"asks to wait {pause:.0f} seconds. Run the command again then.")
                 if pause >= 5:
                     log.info(f"{self.endpoint.url} answers {response.status_code}. Waiting {pause:.0f} seconds.")
             self._pace.hold(pause)
-        return response
 
     def _body(self, response: Any) -> Any:
         if response.status_code in (401, 403):
@@ -210,10 +224,13 @@ class Client:
                 return self._answer(connection, request, max_tokens)
         try:
             choice = self._body(response)["choices"][0]
-            answer = Answer(choice["message"], choice.get("finish_reason") != "length")
+            answer = Answer(choice["message"], choice.get("finish_reason") not in _CUT)
             _ = answer.content
         except (LookupError, TypeError, AttributeError):
             raise self._fault(f"does not answer with a chat completion: {' '.join(response.text.split())}") from None
+        if choice.get("finish_reason") in _FAILED:
+            raise self._fault(f"failed during an answer. Run the command again: {' '.join(response.text.split())}")
+        self._answered += 1
         return answer
 
     def answers(

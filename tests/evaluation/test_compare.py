@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from ltune.reports.comparison_tables import comparison_tables
+from ltune.reports.differences import Column, difference
 from ltune.scores.intervals import paired_interval
 from tests.evaluation.test_scores import answer_with
 from tests.support.runs import Workspace
@@ -145,3 +146,13 @@ def test_paired_intervals_cover_the_true_difference(is_binary):
         low, high = paired_interval(*((part > 0.5 if is_binary else part).tolist() for part in (first, second)))
         hits += low <= 0.05 <= high
     assert 0.92 <= hits / 400 <= 0.99
+
+
+@pytest.mark.parametrize("name", ["rouge_l", "own"])
+def test_three_rows_seldom_make_equal_models_better_or_worse(name):
+    random, verdicts = np.random.default_rng(0), 0
+    for _ in range(200):
+        pair = ([{"tuned_scores": {name: value}} for value in random.random(3).tolist()] for _ in "ab")
+        interval = difference(name, *(Column({name: 0}, rows) for rows in pair)).interval
+        verdicts += bool(interval and interval[0] * interval[1] > 0)
+    assert verdicts <= 20

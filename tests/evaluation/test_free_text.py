@@ -79,8 +79,16 @@ def test_lists_and_repeated_rows_have_one_loss_in_training_too(work, run):
     assert column(again, "val/loss")[-1] == pytest.approx(listed["tuned"]["loss"], rel=1e-4)
 
 
+def test_a_list_far_down_the_file_is_references_too(work, run, monkeypatch):
+    answer_with(monkeypatch, lambda _: "b")
+    rows = [*[{"facts": "one", "text": "b"}] * 201, {"facts": "two", "text": ["a", "b"]}]
+    assert evaluate(work, run, work.write("a.jsonl", rows), "--no_base")["tuned"]["exact_match"] == 1
+
+
 def test_a_run_that_answers_in_lists_is_scored_on_whole_lists(work, monkeypatch):
-    run = work.fit(options(work, lambda row: row["response"].split()) | {"trainer.max_steps": 1})
+    mostly = options(work, lambda row: "none" if row == sums(8)[0] else row["response"].split())
+    run = work.fit(mostly | {"trainer.max_steps": 1})
+    assert "none" in str(json.loads((run / "run.json").read_text())["sample"])
     answer_with(monkeypatch, lambda facts: json.dumps(REFERENCES[facts]))
     assert evaluate(work, run, work.write("a.jsonl", LISTS), "--no_base")["tuned"]["json_equal"] == 1
     assert evaluate(work, run, "{path: a.jsonl, lists: references}", "--no_base")["references"] == 6

@@ -77,7 +77,7 @@ def test_an_endpoint_grades_and_what_cannot_be_read_is_counted(work, run, monkey
     with endpoint(grade) as (url, requests):
         results = judged(work, run, url)
         assert "2 of the judge's verdicts cannot be read" in work.stderr
-        shown = work.ltune("evaluate", run, "--shots", 0, "--judge", url, "--rubric", work.write("r.md", "Be right."))
+        shown = work.ltune("evaluate", run, "--shots", 0, "--judge", url, "--rubric", work.write("a b", "Be right."))
     assert len(requests) == 8
     assert [(results[m]["judge_grade"], results[m]["judge_unreadable"]) for m in ("base", "tuned")] == [(2, 1), (5, 1)]
     assert results["differences"]["base"]["judge_grade"]["difference"] == 3

@@ -14,7 +14,7 @@ from tests.export.bases import SHORT, base
 from tests.export.programs import llama_cpp, needs
 from tests.support.endpoints import endpoint, scripted
 from tests.support.models import TEMPLATE, tiny
-from tests.support.runs import Workspace, jsonl, sums
+from tests.support.runs import Workspace, chat, jsonl, sums
 from tests.web.test_serve import serving
 
 ROWS = [{"prompt": f"Q{n}", "response": f"A{n}"} for n in range(6)]
@@ -194,8 +194,16 @@ def test_against_llama_server(work):
         assert_answers_as_the_tuned_model(work, run, ask.url)
 
 
+BATCH = [{"custom_id": f"r{n}", "response": {"choices": [{"message": {"content": "A0"}}]}} for n in range(6)]
 THEIRS = ["A0", "no", "A2", "", "A4", "A5"]
+SHUFFLED = (3, 1, 5, 0, 2, 4)
 FILES = {
+    "ids.csv": "id,prediction\n" + "".join(f"{10 + n},{THEIRS[n]}\n" for n in SHUFFLED),
+    "lines.jsonl": [{"line": n + 1, "prediction": THEIRS[n]} for n in SHUFFLED],
+    "renamed.jsonl": [{"src": f"Q{n}", "prediction": THEIRS[n]} for n in SHUFFLED],
+    "chats.jsonl": [chat(f"Q{n}", THEIRS[n]) for n in SHUFFLED],
+    "reasoning.jsonl": [{"prompt": f"Q{n}", "response": f"A9?</think>\n{THEIRS[n]}"} for n in SHUFFLED],
+    "retried.jsonl": [{"prompt": "Q0", "error": 429}, *({"prompt": f"Q{n}", "answer": THEIRS[n]} for n in SHUFFLED)],
     "in order.txt": "\ufeff" + "\r\n".join(THEIRS) + "\r\n",
     "shuffled.jsonl": jsonl({"prompt": f"Q{n}", "answer": THEIRS[n]} for n in (3, 1, 5, 0, 2, 4))
     + '{"prompt": "Q9"}\n',
@@ -206,9 +214,22 @@ FILES = {
 @pytest.mark.parametrize("name", FILES)
 def test_a_file_of_answers_is_matched_to_the_rows(work, run, monkeypatch, name):
     scripted(monkeypatch, lambda *_: "?")
+    work.write("rows.jsonl", [row | {"id": 10 + n} for n, row in enumerate(ROWS)])
     results = evaluate(work, run, "--data", "rows.jsonl", "--no_base", "--against", work.write(name, FILES[name]))
     assert [row["against_1"] for row in predictions(run)] == THEIRS
     assert results["against_1"]["exact_match"] == 4 / 6
+    assert "1 empty answer" in work.stderr
+
+
+def test_a_file_that_leaves_its_answers_in_doubt_gets_a_warning(work, run, monkeypatch):
+    scripted(monkeypatch, lambda *_: "?")
+    twice = work.write("twice.jsonl", [{"prompt": "Q0", "response": "old"}, *ROWS])
+    batch = work.write("batch.jsonl", BATCH)
+    named = json.dumps({"path": str(batch), "columns": {"response": "response.choices.0.message.content"}})
+    results = evaluate(work, run, "--data", "rows.jsonl", "--no_base", "--against", twice, "--against", named)
+    assert (results["against_1"]["exact_match"], results["against_2"]["exact_match"]) == (5 / 6, 1 / 6)
+    assert "several different answers to 1 prompt" in work.stderr
+    assert "taken in order" in work.stderr
 
 
 def test_what_generate_wrote_is_a_file_of_answers(work, run):
@@ -224,6 +245,13 @@ def test_what_generate_wrote_is_a_file_of_answers(work, run):
         ("--against few.txt --max_examples 2", "which are not all of their file"),
         ("--against few.jsonl", "no answer to 4 of the 6 prompts, such as that of"),
         ("--against odd.jsonl", "which of prompt, mine, yours"),
+        ("--against failed.jsonl", "no answer to 1 of the 6 prompts"),
+        ("--against from0.jsonl", "such as that whose line is 6"),
+        ("--against prompts.jsonl", "holds the prompts"),
+        ("--against batch.jsonl", "{response: response.choices.0.message.content}"),
+        ("--against hyp.out", "--against: "),
+        ("--metric mine.fields", "a score named fields already"),
+        ("--judge mine --rubric absent.yaml", "cannot read absent.yaml"),
         ("--against absent.jsonl", "there is no file absent.jsonl"),
         ("--no_base --shots 2", "--shots is for the base model"),
         ("--shots -1", "must not be negative"),
@@ -237,5 +265,11 @@ def test_mistakes_are_named_before_weights_load(work, run, monkeypatch, flags, m
     monkeypatch.delattr("ltune.model.network.Network.load")
     work.write("few.txt", "a\nb\n")
     work.write("few.jsonl", ROWS[:2])
+    work.write("failed.jsonl", [*ROWS[1:], {"prompt": "Q0", "response": None}])
+    work.write("from0.jsonl", [{"line": n, "prediction": "a"} for n in range(6)])
+    work.write("prompts.jsonl", [{"prompt": row["prompt"]} for row in ROWS])
+    work.write("batch.jsonl", BATCH)
+    work.write("hyp.out", "a\n" * 6)
+    work.plug("def fields(prediction, reference, row): return 1")
     work.write("odd.jsonl", [{"prompt": "Q0", "mine": "a", "yours": "b"}])
     assert message in work.refused("evaluate", run, "--data", "rows.jsonl", *flags.split())

@@ -134,6 +134,7 @@ def test_every_command_takes_the_result(work, runs):
     assert left_out[0] == 7 < 14 <= left_out[1]
     compared = json.loads(work.ltune("compare", "a", "moved", "--json"))
     assert compared["config"]["merge.weights"] == [None, [1, 0]]
+    assert "merge" not in compared["config"]
     assert compared["scores"]["loss"]["differences"][1] == pytest.approx(0, abs=1e-4)
 
     work.ltune("export", "moved", "--format", "merged")

@@ -151,7 +151,7 @@ class ServedModel:
     """Its answers are stored under what the server lists for it, since its weights cannot be seen."""
 
     def __init__(self, endpoint: Endpoint, flag: str, run: Run, schema: Schema | None) -> None:
-        self._client, self._schema = Client(endpoint, flag), schema
+        self._client, self._schema, self._was_asked = Client(endpoint, flag), schema, False
         self.name, self.source = public_name(self._client.model), f"{endpoint.url}#{self._client.model}"
         self._identity = xxhash.xxh3_128_digest(json.dumps([self.source, self._client.listing()]).encode())
         self._cache = Memo(cache_folder(run.config) / "answers-of-endpoints.sqlite", "answers", "an endpoint's answers")
@@ -169,6 +169,10 @@ class ServedModel:
         keys = [self._identity + xxhash.xxh3_128_digest(json.dumps([each, max_tokens]).encode()) for each in requests]
         found = {key: text for key, text in zip(keys, self._cache.recall(keys), strict=True) if text}
         missing = {key: request for key, request in zip(keys, requests, strict=True) if key not in found}
+        if found and not self._was_asked:
+            stored = f"{counted(len(found), 'stored answer')} of {self.source}"
+            log.info(f"Using {stored}. If its weights have changed, delete {self._cache.path}.")
+        self._was_asked = True
         if missing:
             log.info(f"Sending {counted(len(missing), 'request')} to {self.source}.")
             stream, missing_keys = self._client.answers(list(missing.values()), max_tokens), list(missing)

@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
@@ -80,12 +81,19 @@ def _fitted(run: Run, config: Config) -> tuple[Config, list[Reader]]:
     return plain, readers
 
 
+def _trained_on_lists(run: Run) -> bool:
+    """As far as its training data is still at hand."""
+    with suppress(UserError):
+        return DataModule(data_config(run)).trains_on_lists()
+    return False
+
+
 def _meaning_of_lists(run: Run, val: Reader) -> str:
-    """A run's record tells whether it answers with lists. Of any other model, only sentences are references."""
-    if not (items := [item for answer in val.first_answers() for item in listed(answer) or ()]):
+    """A run's training tells whether it answers with lists. Of any other model, only sentences are references."""
+    if not (items := [item for answer in val.first_answers(None) for item in listed(answer) or ()]):
         return "json"
     if trained := [text for is_trained, text in run.record.sample if is_trained]:
-        are_references = not opens_a_list(trained[-1])
+        are_references = not (opens_a_list(trained[-1]) or _trained_on_lists(run))
     else:
         are_references = are_sentences(items) and not any(item.startswith(("{", "[")) for item in items)
     meaning, other = ("several references", "json") if are_references else ("one answer in JSON", "references")

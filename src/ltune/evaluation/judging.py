@@ -2,6 +2,7 @@
 
 import logging
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,15 @@ from ltune.scores.judge import Case, Chat, Judge
 log = logging.getLogger(__name__)
 
 
+def _is_file(text: str) -> bool:
+    with suppress(OSError, RuntimeError):  # too long for a name, or ~ before a word that is no user
+        return Path(text).expanduser().is_file()
+    return False
+
+
 def read_rubric(rubric: str) -> str:
     """The text itself, or a file's."""
-    if re.fullmatch(r"\S+\.(md|txt)", rubric):
+    if re.fullmatch(r"\S+\.[a-z]{2,4}", rubric) or _is_file(rubric):
         try:
             rubric = Path(rubric).expanduser().read_text("utf-8-sig")
         except (OSError, UnicodeError) as error:

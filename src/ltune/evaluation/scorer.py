@@ -22,6 +22,9 @@ from ltune.scores.text import label_scores, rouge_l
 
 log = logging.getLogger(__name__)
 
+_DETAILS = ("fields", "confusions", "scored_rows")
+"""What stands among a model's scores, and is no number."""
+
 
 class Answer(NamedTuple):
     reply: Reply
@@ -56,8 +59,10 @@ class Scorer:
         self._task = Task() if self._earlier else choose_task(expected)
         self._is_prose = not (self._earlier or isinstance(self._task, JsonTask)) and are_sentences(expected)
         names = [metric.name for metric in metrics]
+        common = with_common_scores({})
+        taken = {*common, *_DETAILS, *(f"{name}_interval" for name in (*common, *names))}
         for metric in metrics:
-            is_taken = metric.name in with_common_scores({}) or names.count(metric.name) > 1
+            is_taken = metric.name in taken or names.count(metric.name) > 1
             require(not is_taken, f"{metric.key}: there is a score named {metric.name} already. Rename the function.")
             metric(expected[0], expected[0], first.row, first.place)  # before weights load
         self.predictions = list(map(self._prediction, rows, self._references))

@@ -8,6 +8,9 @@ from ltune.scores.intervals import Interval, Statistics, loss_interval, paired_i
 from ltune.scores.overlap import CORPUS_SCORES
 from ltune.scores.tasks import right_fields
 
+_FEWEST_RESAMPLED = 6
+"""Fewer rows all change one way by chance more than one time in twenty, and then so does every resample."""
+
 
 class Column(NamedTuple):
     """One model's part of an evaluation."""
@@ -41,6 +44,10 @@ def shared_scores(columns: list[Column], order: list[str]) -> list[str]:
     return [name for name in names if all(isinstance(column.scores.get(name), int | float) for column in columns)]
 
 
+def _resampled(change: Statistics) -> Interval | None:
+    return change.interval() if len(change.rows) >= _FEWEST_RESAMPLED else None
+
+
 def _in_pairs(first: list[Any], second: list[Any], is_resampled: bool = False) -> Difference | None:
     """Over the rows that both have a score for."""
     pairs = [pair for pair in zip(first, second, strict=True) if None not in pair]
@@ -48,7 +55,7 @@ def _in_pairs(first: list[Any], second: list[Any], is_resampled: bool = False) -
         return None
     changes = [b - a for a, b in pairs]
     if is_resampled:
-        return Difference(fmean(changes), Statistics.of_mean(changes).interval())
+        return Difference(fmean(changes), _resampled(Statistics.of_mean(changes)))
     return Difference(fmean(changes), paired_interval([a for a, _ in pairs], [b for _, b in pairs]))
 
 
@@ -57,7 +64,7 @@ def difference(name: str, first: Column, second: Column) -> Difference:
     value = second.scores[name] - first.scores[name]
     if name in CORPUS_SCORES:
         before, after = (overlap_statistics(column.predictions, column.model).get(name) for column in (first, second))
-        return Difference(value, after.minus(before).interval() if before and after else None)
+        return Difference(value, _resampled(after.minus(before)) if before and after else None)
     return _in_pairs(first.by_row(name), second.by_row(name), name in BOOTSTRAPPED) or Difference(value)
 
 

@@ -14,6 +14,11 @@ Z = 1.959964
 _RESAMPLES = 1000
 
 
+def _student(count: int) -> float:
+    """What stands for Z when the deviation is itself estimated, from so many rows."""
+    return Z + (Z**3 + Z) / (4 * (count - 1)) + (5 * Z**5 + 16 * Z**3 + 3 * Z) / (96 * (count - 1) ** 2)
+
+
 def wilson_interval(hits: float, total: int) -> Interval:
     """The 95% interval of a proportion. Unlike the normal approximation, it holds near 0 and 1 and for small counts."""
     centre = (hits + Z**2 / 2) / (total + Z**2)
@@ -28,7 +33,7 @@ def proportion(name: str, hits: list[bool]) -> dict[str, Any]:
 def paired_interval(first: list[Any], second: list[Any]) -> Interval | None:
     """The 95% interval of the mean of second minus first, over the same rows.
 
-    For right and wrong it is Bonett and Price's, which holds when few rows differ, and otherwise the normal one.
+    For right and wrong it is Bonett and Price's, which holds when few rows differ, and otherwise Student's.
     """
     changes = [b - a for a, b in zip(first, second, strict=True)]
     if {*first, *second} <= {0, 1}:
@@ -38,7 +43,7 @@ def paired_interval(first: list[Any], second: list[Any]) -> Interval | None:
         return max(gained - lost - spread, -1), min(gained - lost + spread, 1)
     if len(changes) < 2:
         return None
-    spread = Z * stdev(changes) / math.sqrt(len(changes))
+    spread = _student(len(changes)) * stdev(changes) / math.sqrt(len(changes))
     return fmean(changes) - spread, fmean(changes) + spread
 
 
@@ -48,7 +53,7 @@ def loss_interval(changes: Sequence[float], tokens: Sequence[int]) -> Interval |
         return None
     change = fmean(changes, tokens)
     residuals = [(own - change) * count for own, count in zip(changes, tokens, strict=True)]
-    spread = Z * stdev(residuals) / math.sqrt(len(changes)) / fmean(tokens)
+    spread = _student(len(changes)) * stdev(residuals) / math.sqrt(len(changes)) / fmean(tokens)
     return change - spread, change + spread
 
 
@@ -79,8 +84,7 @@ class Statistics(NamedTuple):
             return None
         draws = (np.bincount(random.integers(count, size=count), minlength=count) for _ in range(_RESAMPLES))
         scores = [self.score(times @ self.rows) for times in draws]
-        t = Z + (Z**3 + Z) / (4 * (count - 1)) + (5 * Z**5 + 16 * Z**3 + 3 * Z) / (96 * (count - 1) ** 2)
-        tail = NormalDist().cdf(-t * math.sqrt(count / (count - 1)))
+        tail = NormalDist().cdf(-_student(count) * math.sqrt(count / (count - 1)))
         low, high = np.quantile(scores, [tail, 1 - tail]).tolist()
         return low, high
 

@@ -91,10 +91,10 @@ class Reader:
         )
         return replace(shape, has_references=True)
 
-    def first_answers(self) -> list[str]:
-        """Those that end the first rows of the first table."""
+    def first_answers(self, count: int | None = _FIRST_ANSWERS) -> list[str]:
+        """Those that end the first rows of the first table. None is all its rows."""
         shape, answers = self.shape(0), []
-        for _, value in islice(self.tables[0].rows(), _FIRST_ANSWERS if shape.has_answers else 0):
+        for _, value in islice(self.tables[0].rows(), count if shape.has_answers else 0):
             with suppress(BadRow):
                 if isinstance(value, dict) and isinstance(chat := shape.read(value, None), Conversation):
                     answers += [chat.messages[index]["content"] for index in chat.answers()[-1:]]
