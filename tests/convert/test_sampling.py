@@ -48,6 +48,11 @@ def test_grpo_gets_the_values_that_trls_config_has(work, kind, names):
         assert ours["clip_low"] == ours["clip_high"] == theirs.epsilon
 
 
+def test_grpo_loses_its_dropout_and_that_is_said(work):
+    assert "model.lora.dropout" not in convert(work, of_trl(work, reward_funcs=[SCATTERED], use_peft=True))
+    assert "Differs in dropout" in work.stdout + work.stderr
+
+
 @pytest.mark.slow
 def test_a_grpo_recipe_of_trls_trains_with_trls_rewards(work):
     rewards = ["accuracy_reward", "get_soft_overlong_punishment", SCATTERED]

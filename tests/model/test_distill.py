@@ -155,6 +155,18 @@ def test_a_student_with_a_padded_head_answers_prompts_without_references(work):
     assert column(run, "val/loss")[-1] < json.loads((run / "run.json").read_text())["baseline"]["val/loss"]
 
 
+@pytest.mark.slow
+def test_a_teachers_system_prompt_is_missed_and_no_export_replaces_a_teacher(work):
+    large = work.fit({"data.system_prompt": "Be brief.", "trainer.max_steps": 1}, name="large")
+    work.fit(distill(teacher="large") | {"trainer.max_steps": 1}, name="first")
+    assert "trained with a data.system_prompt that they lack" in work.stderr
+    work.ltune("export", large, "--format", "merged", "--output", "whole")
+    run = work.fit(distill(teacher="whole") | {"trainer.max_steps": 1})
+    assert "is objective.teacher" in work.refused(
+        "export", run, "--format", "merged", "--output", "whole", "--overwrite"
+    )
+
+
 def test_another_vocabulary_or_stop_token_is_refused_before_any_weights_load(work, monkeypatch):
     monkeypatch.setattr("ltune.model.network.load_base", None)
     assert "has another vocabulary than the student" in work.fit_error(distill(teacher=str(tiny(sentencepiece=True))))

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from ltune.model.network import Network
 
@@ -9,7 +10,7 @@ def passes(monkeypatch):
     seen, forward = [], Network.forward
 
     def noting(network, sequences, *arguments):
-        seen.extend([sequences] * ("advantage" in sequences[0].extras and network.training))
+        seen.extend([sequences] * ("advantage" in sequences[0].extras and torch.is_grad_enabled()))
         return forward(network, sequences, *arguments)
 
     monkeypatch.setattr(Network, "forward", noting)

@@ -8,6 +8,7 @@ import pytest
 from ltune.model.kernels.forest import build_forest
 from ltune.objectives.grpo import advantages_of
 from tests.support.callbacks import named
+from tests.support.models import tiny
 from tests.support.rollouts import answers, assert_equals_trl, grpo, rollouts, stopping
 from tests.support.runs import FULL, PLAIN, assert_same_run, column, slow
 
@@ -63,7 +64,7 @@ def test_the_update_is_the_same_however_it_is_computed(work):
 @pytest.mark.parametrize(
     ("arguments", "more"),
     [
-        ({"updates": 2, "beta": 0.1}, {"model.dtype": "bfloat16", "model.lora": {"dropout": 0.1}}),
+        ({"updates": 2, "beta": 0.1}, {"model.dtype": "bfloat16"}),
         *(pytest.param({}, more, marks=pytest.mark.slow) for more in (FULL, {"data.streaming": True})),
     ],
 )
@@ -158,6 +159,15 @@ def test_each_token_is_corrected_for_the_samplers_gap_up_to_a_cap(work, monkeypa
     (norm, _, capped), *others = map(fit, (0, 0.5, 1))
     assert capped == 0
     assert others == [pytest.approx(each, rel=1e-4) for each in ([norm * np.exp(0.5), 0.5, 0], [norm * 2, 1, 1])]
+
+
+def test_training_has_no_dropout_since_sampling_has_none(work):
+    options = grpo() | {
+        "model.name_or_path": str(tiny("gpt2", resid_pdrop=0.1, attn_pdrop=0.1)),
+        "trainer.max_steps": 1,
+    }
+    assert column(work.fit(options), "train/sampler_gap")[0] < 1e-5
+    assert "model.lora.dropout would" in work.fit_error(options | {"model.lora": {"dropout": 0.1}}, name="other")
 
 
 def test_a_sampler_that_disagrees_with_training_is_refused_at_the_start(work, monkeypatch):

@@ -43,6 +43,45 @@ def test_scores_functions_and_trls_own_rewards_add_up_by_their_weights(work, mon
     assert column(run, "train/sometimes") == [1]
 
 
+def test_rewards_on_text_rows_get_messages_the_progress_and_the_columns_that_they_need(work):
+    work.write("train.jsonl", [{"question": f"What is {n}?"} | ({"level": 3} if n == 3 else {}) for n in range(4)])
+    work.plug("""
+        import asyncio
+        def chatty(prompts, completions):
+            return (len(c[0]["role"] + p[0]["role"]) for p, c in zip(prompts, completions))
+        def ramp(completions, trainer_state):
+            done = trainer_state.global_step / trainer_state.max_steps
+            return torch.full([len(completions)], done + trainer_state.epoch)
+        def leveled(completions, level): return level
+        waiting = []
+        async def together(prediction, reference, row):
+            waiting.append(row)
+            await asyncio.sleep(0)
+            return len(waiting) % 4 == 0
+    """)
+    rewards = ["trl.rewards.think_format_reward", {"name": "mine.chatty", "as_messages": True}]
+    rewards += ["mine.ramp", "mine.leveled", "mine.together"]
+    run = work.fit(grpo(rewards=rewards) | {"data.global_batch_size": 2, "data.shuffle": False})
+    expected = {
+        "think_format_reward": [0, 0],
+        "chatty": [13, 13],
+        "ramp": [0, 1],
+        "leveled": [None, 3],
+        "together": [1, 1],
+    }
+    assert {name: column(run, f"train/{name}") for name in expected} == expected
+
+
+def test_the_best_of_several_references_counts_and_a_reward_without_weight_never_does(work, monkeypatch):
+    script(monkeypatch, lambda _, coin: ["NYC", "Rome"][coin])
+    rows = work.write("train.jsonl", [{"question": "Where?", "answer": ["New York", "NYC"]}] * 4)
+    work.plug("def same(prediction, reference, row): return prediction == reference or None")
+    options = grpo(rewards=["mine.same", {"name": "exact_match", "weight": 0}]) | ONCE
+    run = work.fit(options | {"data.train": {"path": rows, "lists": "references"}})
+    found = {(a["text"], a["reward"], a["rewards"]["exact_match"], a["advantage"]) for a in answers(run)}
+    assert found == {("NYC", 1, 1, 0), ("Rome", None, 0, 0)}
+
+
 NOTING = """
     seen = []
     def noted(**given):
@@ -79,6 +118,10 @@ FAULTY = """
     def short(completions, **_): return [1.0]
     def needy(completions, solution): ...
     def two(prediction, reference): ...
+    def scalar(completions, **_): return torch.tensor(1.0)
+    def chatty(completions, **_): return [len(completion[0]["content"]) for completion in completions]
+    def grouped(prompts, **_): return [len(prompts[3]) / ("is 2 plus" not in prompt) for prompt in prompts]
+    async def later(prediction, reference, row): return one(prediction, reference, row)
 """
 
 
@@ -94,6 +137,10 @@ FAULTY = """
                 ("one", r"mine.one, on \S*train.jsonl:3,.*ZeroDivisionError"),
                 ("text", r"train.jsonl:1, returns 'good'. Return a finite number"),
                 ("endless", "returns inf"),
+                ("scalar", "must return a list with a reward for each of its 4 completions"),
+                ("chatty", "write {name: mine.chatty, as_messages: true}"),
+                ("grouped", r"mine.grouped, on \S*train.jsonl:3,.*ZeroDivisionError"),
+                ("later", r"mine.later, on \S*train.jsonl:3,.*ZeroDivisionError"),
                 ("short", "must return a list with a reward for each of its 4 completions"),
             ]
         ),
@@ -139,6 +186,11 @@ def test_a_local_judge_whose_verdicts_cannot_be_read_gives_no_reward_and_that_is
         ({"prompt": chat("Hi?")["messages"], "ground_truth": "7"}, None, "7"),
         (chat("Hi?", "7"), None, "7"),
         (chat("Hi?") | {"answer": "7"}, None, "7"),
+        ({"prompt": json.dumps(chat("Hi?")["messages"]), "answer": "7"}, None, "7"),
+        ({"messages": json.dumps(chat("Hi?")["messages"]), "answer": "7"}, None, "7"),
+        ({"messages": json.dumps(chat("Hi?", "7")["messages"])}, None, "7"),
+        (chat("Hi?", "Well, 8.") | {"answer": "7"}, {"prompt": "messages", "response": "answer"}, "7"),
+        ({"prompt": chat("Hi?", "7")["messages"]}, {"messages": "prompt"}, "7"),
         ({"instruction": "Hi?", "input": "", "output": "7"}, None, "7"),
         ({"prompt": "Hi?", "answer": None}, None, None),
         ({"prompt": "Hi?", "label": False}, None, "false"),
@@ -162,6 +214,15 @@ def test_a_csv_gives_the_same_run_and_long_prompts_are_dropped_and_not_cut(work)
     assert answers(first) == answers(second)
     assert len(rollouts(first)) == 4
     assert "longer than cutoff_len" in work.stderr
+
+
+@pytest.mark.parametrize(
+    ("prompt", "message"),
+    [(chat("Hi?", "Let me think.")["messages"], "ends in an answer"), (str(chat("Hi?")["messages"]), "invalid JSON")],
+)
+def test_a_begun_answer_is_no_reference_and_unreadable_messages_are_no_text(work, prompt, message):
+    work.write("train.jsonl", [{"prompt": prompt}])
+    assert message in work.fit_error(grpo())
 
 
 def test_a_score_needs_references(work):

@@ -157,6 +157,17 @@ def test_an_environment_writes_the_prompt_keeps_a_state_and_gives_the_reward(wor
     assert_same_run(work.fit(options, "--ckpt_path", "last", name="stopped"), run)
 
 
+@pytest.mark.slow
+def test_an_empty_prompt_is_refused(work):
+    work.write("train.jsonl", [{"task": "Hi?"}])
+    work.plug("""
+        class Silent:
+            def reset(self, **row): ...
+            def get_reward(self): return 1
+    """)
+    assert "has no prompt, and reset returns none" in work.fit_error(grpo(environment="mine.Silent"))
+
+
 def test_trls_rewards_get_the_turns_and_the_environments(work, monkeypatch):
     script(monkeypatch, guessing)
     work.write("train.jsonl", [{"highest": 1}, {"highest": 2}])

@@ -64,6 +64,9 @@ def set_objective(
         draft.drop(prefix, "it is for supervised training")
     if draft.keys.get("model.lora.dropout") and not keeps_dropout:
         draft.drop("model.lora.dropout", "dropout is off for this method there")
+    if draft.keys.get("model.lora.dropout") and objective["name"] == "grpo":
+        del draft.keys["model.lora.dropout"]
+        draft.differences["dropout"] = "ltune trains the very model that samples, and so without dropout"
     if objective["name"] == "kto":
         draft.differences["KTO's baseline"] = "ltune takes it over the whole update, not over each micro-batch"
 

@@ -114,6 +114,11 @@ def open_teacher(
             f"The teacher reads the student's prompts, and {options.name} is used to another chat template. "
             "To use that one, name the teacher's tokenizer in tokenizer.name_or_path."
         )
+    if is_chat and run.config.data.system_prompt not in (None, "", config.data.system_prompt):
+        log.warning(
+            f"The teacher reads the student's prompts, and {options.name} was trained with a data.system_prompt that "
+            "they lack. Set the same one here."
+        )
     key = [
         *(__version__, run.record.base, run.digest, identify_adapter(run.config)),
         *(model.adapter and model.adapter.merge, model.config_name_or_path, model.code_revision, model.load_as),

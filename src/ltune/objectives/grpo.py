@@ -101,6 +101,7 @@ class GRPO(Objective):
     rows = PromptEncoder
     headline = "reward"
     uses_reference = True
+    uses_dropout = False
     learning_rate = 1e-4
 
     def __init__(
@@ -167,7 +168,12 @@ class GRPO(Objective):
         return EnvironmentEncoder if arguments.get("environment") else super().encoder()
 
     def check(self, examples: list[Example], encoder: Encoder) -> None:
-        replies, prompts = Replies(encoder), list(map(Prompt.of, examples))
+        replies, prompts, lora = Replies(encoder), list(map(Prompt.of, examples)), encoder.config.model.lora
+        check(
+            "model.lora.dropout",
+            not (lora and lora.dropout),
+            "would have another model trained than the one that samples the answers. Remove it.",
+        )
         check_template(replies, self.toolbox)
         for reward in self.rewards:
             reward.check(prompts, replies)

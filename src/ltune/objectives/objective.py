@@ -92,6 +92,8 @@ class Objective:
     """Whether `sums` needs predictions for other tokens than the trained ones, which the last layer otherwise skips."""
     uses_reference: bool = False
     """Whether it needs the log-probabilities of the model as training found it."""
+    uses_dropout: bool = True
+    """If not, the model trains in evaluation mode, as it samples."""
     headline = "loss"
     """The term that shows how the training goes."""
     updates: int = 1

@@ -57,8 +57,9 @@ class StepRunner:
     companions: Companions = field(default_factory=Companions)
     step: int | None = None
     """The updates so far. None outside training."""
-    steps: int = 0
+    steps: int = 1
     """Those of the whole run."""
+    epoch: float = 0.0
 
     def micro_batches(self, examples: Iterable[Example]) -> list[tuple[list[Sequence], bool]]:
         """This rank's, each with whether it counts. FSDP needs equally many passes on every rank."""
@@ -73,7 +74,8 @@ class StepRunner:
     @property
     def models(self) -> Models:
         replies, teacher, judges = self.companions
-        sampler = Sampler(self.network, replies, self.step, self.steps, self.rank, self.ranks) if replies else None
+        progress = self.step, self.steps, self.epoch
+        sampler = Sampler(self.network, replies, *progress, self.rank, self.ranks) if replies else None
         return Models(self._score, self._score_reference, self._score_tokens, sampler, teacher, judges)
 
     def prepared(self, step: Step) -> Update:

@@ -119,9 +119,17 @@ def check_template(replies: Replies, toolbox: Toolbox) -> None:
 
 def _begun(prompt: Prompt, environment: Any, seed: int, toolbox: Toolbox, encoder: Encoder) -> Prompt:
     """With what the environment adds to its last message."""
-    if environment is None or not (added := toolbox.reset(environment, prompt.row, prompt.place, seed)):
-        return prompt
     *history, last = prompt.chat.messages
+    if environment is None:
+        return prompt
+    if not (added := toolbox.reset(environment, prompt.row, prompt.place, seed)):
+        require(
+            history or last["content"] or "images" in last,
+            f"{ENVIRONMENT}: {prompt.place} has no prompt, and reset returns none. Return it there, or name its "
+            "column, as in\n  data.columns: {prompt: task}",
+            ENVIRONMENT,
+        )
+        return prompt
     content = last["content"] + encoder.without_controls(added)
     chat = prompt.chat._replace(messages=[*history, last | {"content": content}])
     ids, limit = encoder.prompt(chat)[1], encoder.config.data.cutoff_len

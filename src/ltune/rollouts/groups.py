@@ -20,7 +20,7 @@ class Rollout(NamedTuple):
     """All that follows the prompt."""
     ended: Ending
     reward: float | None
-    """The weighted sum of the rewards that apply, if any does."""
+    """The weighted sum of the rewards that apply, if any with a weight does."""
     rewards: dict[str, float]
     calls: int
     failed_calls: int
@@ -72,13 +72,13 @@ def score(
         episode = episodes[number]
         assert episode.ended
         earned = {name: value for name, column in values.items() if (value := column[number]) is not None}
-        total = sum(reward.weight * earned.get(reward.name, 0) for reward in rewards) if earned else None
+        parts = [reward.weight * earned[reward.name] for reward in rewards if reward.weight and reward.name in earned]
         shown = episode.ids[:-1] if episode.ended == "stop" else episode.ids
         return Rollout(
             episode.sequence,
             sampler.replies.encoder.tokenizer.decode(shown),
             episode.ended,
-            total,
+            sum(parts) if parts else None,
             earned,
             calls=len(episode.results),
             failed_calls=sum(result.failed for result in episode.results),

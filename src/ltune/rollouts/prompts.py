@@ -1,6 +1,8 @@
 """Rows that are prompts. Their other columns travel with them through the token cache, for the rewards to read."""
 
 import json
+import re
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -13,8 +15,8 @@ from ltune.data.reading.rows import BadRow, Unusable
 from ltune.data.shapes.columns import CHATS, PROMPTS, first_column, is_chat
 from ltune.data.shapes.images import asking, pictures_in, without_content
 from ltune.data.shapes.keys import Keys, is_empty, snake
-from ltune.data.shapes.messages import is_message
-from ltune.data.shapes.records import Conversation, Message, Record
+from ltune.data.shapes.messages import role_of
+from ltune.data.shapes.records import Conversation, Message, Record, as_list
 from ltune.data.shapes.sample import Sample
 from ltune.data.shapes.selectors import cell, select
 from ltune.data.shapes.shape import Shape, column_names
@@ -27,11 +29,21 @@ from ltune.types import Example, Sequence
 _REFERENCES = ("answer", "solution", "reference", "ground_truth", "completion", "response", "output", "target", "label")
 _OF_THE_PROMPT = ("image", "video", "audio", "pixel_values", "attachments", "context", "history", "chat_history")
 """Columns that start like this are more likely meant for the model than for a reward."""
+_OPENS_A_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
+
+
+def _as_messages(value: Any, column: str) -> Any:
+    """A table holds them as JSON text. Any other value stays as it is."""
+    return as_list(value, column) if isinstance(value, str) and _OPENS_A_CHAT.match(value) else value
+
+
+def _ends_in_an_answer(chat: Any) -> bool:
+    return is_chat(chat) and role_of(chat[-1]) == "assistant"
 
 
 class Prompt(NamedTuple):
     chat: Conversation
-    """Up to where the model answers."""
+    """Up to where the model answers. Its `alternatives` are further references."""
     reference: Message | None
     row: dict[str, Any]
     is_text: bool
@@ -43,11 +55,11 @@ class Prompt(NamedTuple):
     @classmethod
     def of(cls, example: Example) -> "Prompt":
         (sequence,) = example
-        (messages, tools, variables), *rest = json.loads(sequence.extras["prompt"].tobytes())
+        (messages, tools, variables, *alternatives), *rest = json.loads(sequence.extras["prompt"].tobytes())
         pictures = (Picture(image.source, image.is_data) for image in sequence.images)
         for message in (message for message in messages if "images" in message):
             message["images"] = list(islice(pictures, message["images"]))
-        chat = Conversation(messages, tools, variables=variables)
+        chat = Conversation(messages, tools, variables=variables, alternatives=tuple(alternatives))
         return cls(chat, *rest)._replace(ids=sequence.id_list(), source=sequence.source, line=sequence.line)
 
     @property
@@ -61,7 +73,7 @@ class Prompt(NamedTuple):
     def as_bytes(self) -> bytes:
         """Of images it has only the count. The sequence has the rest."""
         messages = [m | {"images": len(m["images"])} if "images" in m else m for m in self.chat.messages]
-        chat, row = (messages, self.chat.tools, self.chat.variables), self.row
+        chat, row = (messages, self.chat.tools, self.chat.variables, *self.chat.alternatives), self.row
         return json.dumps(
             [chat, self.reference, row if messages == self.chat.messages else without_content(row), self.is_text],
             default=str,
@@ -72,12 +84,29 @@ class Prompt(NamedTuple):
 class PromptShape(Shape):
     """With `response` among its columns, that is the reference. So is the answer that ends a chat."""
 
+    @property
+    def takes_references(self) -> bool:
+        return True
+
     def read_with_rest(self, row: dict[str, Any], system_prompt: str | None) -> tuple[Record, set[str]]:
         prompt, passed_over = super().read_with_rest(row, system_prompt)
         return Prompt(*prompt)._replace(row=row), passed_over - row.keys()
 
     def _problem(self, key: str, value: Any, row: dict[str, Any]) -> str | None:
         return super()._problem(key, value, row) if key.startswith(_OF_THE_PROMPT) else None
+
+    def _prompt(self, row: dict[str, Any]) -> Any:
+        column = self.columns.get("prompt", "")
+        prompt = _as_messages(super()._prompt(row), column)
+        if not _ends_in_an_answer(prompt):
+            return prompt
+        if snake(column) not in CHATS:  # TRL has the model continue it
+            raise BadRow(
+                "the prompt ends in an answer",
+                "ltune does not continue one. Remove it, or if it is the reference, set "
+                f"data.columns: {{messages: {column}}}",
+            )
+        return prompt[:-1] if "response" in self.columns else prompt
 
     def _pair(self, row: dict[str, Any], known: dict[str, Any]) -> list[Any]:
         if "prompt" not in self.columns and not self._images(row, known):  # an environment writes it
@@ -93,13 +122,16 @@ class PromptShape(Shape):
         reference = messages.pop() if messages[-1]["role"] == "assistant" else None
         if not messages or messages[-1]["role"] == "assistant":
             raise BadRow("no prompt to answer", "it must end in a user's message or a tool's result")
-        asked = select(row, self.columns["prompt"]) if "prompt" in self.columns else []
-        return Prompt(chat._replace(messages=messages), reference, row, not isinstance(asked, list))
+        is_text = "prompt" in self.columns and not isinstance(self._prompt(row), list)
+        return Prompt(chat._replace(messages=messages), reference, row, is_text)
 
 
-def _ends_in_an_answer(chat: Any) -> bool:
-    last: Any = chat[-1] if is_chat(chat) else None
-    return is_message(last) and str(last.get("role", last.get("from"))).lower() not in ("user", "human", "system")
+def _are_prompts(sample: Sample, column: str) -> bool:
+    """Whether its chats are unanswered, and so can have a reference beside them."""
+    with suppress(BadRow):
+        chats = [_as_messages(cell(row, column), column) for row in sample.rows]
+        return isinstance(chats[0], list) and not any(map(_ends_in_an_answer, chats))
+    return False
 
 
 def _shape(sample: Sample, needs_prompt: bool) -> Shape:
@@ -119,9 +151,8 @@ def _shape(sample: Sample, needs_prompt: bool) -> Shape:
             "data.columns",
         )
         columns |= {"messages" if snake(name) in CHATS else "prompt": name for name in found}
-    if "messages" in columns and not _ends_in_an_answer(cell(sample.rows[0], columns["messages"])):
-        is_list = isinstance(cell(sample.rows[0], columns["messages"]), list)
-        columns |= {"prompt": columns.pop("messages")} if is_list else {}  # which can have a reference beside it
+    if "messages" in columns and _are_prompts(sample, columns["messages"]):
+        columns["prompt"] = columns.pop("messages")
     is_asked = "prompt" in columns or (sample.image and "messages" not in columns)
     if is_asked and "response" not in columns and (reference := first_column(free, _REFERENCES)):
         columns["response"] = reference
@@ -168,7 +199,8 @@ class PromptEncoder(Encoder):
         assert isinstance(record, Prompt)
         answers = [record.reference] if record.reference and not self._definitions else []
         history = frozenset(range(len(record.chat.messages)))
-        return record.chat._replace(messages=[*record.chat.messages, *answers], context_only=history)
+        chat = record.chat._replace(messages=[*record.chat.messages, *answers], context_only=history)
+        return chat if answers else chat._replace(alternatives=())
 
     def encode(self, record: Record) -> Encoded:
         assert isinstance(record, Prompt)

@@ -3,10 +3,11 @@
 import inspect
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import groupby
 from numbers import Real
 from typing import Any
 
@@ -18,7 +19,7 @@ from ltune.config.parts import REWARD_SCORES, Named, Part, is_path
 from ltune.engine.replies import Replies, Reply
 from ltune.engine.tool_calls import Call
 from ltune.errors import UserError, require
-from ltune.rollouts.calling import results_of
+from ltune.rollouts.calling import awaited, results_of
 from ltune.rollouts.episodes import Episode
 from ltune.rollouts.prompts import Prompt
 from ltune.rollouts.sampler import Sampler
@@ -26,10 +27,11 @@ from ltune.rollouts.tools import ENVIRONMENT
 from ltune.scores.calls import calls_agree
 from ltune.scores.judge import GRADES, Case, Judge
 from ltune.scores.numbers import final_number
-from ltune.scores.tasks import JsonTask, NumberTask, Task, json_value
+from ltune.scores.tasks import JsonTask, NumberTask, Task, choose_task, json_value
 from ltune.scores.text import rouge_l
 
 KEY = "objective.rewards"
+_FROM_TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra", "environments")
 Values = list[float | None]
 """One for each episode. None says that the reward does not apply to it."""
 
@@ -45,12 +47,22 @@ class Scoring:
     columns: dict[str, list[Any]] = field(default_factory=dict)
 
 
-def reference_of(prompt: Prompt, replies: Replies) -> Reply | None:
-    """As `evaluate` reads it, without its reasoning."""
+def references_of(prompt: Prompt, replies: Replies) -> list[Reply]:
+    """As `evaluate` reads them, without their reasoning."""
     if not (message := prompt.reference):
-        return None
+        return []
     calls = [Call(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", ())]
-    return replies.reply([], message["content"], None)._replace(calls=calls)
+    texts = message["content"], *prompt.chat.alternatives
+    return [replies.reply([], text, None)._replace(calls=calls) for text in texts]
+
+
+def _closest_reference(episode: Episode, replies: Replies) -> str:
+    """Empty if the row has none."""
+    answer, texts = episode.answer, [reference.text for reference in references_of(episode.prompt, replies)]
+    if len(texts) < 2:
+        return "".join(texts)
+    task = choose_task(texts)
+    return max(texts, key=lambda text: (*task.score(answer, text).values(), rouge_l(answer, [text])))
 
 
 def _checked(value: Any, culprit: str, key: str = KEY) -> float | None:
@@ -78,19 +90,19 @@ class Reward:
 class BuiltInScore(Reward):
     is_fraction = True
 
-    def _reference(self, prompt: Prompt, replies: Replies) -> Reply:
-        reference = reference_of(prompt, replies)
+    def _references(self, prompt: Prompt, replies: Replies) -> list[Reply]:
+        references = references_of(prompt, replies)
         require(
-            reference or self.name in ("json_valid", "stopped"),
+            references or self.name in ("json_valid", "stopped"),
             f"{KEY}: {self.name} compares an answer with its reference, and {prompt.place} has none. "
             "Name its column, as in\n  data.columns: {prompt: question, response: answer}",
             KEY,
         )
-        return reference or Reply("", "", [])
+        return references or [Reply("", "", [])]
 
     def check(self, prompts: list[Prompt], replies: Replies) -> None:
         """A few references of another kind are compared as text, as `evaluate` does."""
-        texts = [self._reference(prompt, replies).text for prompt in prompts]
+        texts = [reference.text for prompt in prompts for reference in self._references(prompt, replies)]
         for name, kind, read in (("final_number", "number", final_number), ("json_equal", "JSON", json_value)):
             require(
                 name != self.name or any(read(text) is not None for text in texts),
@@ -114,7 +126,10 @@ class BuiltInScore(Reward):
 
     def __call__(self, scoring: Scoring) -> Values:
         replies = scoring.sampler.replies
-        return [float(self._score(episode, self._reference(episode.prompt, replies))) for episode in scoring.episodes]
+        return [
+            max(float(self._score(episode, reference)) for reference in self._references(episode.prompt, replies))
+            for episode in scoring.episodes
+        ]
 
 
 class Judged(Reward):
@@ -132,8 +147,8 @@ class Judged(Reward):
 
     def __call__(self, scoring: Scoring) -> Values:
         def case(episode: Episode) -> Case:
-            reference = reference_of(episode.prompt, scoring.sampler.replies)
-            return Case(episode.prompt.text, episode.answer, reference and reference.text)
+            reference = _closest_reference(episode, scoring.sampler.replies)
+            return Case(episode.prompt.text, episode.answer, reference or None)
 
         cases = list(map(case, scoring.episodes))
         distinct = list(dict.fromkeys(cases))  # equal answers then get equal grades, and no advantage by chance
@@ -154,7 +169,10 @@ class Function(Reward):
 
     def __init__(self, name: str, weight: float, part: Part) -> None:
         super().__init__(name, weight)
-        self._path, self._arguments = part
+        self._path, self._arguments = part.name, dict(part.arguments)
+        # TRL's own read nothing but messages.
+        self._gets_messages = self._arguments.pop("as_messages", part.name.startswith("trl.rewards."))
+        require(isinstance(self._gets_messages, bool), f"{KEY}: as_messages of {part.name} must be true or false.", KEY)
 
     @cached_property
     def _function(self) -> Callable[..., Any]:
@@ -175,45 +193,76 @@ class Function(Reward):
         names = list(inspect.signature(self._function).parameters)
         return _takes_a_batch(self._function) and names[:2] != ["prediction", "reference"]
 
+    @cached_property
+    def _needed_columns(self) -> list[str]:
+        parameters = inspect.signature(self._function).parameters.values()
+        needed = (
+            p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+        )
+        return [name for name in needed if name not in _FROM_TRL]
+
     def check(self, prompts: list[Prompt], replies: Replies) -> None:
         if not self._is_trls:
+            require(not self._gets_messages, f"{KEY}: as_messages is for a function of TRL's. Remove it.", KEY)
             return
-        given = {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra", "environments"}
         columns = dict.fromkeys(name for prompt in prompts for name in prompt.row)
-        for p in inspect.signature(self._function).parameters.values():
+        for name in self._needed_columns:
             require(
-                p.default is not p.empty or p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL) or p.name in {*given, *columns},
-                f"{KEY}: {self._path} needs the column {p.name}, and the rows have {', '.join(columns)}.",
+                name in columns,
+                f"{KEY}: {self._path} needs the column {name}, and the rows have {', '.join(columns)}.",
                 KEY,
             )
 
     def __call__(self, scoring: Scoring) -> Values:
         if not self._is_trls:
-            return [self._of_one(episode, scoring.sampler.replies) for episode in scoring.episodes]
+            return self._of_each(scoring.episodes, scoring.sampler.replies)
         try:
             return self._of_batch(scoring)
-        except UserError:
-            for episode in scoring.episodes:  # to name the row
-                self._of_batch(Scoring([episode], scoring.sampler, scoring.judges))
+        except UserError:  # A group at a time names the row, and suits a function that compares answers.
+            for _, group in groupby(scoring.episodes, lambda episode: episode.prompt.place):
+                self._of_batch(Scoring(list(group), scoring.sampler, scoring.judges))
             raise
 
-    def _of_one(self, episode: Episode, replies: Replies) -> float | None:
-        reference, culprit = reference_of(episode.prompt, replies), f"{self._path}, on {episode.prompt.place},"
-        with plugins.blaming(KEY, culprit):
-            call = self._function(episode.answer, reference.text if reference else "", deepcopy(episode.prompt.row))
-            return _checked(results_of([call])[0], culprit)
+    def _of_each(self, episodes: list[Episode], replies: Replies) -> Values:
+        """An async function works on all at once."""
+        culprits, calls = [f"{self._path}, on {episode.prompt.place}," for episode in episodes], []
+        for episode, culprit in zip(episodes, culprits, strict=True):
+            given = episode.answer, _closest_reference(episode, replies), deepcopy(episode.prompt.row)
+            with plugins.blaming(KEY, culprit):
+                calls.append(self._function(*given))
+        values = []
+        for result, culprit in zip(awaited(calls), culprits, strict=True):
+            with plugins.blaming(KEY, culprit):
+                values.append(_checked(results_of([result])[0], culprit))
+        return values
 
     def _of_batch(self, scoring: Scoring) -> Values:
         episodes = scoring.episodes
         places = list(dict.fromkeys(episode.prompt.place for episode in episodes))
         culprit = f"{self._path}, on {places[0]}{f' and {len(places) - 1} more rows' * (len(places) > 1)},"
-        arguments, parameters = _trl_arguments(scoring), inspect.signature(self._function).parameters
+        absent = {name: [None] * len(episodes) for name in self._needed_columns}
+        arguments = absent | _trl_arguments(scoring, self._gets_messages)
+        parameters, are_texts = (
+            inspect.signature(self._function).parameters,
+            isinstance(arguments["completions"][0], str),
+        )
         if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
             arguments = {name: value for name, value in arguments.items() if name in parameters}
-        with plugins.blaming(KEY, culprit):
-            (values,) = results_of([self._function(**{k: v for k, v in arguments.items() if k not in self._arguments})])
+        try:
+            with plugins.blaming(KEY, culprit):
+                (values,) = results_of(
+                    [self._function(**{k: v for k, v in arguments.items() if k not in self._arguments})]
+                )
+                values = _as_plain(values)
+        except UserError as error:
+            if are_texts and "string indices" in str(error):
+                advice = (
+                    f"It gets texts, as the row has. For messages, write {{name: {self._path}, as_messages: true}}."
+                )
+                raise UserError(f"{error}\n{advice}", KEY) from error.__cause__
+            raise
         require(
-            hasattr(values, "__len__") and len(values) == len(episodes),
+            isinstance(values, list) and len(values) == len(episodes),
             f"{KEY}: {culprit} must return a list with a reward for each of its {len(episodes)} completions.",
             KEY,
         )
@@ -221,31 +270,38 @@ class Function(Reward):
         return [None if value != value else _checked(value, culprit) for value in values]
 
 
-def _trl_arguments(scoring: Scoring) -> dict[str, Any]:
+def _as_plain(values: Any) -> Any:
+    """A list for an array, a tensor, a tuple or a generator."""
+    values = values.tolist() if hasattr(values, "tolist") else values
+    return list(values) if isinstance(values, tuple | Iterator) else values
+
+
+def _trl_arguments(scoring: Scoring, as_messages: bool) -> dict[str, Any]:
     episodes, sampler = scoring.episodes, scoring.sampler
     library = sampler.replies.encoder.tokenizer.library
+
+    def is_text(episode: Episode) -> bool:
+        return episode.prompt.is_text and not (as_messages or episode.prompt.chat.tools)
 
     def completion(episode: Episode) -> Any:
         """TRL leaves the reasoning in the text, unless it has to parse that for tool calls."""
         if episode.prompt.chat.tools:
             return episode.messages
         text = library.decode(episode.ids, skip_special_tokens=True)
-        return text if episode.prompt.is_text else [{"role": "assistant", "content": text}]
+        return text if is_text(episode) else [{"role": "assistant", "content": text}]
 
     names = dict.fromkeys(name for episode in episodes for name in episode.prompt.row)
     values = {
         name: [e.prompt.row.get(name) for e in episodes] for name in names if name not in ("prompt", "completion")
     }
     values |= {
-        "prompts": [
-            e.prompt.text if e.prompt.is_text and not e.prompt.chat.tools else e.prompt.chat.messages for e in episodes
-        ],
+        "prompts": [e.prompt.text if is_text(e) else e.prompt.chat.messages for e in episodes],
         "completions": list(map(completion, episodes)),
         "completion_ids": [episode.ids for episode in episodes],
     }
     environments = [episode.environment for episode in episodes]
     return deepcopy(values) | {
-        "trainer_state": TrainerState(global_step=sampler.step or 0, max_steps=sampler.steps),
+        "trainer_state": TrainerState(epoch=sampler.epoch, global_step=sampler.step or 0, max_steps=sampler.steps),
         "log_metric": lambda name, value: scoring.metrics[name].append(float(value)),
         "log_extra": lambda column, values: scoring.columns.update({column: list(values)}),
         **({} if environments[0] is None else {"environments": environments}),

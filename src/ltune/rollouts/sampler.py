@@ -34,8 +34,10 @@ class Sampler:
     replies: Replies
     step: int | None = None
     """The updates so far. None in validation, which draws the same numbers each time."""
-    steps: int = 0
-    """Those of the whole run."""
+    steps: int = 1
+    """Those of the whole run. Never 0, since a reward may divide by it."""
+    epoch: float = 0.0
+    """The epochs so far."""
     rank: int = 0
     ranks: int = 1
 

@@ -15,13 +15,14 @@ log = logging.getLogger(__name__)
 
 def inputs_of(config: Config) -> dict[Path, str]:
     """The local files and folders that a config reads, each with its key."""
-    model, tokenizer = config.model, config.tokenizer
+    model, tokenizer, teacher = config.model, config.tokenizer, config.objective_part.arguments.get("teacher")
     names = [
         ("model.name_or_path", model.name_or_path),
         ("model.config_name_or_path", model.config_name_or_path),
         ("model.adapter", model.adapter and model.adapter.name_or_path),
         ("tokenizer.name_or_path", tokenizer.name_or_path),
         ("tokenizer.chat_template", tokenizer.chat_template),
+        ("objective.teacher", teacher if isinstance(teacher, str) else None),
         ("export.readme", config.export.readme),
         *((f"data.{part}", source.path) for part in ("train", "val") for source in config.data.sources(part)),
     ]

@@ -67,7 +67,7 @@ def first_rollouts(
     choose_speed_ups(network, replace(config.model, speed=replace(config.model.speed, compile=False)))
     replies, _, judges = module.companions(data, device, dtype)
     assert replies
-    sampler = Sampler(network, replies, step=0, steps=1)
+    sampler = Sampler(network, replies, step=0)
     sampler.check()
     examples = [data.train_examples[index] for index in islice(data.order(0), prompts)]
     return FirstRollouts(objective.roll_out(examples, sampler, judges), objective.max_new_tokens)

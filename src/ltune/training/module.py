@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -229,9 +229,12 @@ class Module(LightningModule):
     def runner(self, is_training: bool = True) -> StepRunner:
         learner, add_up = self.learner, partial(self.trainer.strategy.reduce, reduce_op="sum")
         limits, place = (learner.plan.budget, self.config.data.cutoff_len), (self.global_rank, self.trainer.world_size)
-        progress = (self.global_step, self.total_steps) if is_training else (None, 0)
         parts = learner.network, self.terms, learner.reference
-        return StepRunner(*parts, *limits, *place, add_up, learner.companions, *progress)
+        runner = StepRunner(*parts, *limits, *place, add_up, learner.companions)
+        if not is_training:
+            return runner
+        epoch = self.global_step / self.trainer.num_training_batches
+        return replace(runner, step=self.global_step, steps=self.total_steps, epoch=epoch)
 
     # One update
 
@@ -297,6 +300,8 @@ class Module(LightningModule):
         """Add up this rank's gradients. False means that memory ran out, and that the plan is now smaller."""
         network, strategy, runner = self.network, self.trainer.strategy, self.runner()
         torch.manual_seed(seed)
+        if not self.terms.objective.uses_dropout:
+            network.eval()
         self.learner.train_metrics.reset()
         runner.count(update, self.learner.train_metrics)
         # DDP and FSDP average over ranks, and the update is a sum over them.

@@ -86,7 +86,7 @@ class Reader:
 
     def _with_references(self, shape: Shape) -> Shape:
         require(
-            shape.has_answers,
+            shape.takes_references,
             f"{self.source.path} has lists: references, but its rows have no one answer each. Remove that key.",
         )
         return replace(shape, has_references=True)

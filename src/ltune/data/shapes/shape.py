@@ -112,6 +112,11 @@ class Shape:
         """Whether each row ends in one answer to imitate."""
         return type(self) is Shape and self.name in ("pair", "instruction", "chat")
 
+    @property
+    def takes_references(self) -> bool:
+        """Whether a row can list several right answers."""
+        return self.has_answers
+
     @cached_property
     def _taken(self) -> set[str]:
         """The columns that `columns` gives a role, which replaces their usual meaning."""
@@ -256,8 +261,11 @@ class Shape:
         roles = ("user", "assistant")
         return [{"role": role, "content": text} for turn in turns for role, text in zip(roles, turn, strict=True)]
 
+    def _prompt(self, row: dict[str, Any]) -> Any:
+        return select(row, self.columns["prompt"]) if "prompt" in self.columns else ""
+
     def _pair(self, row: dict[str, Any], known: dict[str, Any]) -> list[Any]:
-        prompt = select(row, self.columns["prompt"]) if "prompt" in self.columns else ""
+        prompt = self._prompt(row)
         if isinstance(prompt, list):  # a history of messages, none of which is the answer
             messages = [message | {"weight": 0} if isinstance(message, dict) else message for message in prompt]
         else:
