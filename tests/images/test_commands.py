@@ -14,6 +14,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForImageTextToText
 
+from ltune.errors import UserError
 from tests.support.endpoints import endpoint
 from tests.support.runs import FULL, SGD, assert_same_updates, column, free_port, slow, weights
 from tests.support.vision import ROWS, data_url, plain_inputs, png, processor_of, seeing
@@ -102,6 +103,30 @@ def test_a_run_is_evaluated_asked_served_and_exported(work, seen, monkeypatch, c
         monkeypatch.chdir(folder)
         exec(snippet.replace("What is this?", VAL[0]["prompt"]).replace("=64", "=5"), names := {})
         assert names["tokenizer"].decode(names["output"][0, -5:]) == expected[0]
+
+
+@pytest.mark.parametrize("named", [{"image": "photo"}, *slow({})])
+def test_each_row_of_a_file_of_prompts_gets_its_own_image(work, named):
+    key, columns = named.get("image", "image"), {"prompt": "q", "response": "a"} | named
+    rows = [{"q": "Hello", "a": "there"} | more for more in ({}, {key: "0.png"}, {key: "1.png"})]
+    given = {"data.train": work.write("a.jsonl", rows), "data.columns": columns, "data.image_options": ONE_TILE}
+    run = work.fit(options() | given | {"trainer.max_steps": 1})
+
+    def asked(rows):
+        lines = work.ltune("generate", run, "--input", work.write("b.jsonl", rows), "--max_new_tokens", 1).splitlines()
+        return list(map(json.loads, lines))
+
+    lines = asked([*rows, {key: "0.png"}, rows[1]])
+    assert [line["prompt"] for line in lines] == ["Hello", "<image>Hello", "<image>Hello", "<image>", "<image>Hello"]
+    assert len({line["loss"] for line in lines[:3]}) == 3
+    with pytest.raises(UserError, match=r"b\.jsonl:1: .*rename the column picture to image"):
+        asked([{"q": "Hello", "picture": "0.png"}])
+
+    # Of the answers to one prompt, that of the row's own image counts.
+    theirs = [{"line": line, "prompt": "<image>Hello", "response": text} for line, text in ((2, "no"), (1, "there"))]
+    scored = "--data", work.write("c.jsonl", [rows[1] | {key: "3.png"}]), "--shots", 0, "--train_rows", 0
+    work.ltune("evaluate", run, *scored, "--against", work.write("theirs.jsonl", theirs))
+    assert json.loads((run / "predictions.jsonl").read_text())["against_1"] == "there"
 
 
 def test_preferences_share_an_image_and_have_a_reference_for_each(work, seen):

@@ -86,6 +86,51 @@ def test_class_folders_and_labels_need_no_prompt(work):
         texts(opened(work, [{"image": "0.png", "label": "pear", "caption": "A pear"}]))
 
 
+def test_no_layout_of_class_folders_mixes_its_splits(work):
+    def labels(layout, names, **source):
+        for number, name in enumerate(names):
+            work.write(f"{layout}/{name}/{number}.png", png(number))
+        (table,) = opened(work, {"path": layout, **source}).readers("train")[0].tables
+        return [row["label"] if isinstance(row, dict) else row.reason for _, row in table.rows()]
+
+    assert labels("wrapped", ["set/train/pear", "set/test/fig"]) == ["pear"]
+    assert labels("held", ["fig", "pear", "test/lime"]) == ["fig", "pear"]
+    assert labels("vehicles", ["car", "train"]) == ["car", "train"]
+    assert labels("contest", ["train/pear", "test"]) == ["pear"]
+    assert labels("contest", [], split="all") == ["an image without a label", "pear"]
+    with pytest.raises(UserError, match="named for no split: samples"):
+        labels("stray", ["train/pear", "test/fig", "samples"])
+    assert labels("stray", [], split="train") == ["pear"]
+    with pytest.raises(UserError, match="splits inside its classes"):
+        labels("inside", ["pear/train", "pear/test"])
+
+
+def test_no_image_is_left_out_or_doubled_in_silence(work, monkeypatch, caplog):
+    text_model = {"model.name_or_path": str(tiny()), "data.image_options": {}}
+    work.write("captions/a.png", png(0))
+    work.write("captions/a.txt", "Hello there")
+    with pytest.raises(UserError, match=r"text files that cannot name them: a\.txt"):
+        texts(opened(work, {"path": "captions"}))
+    assert len(opened(work, {"path": "captions"}, text_model).train_set) == 1
+    assert "left out of data.train: a.png" in caplog.text
+
+    rows = [{"file_name": "0.png", "text": "there"}]
+    with pytest.raises(UserError, match=r'data.columns: \{image: "file_name"\}'):
+        texts(opened(work, rows))
+    assert IMAGE in texts(opened(work, rows, {"data.columns": {"image": "file_name"}}))[0]
+    for options in ({"data.ignore_keys": ["file_name"]}, text_model):
+        assert not opened(work, rows, options).train_set.images
+
+    with pytest.raises(UserError, match=r"has its images in image\..*ignore_keys: \[image_path\]"):
+        texts(opened(work, [{"image": data_url(0), "image_path": "0.png", "label": "pear"}]))
+
+    monkeypatch.setattr("ltune.data.reading.reader.SAMPLE_ROWS", 1)
+    named, row = {"data.columns": {"prompt": "q", "response": "a"}}, {"q": "Hello", "a": "there"}
+    for name, late in (("a.jsonl", [row, row | {"image": "0.png"}]), ("a.csv", "q,a,image\nHi,you,\nHi,me,0.png\n")):
+        assert list(map(len, opened(work, late, named, name).train_set.images)) == [0, 1]
+        assert not opened(work, late, named | text_model, name).train_set.images
+
+
 def test_bad_images_are_found_before_training_with_their_lines(work):
     work.write("cut.png", png(0)[:200])
     names = ["0.png", "absent.png", "cut.png", "https://example.invalid/a.png", "data:image/png;base64,@", 3]

@@ -256,7 +256,7 @@ def _by_prompt(path: str, entries: list[_Entry], scorer: Scorer) -> list[list[_E
         )
     for row in scorer.rows:
         candidates = having[row.text.strip()]
-        if len(asking[row.text.strip()]) > 1:
+        if len(asking[row.text.strip()]) > 1 or (row.pictures and len(candidates) > 1):
             candidates = [entry for entry in candidates if str(entry.line) == str(row.line)]
             require(
                 candidates,

@@ -209,7 +209,7 @@ def sample_for(run: Run, source: str, row: dict[str, Any], folder: str = "") -> 
     columns = dict(run.config.data.sources("train")[0].columns or {})
     if any(cell(row, name) is MISSING for name in names_in(columns.get("image", ""))):
         columns.pop("image", None)
-    return Sample(source, [row], columns, run.config, folder)
+    return Sample(source, [row], columns, run.config, folder, load_encoder(run).images.has_tower)
 
 
 def _with_answer(run: Run, question: EvalRow, folder: str, system: str | None) -> EvalRow:
@@ -243,12 +243,18 @@ def read_prompts(run: Run, source: Source, system: str | None, tools: Tools = No
     tally, found = Tally(), []
     config = replace(run.config, data=replace(run.config.data, streaming=False))
     for table in open_tables(source, "val", known_columns(columns) | known_columns(None), config):
-        shape = None
+        of_text = None
         for line, row in _as_in_training(run, table).rows():
             try:
                 if isinstance(row, BadRow):
                     raise row
-                shape = shape or sample_for(run, table.name, row, table.folder).shape(prompt_shape)
+                sample = sample_for(run, f"{table.name}:{line}" if found else table.name, row, table.folder)
+                if sample.image:  # any row may be the first with one, and may or may not have a prompt beside it
+                    shape = sample.shape(prompt_shape)
+                else:
+                    shape = of_text = of_text or sample.shape(prompt_shape)
+                if run.record.pictures and (name := sample.unread_images(shape)):
+                    raise BadRow("an image that the model would not be shown", f"rename the column {name} to image")
                 conversation = shape.read_prompt(row)
                 conversation = conversation._replace(tools=conversation.tools or tools)
                 for picture in pictures_in(conversation):  # so that a fault comes with its line

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from transformers import PreTrainedConfig
 
 from ltune.config import ModelConfig
+from ltune.hub import load_architecture
 
 
 class Family(NamedTuple):
@@ -32,6 +33,11 @@ def has_tower(architecture: PreTrainedConfig) -> bool:
     """A language model that was saved without its tower may still have its wrapper's config."""
     is_alone = any(name.endswith("ForCausalLM") for name in architecture.architectures or ())
     return "vision_config" in architecture.sub_configs and not is_alone
+
+
+def names_a_tower(options: ModelConfig) -> bool:
+    """It reads the model's config, so ask only where the data leaves a doubt."""
+    return bool(options.name_or_path) and has_tower(load_architecture(options))
 
 
 def blindness(options: ModelConfig, architecture: PreTrainedConfig) -> str | None:

@@ -85,7 +85,9 @@ class PreferenceShape(Shape):
     def _supervised(self, columns: dict[str, str]) -> Shape:
         kind = "chat" if "messages" in columns else "instruction" if self.has_context else "pair"
         beside = {role: selector for role, selector in self.columns.items() if role in _BESIDE}
-        return Shape(kind, columns | beside, is_named=self.is_named, folder=self.folder)
+        return Shape(
+            kind, columns | beside, is_named=self.is_named, folder=self.folder, awaits_images=self.awaits_images
+        )
 
     def reads(self, column: str, value: Any) -> bool:
         if self.is_text:

@@ -3,6 +3,7 @@
 import glob
 import logging
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from ltune.config import Source
@@ -82,25 +83,56 @@ def _refuse_other_splits(source: Source, part: str, pattern: str, splits: dict[P
         )
 
 
-def find_images(source: Source, part: str) -> tuple[Path, list[Path]] | None:
-    """If it is a folder of class folders, or of splits that have them: that folder, and the images within it."""
+def _split_folder(image: Path) -> Path | None:
+    """Above its class's folder, since a class may well be named train."""
+    return next((folder for folder in reversed(image.parents[1:-1]) if _split_of(folder)), None)
+
+
+def _labelled(source: Source, part: str, images: list[Path]) -> tuple[Path, dict[Path, str]]:
+    root, tops = source.local_path, {file: _split_folder(file) or Path(file.parts[0]) for file in images}
+    splits = {top: _split_of(top) for top in set(tops.values())}
+    if not (any(map(_split_folder, images)) or all(splits.values())):
+        require(source.split in (None, "all"), f"data.{part}: {source.path} has no splits. Remove `split`.")
+        require(
+            not all(_split_of(Path(file.parent.name)) for file in images),
+            f"data.{part}: {source.path} has its splits inside its classes, as in {images[0]}. An image's label is the "
+            "folder that holds it, so turn that around, as in train/pear/1.jpg.",
+        )
+        return root, {file: file.parent.name for file in images}
+    chosen = set(_of_split(source, part, dict(sorted(splits.items()))))
+    labels = {f: "" if f.parent == top and splits[top] else f.parent.name for f, top in tops.items() if top in chosen}
+    if len(chosen) > 1 or not (root / (top := chosen.pop())).is_dir():
+        return root, labels
+    return root / top, {file.relative_to(top): label for file, label in labels.items()}
+
+
+def find_images(source: Source, part: str, can_see: Callable[[], bool]) -> tuple[Path, dict[Path, str]] | None:
+    """If it is a folder of class folders, or of splits that have them: that folder, and its images' labels."""
     if not (root := source.local_path).is_dir():
         return None
-    images = []
+    images, texts, others = list[Path](), list[str](), list[str]()
     for file in map(Path, glob.iglob("**/*", root_dir=root, recursive=True)):  # noqa: PTH207
-        if "__MACOSX" not in file.parts and _is_data(file) and (root / file).is_file():
+        if "__MACOSX" in file.parts or not (root / file).is_file():
+            continue
+        if file.suffix.lower() in _IMAGES:
+            images.append(file)
+        elif not _is_data(file):
+            others.append(str(file))
+        elif suffix_of(file) == ".txt":
+            texts.append(str(file))
+        else:
             return None
-        images += [file] if file.suffix.lower() in _IMAGES and "__MACOSX" not in file.parts else []
-    if not images:
+    if texts and len(images) >= len(texts) and can_see():
+        raise UserError(
+            f"data.{part}: {source.path} holds images, and text files that cannot name them: {some_of(sorted(texts))}. "
+            "For class folders, move the text files out. For captions, write a table with the columns image and "
+            f"caption. For the text alone, name {Path(source.path, '**', '*.txt')}."
+        )
+    if texts or not images:
         return None
-    tops = {Path(file.parts[0]): _split_of(Path(file.parts[0])) for file in images}
-    if not all(tops.values()):  # a class may well be named train
-        require(source.split in (None, "all"), f"data.{part}: {source.path} has no splits. Remove `split`.")
-        return root, sorted(images)
-    chosen = _of_split(source, part, tops)
-    if len(chosen) > 1:
-        return root, sorted(file for file in images if Path(file.parts[0]) in chosen and len(file.parts) > 2)
-    return root / chosen[0], sorted(file.relative_to(chosen[0]) for file in images if file.is_relative_to(chosen[0]))
+    if others:
+        log.warning(f"{source.path}: left out of data.{part}: {some_of(sorted(others))}.")
+    return _labelled(source, part, sorted(images))
 
 
 def _is_data(file: Path) -> bool:
@@ -134,7 +166,8 @@ def find_files(source: Source, part: str) -> list[Path]:
             f"data.{part}: {source.path} also holds tables of an unknown format: {some_of(unread)}. {_FORMATS}. "
             "Convert them, or name the files to read."
         )
-    if others := sorted(str(file) for file in set(found) - set(files) if file.suffix.lower() not in _IMAGES):
+    of_rows = () if all(suffix_of(file) == ".txt" for file in files) else _IMAGES
+    if others := sorted(str(file) for file in set(found) - set(files) if file.suffix.lower() not in of_rows):
         log.warning(f"{source.path}: left out of data.{part}: {some_of(others)}.")
     return [root / file for file in files]
 

@@ -11,14 +11,14 @@ from ltune.data.reading.rows import BadRow, Row
 
 
 class ImageFolder:
-    def __init__(self, folder: Path, files: list[Path]) -> None:
-        """`files` are relative to `folder`."""
+    def __init__(self, folder: Path, files: dict[Path, str]) -> None:
+        """`files` are relative to `folder`, each with its label, if it has one."""
         self.name, self.folder, self._files = str(folder), str(folder), files
 
     def rows(self) -> Iterator[Row]:
-        for number, file in enumerate(self._files, 1):
-            if file.parent.name:
-                yield Row(number, {"image": file.as_posix(), "label": file.parent.name})
+        for number, (file, label) in enumerate(self._files.items(), 1):
+            if label:
+                yield Row(number, {"image": file.as_posix(), "label": label})
             else:
                 yield Row(number, BadRow("an image without a label", f"{file} is in no class's folder"))
 
@@ -29,4 +29,5 @@ class ImageFolder:
     @cached_property
     def fingerprint(self) -> str:
         """The token cache looks at the images' contents itself."""
-        return xxhash.xxh3_128_hexdigest(json.dumps([file.as_posix() for file in self._files]).encode())
+        rows = [(file.as_posix(), label) for file, label in self._files.items()]
+        return xxhash.xxh3_128_hexdigest(json.dumps(rows).encode())

@@ -1,5 +1,6 @@
 """One source, opened: its tables, their shapes, and the rows that `fraction` and `max_examples` select."""
 
+import json
 import math
 import os
 from collections.abc import Iterator
@@ -76,13 +77,28 @@ class Reader:
         )
         sound = [row.value for row in sample if isinstance(row.value, dict)]
         if sound:
-            shape = Sample(table.name, sound, self.source.columns, self._config, table.folder).shape(self._detect_shape)
+            first_rows = Sample(table.name, sound, self.source.columns, self._config, table.folder)
+            shape = self._with_images(first_rows, first_rows.shape(self._detect_shape), len(sample) == SAMPLE_ROWS)
             return self._with_references(shape) if self.source.lists == "references" else shape
         tally = Tally()
         for row in sample:
             assert isinstance(row.value, BadRow)
             tally.drop(table.name, row.line, row.value)
         raise UserError("\n  ".join([f"{table.name} has no rows that can be read.", *tally.errors]))
+
+    def _with_images(self, sample: Sample, shape: Shape, has_more_rows: bool) -> Shape:
+        """A model with a tower is not trained blind on rows that have images."""
+        if shape.is_named:
+            may_come = has_more_rows and shape.takes_images and not sample.image
+            return replace(shape, awaits_images=True) if may_come and sample.has_tower() else shape
+        if (name := sample.unread_images(shape)) and sample.has_tower():
+            raise UserError(
+                f"{sample.source}: {name} names image files, which the model would not be shown. Set one of:\n"
+                f"  data.columns: {{image: {json.dumps(name, ensure_ascii=False)}}}\n"
+                f"  data.ignore_keys: {json.dumps([name], ensure_ascii=False)}",
+                "data.columns",
+            )
+        return shape
 
     def _with_references(self, shape: Shape) -> Shape:
         require(

@@ -22,6 +22,7 @@ from ltune.data.reading.rows import Row
 from ltune.data.reading.text_files import TextFile, read_text
 from ltune.errors import UserError, first_line, require
 from ltune.hub import HTTPError, explain
+from ltune.images.families import names_a_tower
 
 _DEFAULT_SPLITS = {"train": ("train",), "val": ("validation", "val", "dev")}
 
@@ -146,7 +147,7 @@ def open_tables(source: Source, part: str, known_columns: Collection[str], confi
     saved = (folder / "dataset_dict.json").is_file() or (
         (folder / "state.json").is_file() and any(folder.glob("*.arrow"))
     )
-    images = None if saved or on_hub else find_images(source, part)
+    images = None if saved or on_hub else find_images(source, part, lambda: names_a_tower(config.model))
     files = [] if saved or on_hub or images else find_files(source, part)
     suffixes = set(map(suffix_of, files))
     for name in ("subset", "revision"):

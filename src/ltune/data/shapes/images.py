@@ -15,7 +15,7 @@ from urllib.parse import unquote, urlparse
 from ltune.data.reading.rows import BadRow, counted
 from ltune.data.shapes.keys import is_empty, snake
 from ltune.data.shapes.records import Conversation, Message, as_text, parsed
-from ltune.images.pictures import BadImage, Picture
+from ltune.images.pictures import SUFFIXES, BadImage, Picture
 
 MARK = "<image>"
 COLUMNS = tuple(f"image{ending}" for ending in ("", "s", "_path", "_paths", "_url", "_urls"))
@@ -71,6 +71,13 @@ def listed_images(value: Any, column: str) -> list[Any]:
     if isinstance(value, str) and re.match(r'\s*(\[\s*["{\]]|\{\s*")', value):
         value = parsed(value, column)
     return [item for item in (value if isinstance(value, list) else [value]) if not is_empty(item)]
+
+
+def is_image_file(value: Any, folder: str) -> bool:
+    """Whether a cell, or the first entry of its list, names one that is there."""
+    name = value[0] if isinstance(value, list) and value else value
+    # Unlike pathlib's, this never raises for a text that is no path.
+    return isinstance(name, str) and name.lower().endswith(SUFFIXES) and os.path.isfile(Path(folder, name))  # noqa: PTH113
 
 
 def with_pictures(messages: list[Message], beside: list[Any] | None, folder: str | None) -> list[Message]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from ltune.config import Config, DataConfig
 from ltune.data.reading.rows import column_key
@@ -11,8 +12,7 @@ from ltune.data.shapes.keys import is_empty, snake
 from ltune.data.shapes.selectors import MISSING, cell, names_in
 from ltune.data.shapes.shape import Shape, column_names
 from ltune.errors import UserError, did_you_mean, require
-from ltune.hub import load_architecture
-from ltune.images.families import has_tower
+from ltune.images.families import names_a_tower
 
 
 def blank_shape(options: DataConfig, folder: str = "") -> Shape:
@@ -21,10 +21,17 @@ def blank_shape(options: DataConfig, folder: str = "") -> Shape:
 
 class Sample:
     def __init__(
-        self, source: str, rows: RawRows, columns: dict[str, str] | None, config: Config, folder: str = ""
+        self,
+        source: str,
+        rows: RawRows,
+        columns: dict[str, str] | None,
+        config: Config,
+        folder: str = "",
+        has_tower: bool | None = None,
     ) -> None:
         """`columns` are the user's. That of the images is kept apart, since it goes with any of the others."""
         self.source, self.rows, self.blank, self._model = source, rows, blank_shape(config.data, folder), config.model
+        self.has_tower = partial(names_a_tower, config.model) if has_tower is None else lambda: has_tower
         self.columns, given = {role: name for role, name in (columns or {}).items() if role != "image"}, columns or {}
         everything = {column_key(name): name for row in rows for name in row}
         self._all = list(everything.values())
@@ -64,10 +71,22 @@ class Sample:
             require(not self._is_image_named, f"{self.source}: these rows cannot have images.", "data.columns")
             return shape
         is_a_guess = shape.is_named and not self._is_image_named and self._model.name_or_path
-        if is_a_guess and not has_tower(load_architecture(self._model)):
+        if is_a_guess and not self.has_tower():
             return shape
         ignored = tuple(name for name in shape.ignored if column_key(name) not in column_names({"image": self.image}))
         return replace(shape, columns=shape.columns | {"image": self.image}, ignored=ignored)
+
+    def unread_images(self, shape: Shape) -> str | None:
+        """A column that names image files, in rows that the shape reads as text."""
+        if self.image:
+            return None
+        read = column_names(shape.columns)
+        unread = (name for name in self._all if column_key(name) not in read and snake(name) not in shape.ignore_keys)
+        for name in unread:
+            first = next((row[name] for row in self.rows if not is_empty(row.get(name))), None)
+            if images.is_image_file(first, shape.folder):
+                return name
+        return None
 
     def with_ignored(self, shape: Shape) -> Shape:
         """The shape, knowing which of these columns it does not read."""

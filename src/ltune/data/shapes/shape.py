@@ -92,6 +92,8 @@ class Shape:
     """Whether a list in the last answer's place is several right answers, rather than one in JSON."""
     folder: str = ""
     """What the paths of images are relative to."""
+    awaits_images: bool = False
+    """Whether a column of images counts beside the named ones, although the first rows have none."""
 
     def __str__(self) -> str:
         used = ", ".join(f"{role}: {selector!r}" for role, selector in self.columns.items())
@@ -130,7 +132,7 @@ class Shape:
         if self.name == "tokenized":
             return key in ("input_ids", "labels", "attention_mask", *_MASKS)
         if key in images.COLUMNS and self.takes_images:
-            return not self.is_named or _is_structured(value) or isinstance(value, bytes)
+            return not self.is_named or self.awaits_images or _is_structured(value) or isinstance(value, bytes)
         if key in ("system", "system_prompt", "tools", "functions"):
             return key.startswith(("tools", "functions")) or "system" not in self.columns
         if self.name == "instruction" and key in (*CONTEXTS, "history"):
@@ -218,9 +220,11 @@ class Shape:
         cells = {name: known[name] for name in images.COLUMNS if name in known}
         if selector := self.columns.get("image"):
             cells = {selector: select(row, selector) if is_pattern(selector) else optional(row, selector)} | cells
-        return (
-            [image for name, value in cells.items() for image in images.listed_images(value, name)] if cells else None
-        )
+        found = {name: listed for name, value in cells.items() if (listed := images.listed_images(value, name))}
+        if len(found) > 1:  # most often they are one image, as bytes and by its name
+            first, other, *_ = found
+            raise refusal(other, f"the row has its images in {first}")
+        return next(iter(found.values()), []) if cells else None
 
     def _variables(self, known: dict[str, Any]) -> dict[str, Any]:
         variables = parsed(optional(known, "chat_template_kwargs"), "chat_template_kwargs") or {}

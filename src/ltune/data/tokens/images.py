@@ -5,7 +5,7 @@ from transformers import PreTrainedConfig
 from ltune.config import Config
 from ltune.data.reading.rows import BadRow, counted
 from ltune.data.tokens.tokenizer import Tokenizer
-from ltune.images.families import blindness
+from ltune.images.families import blindness, has_tower
 from ltune.images.pictures import BadImage, Picture
 from ltune.images.processor import Processor
 from ltune.types import Image
@@ -14,7 +14,7 @@ from ltune.types import Image
 class ImageTokens:
     def __init__(self, config: Config, architecture: PreTrainedConfig, tokenizer: Tokenizer) -> None:
         self._tokenizer, self.processor = tokenizer, Processor(config, architecture)
-        self.blindness = blindness(config.model, architecture)
+        self.blindness, self.has_tower = blindness(config.model, architecture), has_tower(architecture)
 
     @property
     def identity(self) -> str:
