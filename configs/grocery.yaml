@@ -9,9 +9,8 @@ model:
   train_projector: true
 data:
   train: grocery/train.jsonl
-  image_options: # One small tile of 16 tokens, for speed. With only the first option, it is the model's own 512 pixels.
+  image_options: # A small tile, for speed, which the base cannot read. The first option alone gives its own 512 pixels.
     do_image_splitting: false
-    # These three are for speed, and the base model cannot read so small a tile. Remove them for its own 512 pixels.
     size: {longest_edge: 256}
     max_image_size: {longest_edge: 256}
     image_seq_len: 16

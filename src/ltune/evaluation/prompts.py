@@ -240,7 +240,7 @@ def read_prompts(run: Run, source: Source, system: str | None, tools: Tools = No
     `tools` are for the rows that have none.
     """
     columns = run.config.data.sources("train")[0].columns
-    tally, found = Tally(), []
+    tally, found = Tally(), list[EvalRow]()
     config = replace(run.config, data=replace(run.config.data, streaming=False))
     for table in open_tables(source, "val", known_columns(columns) | known_columns(None), config):
         of_text = None
