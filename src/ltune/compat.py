@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import c_longlong
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import bitsandbytes
@@ -89,3 +89,15 @@ def _as_one_row(kernel: Any, packed: Any, scales: Any, out: Any, block: Any, row
 if bitsandbytes.__version__.startswith("0.50."):
     for _name in (f"cdequantize_blockwise_cpu_{a}_{b}" for a in ("nf4", "fp4") for b in ("fp32", "bf16", "fp16")):
         setattr(bitsandbytes.cextension.lib, _name, partial(_as_one_row, getattr(bitsandbytes.cextension.lib, _name)))
+
+
+@cache
+def _named_options(kind: type[nn.Module]) -> frozenset[str] | None:
+    parameters = inspect.signature(kind.forward).parameters
+    return None if any(p.kind is p.VAR_KEYWORD for p in parameters.values()) else frozenset(parameters)
+
+
+def options_for(mixer: nn.Module, options: dict[str, Any]) -> dict[str, Any]:
+    """Of its layer's. In earlier versions of transformers, LFM2's convolution takes only those that it names."""
+    named = _named_options(type(mixer))
+    return options if named is None else {name: value for name, value in options.items() if name in named}

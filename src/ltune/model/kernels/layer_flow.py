@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ltune.compat import options_for
 from ltune.model.device import autocast
 from ltune.model.kernels.layer_parts import LayerParts
 from ltune.model.kernels.norms import RmsNorm
@@ -64,7 +65,8 @@ class LayerFlow(ABC):
         """The part in which tokens see each other: attention up to its output layer, or a mixer."""
         parts, attention = self.parts, self.parts.attention
         if parts.mixer:
-            return self._own(parts.mixer, self._through(parts.before_attention, x)[None], **options)[0]
+            normed = self._through(parts.before_attention, x)
+            return self._own(parts.mixer, normed[None], **options_for(parts.mixer, options))[0]
         heads = self._heads(x)
         cos, sin = (part.transpose(0, 1) for part in options["position_embeddings"])
         q, *pair = (part.transpose(0, 1)[None] for part in (*self.rotated(cos, sin, heads[:2]), *heads[2:]))
