@@ -9,8 +9,8 @@ from packaging.requirements import Requirement
 ROOT = Path(__file__).parents[2]
 DEPENDENCIES = list(map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]))
 IN_A_PYTORCH_IMAGE = (
-    "accelerate filelock huggingface-hub jinja2 lightning numpy psutil pyarrow pyyaml regex safetensors torch "
-    "torchmetrics tqdm transformers xxhash"
+    "accelerate filelock huggingface-hub jinja2 lightning numpy pillow psutil pyarrow pyyaml regex safetensors "
+    "torch torchmetrics tqdm transformers xxhash"
 )
 
 
