@@ -120,6 +120,7 @@ def test_each_case_is_right_or_refused_and_plain_chat_is_right(name):
     assert results["multi-turn"]
 
 
+@pytest.mark.slow
 def test_the_docs_give_the_counts():
     if f"transformers {transformers.__version__}" not in (DOCS / "data.md").read_text():
         pytest.skip("the docs count them on another version")

@@ -49,7 +49,7 @@ def in_float32(work, options):
     return work.fit(options | {"model.dtype": "float32"}, name="exact")
 
 
-@pytest.mark.parametrize("objective", ["next_token", "dpo"])
+@pytest.mark.parametrize("objective", ["next_token", *slow("dpo")])
 def test_a_run_is_that_of_float32_and_resumes_exactly(work, gpu, objective):
     work.write("train.jsonl", pairs(10) if objective == "dpo" else sums(10))
     options = SGD | SYSTEM | {"objective": objective, "data.val_size": 2, "trainer.max_epochs": 2, "optimizer.lr": 0.01}
@@ -173,6 +173,7 @@ def test_the_doctor_finds_half_precision_right(gpu, tmp_path, name):
     assert finding.status == "right", finding
 
 
+@pytest.mark.slow
 def test_only_outliers_show_the_doctor_scores_that_are_rounded(tmp_path, monkeypatch):
     monkeypatch.setattr(Cuda, "attend", in_half_precision)
     with rehearsing("A100"):
@@ -200,7 +201,8 @@ def rehearse(name, *arguments):
     )
 
 
-@pytest.mark.parametrize(("name", "strategy"), [("T4", "ddp"), pytest.param("A100", "fsdp", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("name", "strategy"), [("T4", "ddp"), ("A100", "fsdp")])
+@pytest.mark.slow
 def test_two_ranks_rehearse_through_the_script(work, name, strategy):
     """On the T4 they overflow at first, and must lower the loss scale together."""
     options = SGD | as_published(work, with_outliers()) | {"optimizer.lr": 1e-7, "trainer.gradient_clip_val": 0}

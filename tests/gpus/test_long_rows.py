@@ -71,6 +71,7 @@ def plain(folder, tokens):
     return trace.peak
 
 
+@pytest.mark.slow
 def test_each_step_holds_less_and_the_estimate_covers_it(work):
     folder, steps = write_shape(work, 4), [Checkpointing(), Checkpointing(2), Checkpointing(4), Checkpointing(4, True)]
     peaks, estimates = zip(*(ours(folder, 65_536, step) for step in steps), strict=True)

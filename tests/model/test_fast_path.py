@@ -174,7 +174,8 @@ def test_every_way_of_running_gives_the_same(architecture, options):
     assert_agree(measured(built), reference(built, architecture, nf4=True))
 
 
-@pytest.mark.parametrize("fused_layer", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("fused_layer", [False, True])
+@pytest.mark.slow
 def test_compiled_layers_give_the_same(fused_layer):
     built = build(speed=SpeedConfig(compile=True, fused_layer=fused_layer))
     assert "compile" in built.speed_ups

@@ -21,7 +21,7 @@ def baseline(run):
     ("merge", "quantization", "on_hub"),
     [
         (False, "nf4", False),
-        (True, "int8", True),
+        pytest.param(True, "int8", True, marks=pytest.mark.slow),
         pytest.param(False, "nf4", True, marks=pytest.mark.slow),
         pytest.param(True, None, False, marks=pytest.mark.slow),
     ],

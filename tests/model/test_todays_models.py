@@ -55,7 +55,7 @@ def short_answers(monkeypatch):
     monkeypatch.setattr("ltune.training.callbacks.preview._MAX_TOKENS", 2)
 
 
-@pytest.mark.parametrize("model_type", ["gemma3", "qwen3_5", *slow("gemma4", "mistral3", "llama4")])
+@pytest.mark.parametrize("model_type", ["gemma3", *slow("qwen3_5", "gemma4", "mistral3", "llama4")])
 def test_a_tower_gets_no_adapter_and_is_kept(work, model_type):
     base = shutil.copytree(shrunk(model_type), work.path / "base")
     work.write("base/preprocessor_config.json", "{}")
@@ -84,8 +84,10 @@ def test_a_tower_gets_no_adapter_and_is_kept(work, model_type):
     "options",
     [
         FULL | {"optimizer.weight_decay": 0.5},
-        {"model.lora": {"target_modules": ["q_proj"], "bias": "all", "modules_to_save": ["norm"]}},
-        {"tokenizer.add_tokens": ["<yes>"], "model.quantization.type": "int8"},
+        *slow(
+            {"model.lora": {"target_modules": ["q_proj"], "bias": "all", "modules_to_save": ["norm"]}},
+            {"tokenizer.add_tokens": ["<yes>"], "model.quantization.type": "int8"},
+        ),
     ],
 )
 def test_whatever_trains_leaves_the_tower_alone(work, options):

@@ -58,7 +58,7 @@ def test_a_full_disk_while_the_tokenizer_is_saved_leaves_a_finished_run_as_it_wa
     assert_same_run(work.fit(name="fresh"), run)
 
 
-@pytest.mark.parametrize("stride", [14, *slow(1)])
+@pytest.mark.parametrize("stride", [40, *slow(1)])
 def test_the_disk_may_fill_up_at_any_write(work, monkeypatch, stride):
     """From the n-th file on, none can be written, the logger's included. Then there is room again."""
     options = {"trainer.logger": "csv", "data.val_size": 2, "export.merge": True, "checkpoint.every": 1}
@@ -142,6 +142,7 @@ def test_two_runs_cannot_write_one_folder(work):
         assert "Another run is writing" in work.fit_error(None, "--ckpt_path", "last")
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_ends_the_real_process_at_once(work):
     options = named("Signal", step=2, name="SIGINT", times=2) | {"trainer.max_epochs": 4}
     process = work.start(*work.arguments(options), env=IMPORTS_TESTS)

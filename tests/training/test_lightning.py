@@ -158,6 +158,7 @@ def test_real_loggers_a_rate_monitor_a_profiler_and_a_callback_of_the_working_di
     assert "training_step" in (work.path / "fit-profile.txt").read_text()
 
 
+@pytest.mark.slow
 def test_a_notebook_trains_twice_in_one_kernel_with_parts_from_its_cells(work, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     cells = [

@@ -81,6 +81,7 @@ def test_whatever_else_decides_the_update_must_agree(nodes, what):
     assert_all_say(fit(nodes, {"data.val": "val.jsonl", "module": "mine.Mine"}, other=other), f"rank 0 in {what}")
 
 
+@pytest.mark.slow
 def test_a_folder_that_only_the_first_node_has_trains_and_then_resumes_once_it_is_copied(work, nodes):
     """The second node has the base under another name, and a clock by which it is always time to save."""
     (nodes[1].path / "base").rename(nodes[1].path / "copy")

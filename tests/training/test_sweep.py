@@ -156,6 +156,7 @@ def test_it_goes_on_without_a_trial_that_breaks_down(work):
     assert "broken down" in result["trials"][0]["error"]
 
 
+@pytest.mark.slow
 def test_it_goes_on_after_a_signal_and_after_dying_between_a_pause_and_its_score(work, monkeypatch):
     options = named("Signal", step=3)
     with monkeypatch.context() as patch:

@@ -53,6 +53,7 @@ def kernel(request, work, monkeypatch):
     return python
 
 
+@pytest.mark.slow
 def test_it_installs_trains_evaluates_pushes_and_merges(pages, work, hub, kernel, monkeypatch):
     hub.add_folder("team/base", tiny())
     prompt = '# %% markdown\n{{ x }} """ $HOME'
