@@ -1,7 +1,7 @@
 """Every difference between the supported versions of torch, transformers and bitsandbytes."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ctypes import c_longlong
 from functools import cache, partial
@@ -92,12 +92,12 @@ if bitsandbytes.__version__.startswith("0.50."):
 
 
 @cache
-def _named_options(kind: type[nn.Module]) -> frozenset[str] | None:
-    parameters = inspect.signature(kind.forward).parameters
+def _named_options(forward: Callable[..., Any]) -> frozenset[str] | None:
+    parameters = inspect.signature(forward).parameters
     return None if any(p.kind is p.VAR_KEYWORD for p in parameters.values()) else frozenset(parameters)
 
 
 def options_for(mixer: nn.Module, options: dict[str, Any]) -> dict[str, Any]:
     """Of its layer's. In earlier versions of transformers, LFM2's convolution takes only those that it names."""
-    named = _named_options(type(mixer))
+    named = _named_options(type(mixer).forward)
     return options if named is None else {name: value for name, value in options.items() if name in named}
