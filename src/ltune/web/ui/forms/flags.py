@@ -90,7 +90,7 @@ def _check(name: str, text: str, workspace: Workspace) -> None:
     if name in ("against", "judge"):
         require(not text.startswith("{"), "Name a run, a model, a file or an endpoint's address.")
     is_rubric_file = name == "rubric" and re.fullmatch(r"\S+\.(md|txt)", text)
-    if is_rubric_file or (name == "against" and workspace.has_file(text)):
+    if is_rubric_file or (name in ("against", "rubric") and workspace.has_file(text)):
         workspace.locate(text, option.label)
 
 
