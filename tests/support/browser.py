@@ -15,6 +15,7 @@ PATIENCE_MS = 120_000
 
 def click(page, name, role="button"):
     page.get_by_role(role, name=name).first.click()
+    page.wait_for_load_state()  # Playwright also types into a page that is not shown yet
 
 
 def field(page, name):
