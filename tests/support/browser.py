@@ -1,5 +1,6 @@
 """Driving the pages in Chromium."""
 
+import re
 import shutil
 
 import pytest
@@ -15,7 +16,7 @@ PATIENCE_MS = 120_000
 
 def click(page, name, role="button"):
     page.get_by_role(role, name=name).first.click()
-    page.wait_for_load_state()  # Playwright also types into a page that is not shown yet
+    page.wait_for_load_state()  # a locator waits until the page is shown, but the keyboard and `evaluate` do not
 
 
 def field(page, name):
@@ -31,5 +32,17 @@ def fill(page, texts):
         field(page, name).fill(str(text))
 
 
+def choose(button, files):
+    with button.page.expect_file_chooser() as chooser:
+        button.click()
+    chooser.value.set_files(files)
+
+
 def upload(page, name, file):
-    page.locator(f"[data-source='{name}'] [type=file]").set_input_files(file)
+    choose(page.locator(f"[data-source='{name}']").get_by_role("button", name="Upload a file"), file)
+
+
+def start(page, button):
+    """Waits for the run's page, to which the script goes once the server has answered."""
+    click(page, button)
+    page.wait_for_url(re.compile(r"/run\?path="))

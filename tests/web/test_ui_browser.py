@@ -16,7 +16,7 @@ from playwright.sync_api import expect
 
 from ltune.run.folder import RunFolder
 from ltune.run.status import Process, Status, write_status
-from tests.support.browser import IN_CHROMIUM, MARKUP, click, field, upload
+from tests.support.browser import IN_CHROMIUM, MARKUP, click, field, start, upload
 from tests.support.models import tiny
 from tests.support.pages import until
 from tests.support.release import RELEASES
@@ -74,8 +74,7 @@ def test_from_a_file_to_a_tuned_model(work, hub, jobs, page):
         data = yaml.safe_load(download.value.path().read_text())["data"]
         assert (data["train"], data["columns"]) == (f"data/{MARKUP}.csv", {"prompt": "text", "response": "team"})
 
-        click(page, "Start training")
-        page.wait_for_url("**/run?path=base")
+        start(page, "Start training")
 
     with served(work, page):
         page.get_by_role("link", name="base", exact=True).click()

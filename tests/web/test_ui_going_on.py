@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from ltune.run.config_file import read_config
 from ltune.run.folder import RunFolder
 from ltune.run.status import Process, Status, write_status
-from tests.support.browser import IN_CHROMIUM, click, error, field, fill
+from tests.support.browser import IN_CHROMIUM, click, error, field, fill, start
 from tests.support.runs import PLAIN, SGD, column, saved_config
 
 pytestmark = IN_CHROMIUM
@@ -19,8 +19,7 @@ pytestmark = IN_CHROMIUM
 
 def run_it(work, page, submitted, button):
     """Presses the button, and then does what the queue would."""
-    with page.expect_response(lambda response: re.search(r"/(resume\?[^&]*|start)$", response.url)):
-        click(page, button)
+    start(page, button)
     work.ltune(*submitted.pop())
 
 

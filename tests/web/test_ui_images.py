@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from ltune.web.ui.chat import Chat
-from tests.support.browser import IN_CHROMIUM, click, field, fill
+from tests.support.browser import IN_CHROMIUM, choose, click, field, fill, start
 from tests.support.pages import Pages, typed
 from tests.support.vision import data_url, png, seeing, write_photos
 
@@ -12,7 +12,7 @@ pytestmark = IN_CHROMIUM
 
 
 def assert_drawn(images):
-    images.first.scroll_into_view_if_needed()
+    images.first.hover()  # which scrolls to it, also if a later preview replaces it
     expect(images.first).to_have_js_property("naturalWidth", 40)
 
 
@@ -28,8 +28,7 @@ def test_images_are_chosen_previewed_scored_and_sent(work, hub, visit, page, sub
     field(page, "data.columns.image").select_option("file")
     field(page, "data.columns.response").select_option("name")
     assert_drawn(page.locator("#preview img"))
-    with page.expect_response("**/new/start"):
-        click(page, "Start training")
+    start(page, "Start training")
     work.ltune(*submitted.pop(), "--trainer.logger", "false")
     work.ltune("evaluate", "run", "--no_base", "--max_new_tokens", 2)
     visit("/run", path="run")
@@ -41,7 +40,7 @@ def test_images_are_chosen_previewed_scored_and_sent(work, hub, visit, page, sub
     monkeypatch.setattr(Chat, "load", lambda *_, **__: 0)
     monkeypatch.setattr(Chat, "answer", lambda _, __, request: asked.append(request) or iter([b"data: [DONE]\n\n"]))
     click(page, "Chat", "link")
-    page.locator("#picture").set_input_files(work.path / "0.png")
+    choose(page.get_by_role("button", name="Add an image"), work.path / "0.png")
     assert_drawn(page.locator("#attached img"))
     click(page, "Send")
     assert_drawn(page.locator(".asked img"))

@@ -15,6 +15,7 @@ from ltune.run.status import Process, Status, write_status
 from ltune.web.ui.chat import Chat
 from tests.support.browser import IN_CHROMIUM, MARKUP, click, error, field, fill
 from tests.support.endpoints import endpoint
+from tests.support.pages import until
 from tests.support.runs import chat, jsonl, slow, sums
 
 pytestmark = IN_CHROMIUM
@@ -155,3 +156,15 @@ def test_the_rollouts_of_any_step_can_be_read(work, stored, visit, page):
     page.get_by_label("Step").fill("4")
     click(page, "Show")
     expect(page.locator("#groups h2")).to_have_text("Sampled for step 3")
+
+
+def test_a_page_takes_no_input_before_its_script_has_run(stored, visit, page):
+    held = []
+    visit("/run", path="run")
+    page.route("**/chat.js", lambda route: held.append(route))
+    with page.expect_request("**/chat.js"):
+        page.get_by_role("link", name="Chat", exact=True).click()
+    expect(field(page, "message")).to_be_attached()
+    expect(field(page, "message")).to_be_hidden()
+    until(lambda: page.title() and held)[0].continue_()  # Playwright calls a handler only while it is being asked
+    expect(field(page, "message")).to_be_visible()

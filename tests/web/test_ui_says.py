@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from ltune.config.files import parse_config, with_absolute_paths
 from ltune.run.config_file import read_config
-from tests.support.browser import IN_CHROMIUM, click, error, field, fill, upload
+from tests.support.browser import IN_CHROMIUM, click, error, field, fill, start, upload
 from tests.support.models import tiny
 from tests.support.rollouts import teacher
 from tests.support.runs import jsonl, pairs, sums
@@ -117,8 +117,7 @@ def test_nothing_starts_or_downloads_until_the_check_has_passed(work, form, subm
     form.get_by_label("Find a setting").fill("dora")
     expect(error(form, "optimizer.warmup_ratio")).to_be_visible()
     fill(form, {"optimizer.warmup_ratio": "", "output_dir": "mine"})
-    with form.expect_response("**/new/start"):
-        click(form, "Start training")
+    start(form, "Start training")
     assert submitted == [["fit", "--config", "mine/config.yaml"]]
 
 

@@ -83,12 +83,9 @@ class Download(NamedTuple):
     path: Path
     what: str
     files: list[Path]
+    size: int
     is_stale: bool
     """Whether the run has been trained on since it was written."""
-
-    @property
-    def size(self) -> int:
-        return sum(file.stat().st_size for file in self.files)
 
 
 def _is_stale(path: Path, run: RunView) -> bool:
@@ -124,9 +121,11 @@ def downloads(workspace: Workspace, run: RunView) -> dict[str, Download]:
     }
     found = {}
     for path, what in known.items():
-        candidates = sorted(path.rglob("*")) if path.is_dir() else [path]
-        if files := [file for file in candidates if file.is_file() and workspace.holds(file)]:
-            found[path.relative_to(folder.path).as_posix()] = Download(path, what, files, _is_stale(path, run))
+        with suppress(FileNotFoundError):  # a command is replacing it
+            candidates = sorted(path.rglob("*")) if path.is_dir() else [path]
+            if files := [file for file in candidates if file.is_file() and workspace.holds(file)]:
+                name, size = path.relative_to(folder.path).as_posix(), sum(file.stat().st_size for file in files)
+                found[name] = Download(path, what, files, size, _is_stale(path, run))
     return found
 
 

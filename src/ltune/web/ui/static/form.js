@@ -30,7 +30,7 @@ function panel(name, dependsOn, needs, waiting, show) {
       try {
         answer = await (await post(`/new/${name}`, form, signal)).json();
       } catch (error) {
-        errors = error.errors;
+        errors = error.errors ?? { "": error.message };
       }
     }
     if (signal.aborted) return;
@@ -97,7 +97,7 @@ let pause;
 async function update(retry = false) {
   clearTimeout(pause);
   pause = null;
-  files = await post("/files/changed", form).then((response) => response.text(), () => files);
+  files = await post("/files/changed", form).then((response) => response.text()).catch(() => files);
   for (const ask of [rows, preview, model]) ask(retry);
 }
 

@@ -11,7 +11,7 @@ function morph(old, fresh) {
   }
   if (old.hasAttribute("data-keep") || old.isEqualNode(fresh)) return;
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
-    if (name === "open" || name === "aria-invalid") continue;
+    if (["open", "aria-invalid", "aria-busy"].includes(name)) continue;
     if (!fresh.hasAttribute(name)) old.removeAttribute(name);
     else if (old.getAttribute(name) !== fresh.getAttribute(name)) old.setAttribute(name, fresh.getAttribute(name));
   }
@@ -68,7 +68,7 @@ async function showCommand() {
   const mine = form && `${new URLSearchParams(new FormData(form))}`;
   if (mine === asked) return;
   asked = mine;
-  const answer = form && (await post(`${form.action}&dry=true`, form).then((response) => response.json(), () => null));
+  const answer = form && (await post(`${form.action}&dry=true`, form).then((response) => response.json()).catch(() => null));
   if (!form || mine !== asked) return;
   place.hidden = !answer;
   place.firstChild.textContent = answer?.command ?? "";
@@ -118,13 +118,13 @@ document.addEventListener("submit", async (event) => {
 addEventListener("pageshow", ({ persisted }) => persisted && location.reload());
 
 for (const place of all("[data-load]")) {
-  request(place.dataset.load).then(
-    async (response) => {
+  request(place.dataset.load)
+    .then(async (response) => {
       place.innerHTML = (await response.json()).html;
       if (location.hash) document.getElementById(location.hash.slice(1))?.scrollIntoView();
-    },
-    (error) => place.replaceChildren(element("p", "notice bad", error.message)),
-  );
+    })
+    .catch((error) => place.replaceChildren(element("p", "notice bad", error.message)));
 }
+document.body.hidden = false;
 follow();
 keepFresh();

@@ -38,7 +38,7 @@ async function showLists(source) {
   const { path, encoding, sheet } = controls(source), name = path.value.trim(), isWorkbook = /\.xlsx$/i.test(name);
   encoding.parentElement.hidden = !isSet(encoding) && (!name || isWorkbook);
   sheet.parentElement.hidden = !isSet(sheet) && !isWorkbook;
-  const asking = isWorkbook && request(`/files/sheets?${new URLSearchParams({ name })}`).then((response) => response.json(), () => []);
+  const asking = isWorkbook && request(`/files/sheets?${new URLSearchParams({ name })}`).then((response) => response.json()).catch(() => []);
   const names = (await asking) || [];
   if (name === path.value.trim()) offer(sheet, names);
 }
