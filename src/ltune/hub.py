@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from transformers import CONFIG_MAPPING, AutoConfig, GenerationConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
+from ltune.cache_root import cache_root
 from ltune.config import Config, ModelConfig
 from ltune.errors import UserError, causes, first_line, require
 
@@ -215,5 +216,4 @@ def identify_adapter(config: Config) -> str | None:
 
 
 def cache_folder(config: Config) -> Path:
-    """For what ltune has computed and can compute again."""
-    return Path(config.data.cache_dir or Path(constants.HF_HOME, "ltune"))
+    return cache_root(config.data.cache_dir)

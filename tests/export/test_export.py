@@ -183,7 +183,8 @@ def test_a_full_disk_gives_a_short_error_and_loses_nothing(work, monkeypatch, ki
     work.ltune(*(command := ["export", run, "--format", kind, "--overwrite"]))
 
     def contents():
-        return {path: path.is_file() and path.read_bytes() for path in run.rglob("*") if path.name != "status.json"}
+        paths = (path for path in run.rglob("*") if path.name not in ("status.json", "job.log"))
+        return {path: path.is_file() and path.read_bytes() for path in paths}
 
     before = contents()
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)

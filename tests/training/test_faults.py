@@ -66,7 +66,7 @@ def test_the_disk_may_fill_up_at_any_write(work, monkeypatch, stride):
 
     def open_while_there_is_room(file, mode="r", *arguments, **others):
         if set(mode) & set("wa+") and f"{work.path}/full-" in str(file) and "full-" not in Path(file).name:
-            room[0] -= 1
+            room[0] -= Path(file).name != "job.log"  # which a run can do without
             if room[0] < 0:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return opened(file, mode, *arguments, **others)

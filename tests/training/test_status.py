@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import ltune
 from ltune.config.files import parse_config
 from ltune.errors import Stopped
 from ltune.run.folder import RunFolder
+from ltune.run.log import RunLog
 from ltune.run.status import Process, Status, read_status, tracking, update_status, write_status
 from tests.support.callbacks import named
 from tests.support.release import RELEASES
@@ -32,18 +34,24 @@ def test_each_command_says_how_it_ended_and_at_which_step(work):
         work.fit(QUICK | named("Signal", step=2))
     assert told(run) == ("fit", "stopped", 2)
     ltune.fit(ltune.read_config(run / "config.yaml"), "last", max_steps=3, accelerator="cpu", logger=False)
-    assert told(run) == ("fit", "finished", 3)
+    assert (told(run), read_status(RunFolder(run)).is_logged) == (("fit", "finished", 3), False)
     work.ltune("evaluate", run, "--max_new_tokens", 1)
     assert told(run) == ("evaluate", "finished", 3)
     work.ltune("export", run, "--format", "adapter", "--overwrite")
     assert told(run) == ("export", "finished", 3)
     assert not list(run.glob("*/status.json"))
 
+    log = (run / "job.log").read_text()
+    assert re.findall(r"(?m)^\$ ltune (.*)|^(Stopped|Done)\.$", log) == [
+        *(("fit", ""), ("", "Stopped"), ("evaluate", ""), ("", "Done"), ("export", ""), ("", "Done"))
+    ]
+    assert log.count("10 read = 8 kept + 2 held out") == 1  # which is said before the log begins
+
     before = (run / "status.json").read_bytes()
     work.fit_error(QUICK)
     work.refused("evaluate", run, "--max_examples", 0)
     work.refused("export", run, "--format", "adapter")
-    assert (run / "status.json").read_bytes() == before
+    assert ((run / "status.json").read_bytes(), (run / "job.log").read_text()) == (before, log)
 
 
 def test_a_failure_is_kept_with_its_cause_unless_nothing_was_written(work):
@@ -91,6 +99,16 @@ def test_a_process_that_has_only_the_same_pid_is_not_taken_for_the_command(tmp_p
     earlier = replace(Process.of(), started=Process.of().started - 60)
     write_status(folder := RunFolder(tmp_path), Status("fit", "running", earlier))
     assert (read_status(folder).state, read_status(folder).error[:13]) == ("failed", "It was killed")
+
+
+@pytest.mark.parametrize("is_link", [False, True])
+def test_a_log_is_not_added_to_a_users_file_or_through_a_link(tmp_path, is_link):
+    (mine := tmp_path / ("other" if is_link else "job.log")).write_text(text := "" if is_link else "My job\n")
+    if is_link:
+        (tmp_path / "job.log").symlink_to(mine)
+    (log := RunLog("fit")).begin(tmp_path / "job.log")
+    log.write("Hello")
+    assert mine.read_text() == text
 
 
 def test_a_users_own_file_of_that_name_stays(tmp_path):

@@ -7,10 +7,10 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from ltune.cli.ui import parse_config_file
+from ltune.run.log import LOG
 from ltune.web.guards import address_of, listen, server_of
 from ltune.web.ui import commands
 from ltune.web.ui.app import build_app
-from ltune.web.ui.logs import LOG
 from tests.support.browser import PATIENCE_MS
 from tests.support.pages import TOKEN, Pages, answer_here, end_jobs
 from tests.support.release import RELEASES, WRITTEN_IN

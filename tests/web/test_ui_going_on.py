@@ -4,15 +4,19 @@ import json
 import re
 import shutil
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 from playwright.sync_api import expect
 
+from ltune.errors import Stopped
 from ltune.run.config_file import read_config
 from ltune.run.folder import RunFolder
 from ltune.run.status import Process, Status, write_status
+from ltune.sweep.halving import Halving
 from tests.support.browser import IN_CHROMIUM, click, error, field, fill, start
-from tests.support.runs import PLAIN, SGD, column, saved_config
+from tests.support.pages import filled_in
+from tests.support.runs import FULL, PLAIN, SGD, assert_same_run, column, saved_config, sums
 
 pytestmark = IN_CHROMIUM
 
@@ -47,14 +51,29 @@ def test_a_finished_run_trains_longer_and_its_old_results_say_so(work, stored, v
     expect(page.locator("#rows tbody").first).to_be_visible()
 
 
+@pytest.mark.slow
+def test_a_run_goes_on_from_an_earlier_step(work, visit, page, submitted):
+    options = PLAIN | {"model.quantization": None, "checkpoint.every": 1, "checkpoint.keep": 3}
+    run = work.fit(options)
+    whole = shutil.copytree(run, work.path / "whole")
+    visit("/run/resume", path="run")
+    page.get_by_label("From step").select_option("1")
+    expect(page.locator("#would-run")).to_contain_text("--ckpt_path run/checkpoints/step-000001.ckpt")
+    run_it(work, page, submitted, "Train on")
+    assert "Resuming after step 1" in work.stderr
+    assert_same_run(run, whole)
+
+
 def test_after_a_nan_from_a_shell_the_main_button_lowers_the_rate(work, visit, page, submitted):
     work.write("run/job.log", "$ ltune fit\nAn older command wrote this.\n")
     options = PLAIN | SGD | {"optimizer.lr": 1e30, "trainer.gradient_clip_val": 0, "model.quantization": None}
     assert "the run stops before that update" in work.fit_error(options | {"checkpoint.every": "never"})
+    visit("/run", path="run")
+    expect(page.get_by_role("log")).to_contain_text(re.compile("An older.*10 read.*Error: .*the run stops", re.S))
     write_status(RunFolder("run"), Status("evaluate", "finished", Process.of()))  # no later command hides it
     visit("/run", path="run")
     expect(page.locator("#state")).to_have_text("Diverged")
-    expect(page.locator("#output")).to_contain_text("started from a shell")
+    expect(page.locator("#output")).to_contain_text("kept no log")
     expect(page.get_by_text("An older command")).to_be_hidden()
     expect(page.locator("main .primary")).to_have_text("Resume with a lower rate")
     page.locator("main .primary").click()
@@ -90,6 +109,25 @@ def test_a_next_stage_starts_from_the_weights(work, stored, visit, page, submitt
     assert read_config("third/config.yaml").objective == "next_token"
     copy, original = (work.path / folder / "adapter_model.safetensors" for folder in ("third/parent", "dpo/adapter"))
     assert copy.read_bytes() == original.read_bytes()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("export", ["model", "merged"])
+def test_a_next_stage_of_a_whole_model_takes_it_as_its_base(work, stored, visit, page, submitted, export):
+    over_another = {"model.name_or_path": "base", "model.adapter": {"name_or_path": "run/adapter", "merge": True}}
+    work.fit(PLAIN | {"trainer.max_steps": 1} | (FULL if export == "model" else over_another), name="first")
+    visit("/run", path="first")
+    click(page, "Next stage", "link")
+    if export == "merged":
+        expect(page.locator("main")).to_contain_text("Export a merged model")
+        work.ltune("export", "first", "--format", "merged")
+        page.reload()
+    expect(field(page, "model.name_or_path")).to_have_value(f"first/{export}")
+    fill(page, {"output_dir": "second"})
+    run_it(work, page, submitted, "Start training")
+    model = read_config("second/config.yaml").model
+    assert (model.name_or_path, model.adapter) == (str(work.path / "first" / export), None)
+    assert column(work.path / "second", "train/loss") < column(work.path / "first", "train/loss")
 
 
 def test_a_run_is_renamed_and_then_deleted_without_the_users_files(work, stored, visit, page):
@@ -182,6 +220,33 @@ def test_each_trial_has_its_own_state_and_only_the_sweep_stops_or_resumes(work, 
         click(page, "Resume the sweep")
     over = f"optimizer.lr={','.join(values)}"
     assert submitted == [["sweep", "--config", "sweep/config.yaml", "--output_dir", "sweep", "--over", over]]
+
+
+def test_a_sweep_from_a_shell_in_another_folder_has_a_log_and_resumes(work, visit, page, pages, submitted, monkeypatch):
+    options = {"model.quantization": None, "data.train": "rows.jsonl", "data.val_size": 2, "output_dir": "."}
+    work.write("sweep/rows.jsonl", sums(10))
+    config = work.config(PLAIN | options, "sweep/config")
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        patch.chdir("sweep")
+        patch.setattr(Halving, "run", Mock(side_effect=Stopped(2)))
+        work.ltune("sweep", "--config", config, "--trainer.max_steps", 1, "--over", "optimizer.lr=1e-4,1e-2")
+    visit("/run", path="sweep")
+    expect(page.get_by_role("log")).to_contain_text(re.compile("ltune sweep.*10 read.*The sweep has stopped", re.S))
+    with page.expect_response("**/run/resume*"):
+        click(page, "Resume the sweep")
+    work.ltune(*submitted.pop())
+    expect(page.locator("#winner")).to_contain_text("2-lr=1e-2 has won")
+    assert column(work.path / "sweep/2-lr=1e-2", "step") == [1]
+    assert filled_in(pages.get("/new", params={"path": "sweep"}).text)["data.train"] == "sweep/rows.jsonl"
+
+    page.close()
+    state = work.path / "sweep/sweep.json"
+    stored = json.loads(state.read_text())
+    stored["given"][1] += "module: mine.Module\n"
+    state.write_text(json.dumps(stored | {"marks": {}}))
+    assert "--trust_code" in pages.errors("/run/resume", path="sweep")["module"]
+    pages.submit("/run/delete", path="sweep")
+    assert {"config.yaml", "rows.jsonl"} == {path.name for path in (work.path / "sweep").iterdir()}
 
 
 @pytest.mark.slow

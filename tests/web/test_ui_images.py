@@ -1,10 +1,14 @@
 """Images, from the form to the results and the chat."""
 
+import shutil
+
+import pyarrow
 import pytest
 from playwright.sync_api import expect
+from pyarrow import parquet
 
 from ltune.web.ui.chat import Chat
-from tests.support.browser import IN_CHROMIUM, choose, click, field, fill, start
+from tests.support.browser import IN_CHROMIUM, choose, click, field, fill, start, upload
 from tests.support.pages import Pages, typed
 from tests.support.vision import data_url, png, seeing, write_photos
 
@@ -46,6 +50,47 @@ def test_images_are_chosen_previewed_scored_and_sent(work, hub, visit, page, sub
     assert_drawn(page.locator(".asked img"))
     expect(page.locator(".said .waiting")).to_have_count(0)
     assert asked[0]["messages"][0]["content"] == [{"type": "image_url", "image_url": {"url": data_url(0)}}]
+
+
+@pytest.mark.slow
+def test_images_that_rows_hold_are_shown_and_the_run_is_deleted_whole(work, visit, page, pages):
+    def rows(image):
+        return [{"image": image(n), "prompt": "Hello", "response": "ab"[n % 2]} for n in range(4)]
+
+    work.write("train.jsonl", rows(data_url))
+    parquet.write_table(pyarrow.Table.from_pylist(rows(lambda n: {"bytes": png(n + 4)})), "other.parquet")
+    options = {"model.name_or_path": str(seeing()), "data.val_size": 1, "data.cache_dir": "cache"}
+    run = work.fit(options | {"data.image_options": {"do_image_splitting": False}, "export.merge": True})
+    for flags, count in (((), 1), (("--data", "other.parquet"), 4)):
+        work.ltune("evaluate", "run", "--no_base", "--max_new_tokens", 2, *flags)
+        visit("/run/results", path="run", which="all")
+        expect(page.locator("#rows img")).to_have_count(count)
+        assert_drawn(page.locator("#rows img"))
+    page.close()
+    held = next(work.path.glob("cache/*/images/*"))
+    (held.parent / ("0" * 32)).write_bytes(png(9))
+    for digest in ("0" * 32, f"../images/{held.name}"):
+        assert pages.get("/run/picture", params={"path": "run", "digest": digest}).status_code == 400
+    shutil.rmtree("cache")
+    assert "/run/picture" not in pages.get("/run/results", params={"path": "run", "which": "all"}).text
+    pages.submit("/run/delete", path="run")
+    assert not run.exists()
+
+
+def test_a_folder_of_photos_is_uploaded_as_it_is_or_as_a_zip(work, visit, page, monkeypatch):
+    files = {"poire/1.png": png(1), "pêche/2.png": png(2)}
+    for name, content in (files | {"notes.md": "Mine", ".DS_Store": "a"}).items():
+        work.write(f".downloads/fruit/{name}", content)
+    monkeypatch.setattr("ltune.web.ui.forms.origins.BLANK", {"model.name_or_path": str(seeing())})
+    visit("/new")
+    choose(page.get_by_role("button", name="Upload a folder").first, work.path / ".downloads/fruit")
+    expect(field(page, "data.train")).to_have_value("data/fruit")
+    expect(page.locator("[data-left-out]").first).to_have_text("Left out, since ltune reads no such files: notes.md.")
+    expect(page.locator("#rows")).to_contain_text("pêche/2.png")
+    upload(page, "data.val", shutil.make_archive(".downloads/fruit", "zip", ".downloads", "fruit"))
+    expect(field(page, "data.val")).to_have_value("data/fruit-2")
+    for folder in (work.path / "data").iterdir():
+        assert {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.*")} == files
 
 
 def test_an_image_outside_the_folder_is_not_shown(work, monkeypatch):

@@ -63,6 +63,15 @@ def test_baselines_and_a_judge_are_asked_for_and_a_wrong_row_shows_whole(work, s
     expect(page.locator("#rows")).to_contain_text("plus 7")
 
 
+@pytest.mark.slow
+def test_free_text_shows_its_bleu_and_chrf(work, stored, visit, page):
+    work.write("prose.jsonl", [row | {"response": f"Hello there, {row['response']} It is."} for row in sums(3)])
+    scores = json.loads(work.ltune("evaluate", "run", "--data", "prose.jsonl", "--no_base", "--json"))["tuned"]
+    visit("/run/results", path="run")
+    for title in ("BLEU", "chrF"):
+        expect(page.locator("#evaluation tr", has_text=title).first).to_contain_text(f"{scores[title.lower()]:.1%} (")
+
+
 def test_a_failed_evaluation_shows_beside_its_button_in_the_pages_terms(work, stored, visit, page):
     work.write("bad.jsonl", jsonl(sums(2)) + "{\n")
     work.write("other.csv", "a,b\n1,2\n")

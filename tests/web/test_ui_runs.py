@@ -65,7 +65,7 @@ def test_a_run_from_a_shell_appears_and_can_be_stopped_and_resumed(pages, work, 
     try:
         until(lambda: (work.path / "run/metrics.csv").exists() and column(work.path / "run", "step"))
         assert "Training" in pages.read("/")
-        assert "started from a shell" in pages.read("/run", path="run")
+        assert re.search(r"Log \$ ltune fit .*10 read = .*started from a shell", pages.read("/run", path="run"))
         pages.submit("/run/stop", path="run")
         process.communicate(timeout=120)
     finally:

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from tqdm import tqdm
 
 from ltune.display import printable
+from ltune.run.log import RunLog
 from ltune.training.distributed import ranks
 
 _CHATTY = (
@@ -20,16 +21,22 @@ _CHATTY = (
 )
 
 
+class _Plain(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return ("Warning: " if record.levelno >= logging.WARNING else "") + printable(record.getMessage())
+
+
 class _AboveProgressBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + printable(record.getMessage()), file=sys.stderr)
+        tqdm.write(self.format(record), file=sys.stderr)
 
 
-def configure_logging() -> None:
+def configure_logging(run_log: RunLog) -> None:
     """ltune's own messages, and the libraries' warnings without their announcements."""
     logger = logging.getLogger("ltune")
-    logger.handlers, logger.propagate = [_AboveProgressBars()], False
+    logger.handlers, logger.propagate = [_AboveProgressBars(), run_log], False
+    for handler in logger.handlers:
+        handler.setFormatter(_Plain())
     logger.setLevel(logging.INFO if ranks.is_first() else logging.ERROR)
     logging.getLogger("ltune.training.module").setLevel(logging.INFO)  # running out of memory concerns one rank alone
     # Lightning calls what torch has deprecated, and neither we nor the user can do anything about it.

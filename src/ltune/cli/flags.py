@@ -70,19 +70,15 @@ def names_a_run(command: str, arguments: list[str]) -> bool:
     return command == "validate" and not first.startswith("-")
 
 
-def checked(command: str, arguments: list[str]) -> list[str]:
-    """For LightningCLI: ltune's keys as one config, and then the rest in its order.
-
-    Left to merge ltune's keys, it would read a flag without regard to its key, and mix one source with the next.
-    It does merge the `trainer` section, since it knows the arguments of the classes there.
-    """
+def merged(command: str, arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
+    """ltune's keys as one config, and the other arguments in their order."""
     extra = ["ckpt_path", *(_OF_INSPECT if command == "inspect" else ())]
     waiting = deque[str]()
     for key, variable in _variables().items():
         check_key(key, variable, extra)
         waiting.append(f"--{key}={os.environ[variable]}")
     waiting += arguments
-    merged: dict[str, Any] = {}
+    config: dict[str, Any] = {}
     rest = []
     while waiting:
         argument = waiting.popleft()
@@ -105,5 +101,15 @@ def checked(command: str, arguments: list[str]) -> list[str]:
         check_sections(values)
         if trainer := {key: value for key, value in values.items() if key.partition(".")[0] == "trainer"}:
             rest.append(_as_argument(trainer))
-        merged = merge(merged, {key: value for key, value in values.items() if key not in trainer})
-    return [_as_argument(merged), *rest] if merged else rest
+        config = merge(config, {key: value for key, value in values.items() if key not in trainer})
+    return config, rest
+
+
+def checked(command: str, arguments: list[str]) -> list[str]:
+    """For LightningCLI.
+
+    Left to merge ltune's keys, it would read a flag without regard to its key, and mix one source with the next.
+    It does merge the `trainer` section, since it knows the arguments of the classes there.
+    """
+    config, rest = merged(command, arguments)
+    return [_as_argument(config), *rest] if config else rest

@@ -12,6 +12,7 @@ from typing import NoReturn
 from ltune.cli.console import configure_logging, importing
 from ltune.display import printable
 from ltune.errors import Stopped, UserError, did_you_mean, is_out_of_memory, require
+from ltune.run.log import RunLog
 from ltune.training.distributed import ranks
 from ltune.version import __version__
 
@@ -56,7 +57,7 @@ def run(arguments: list[str]) -> None:
         print(f"ltune {__version__}")
     else:
         require(name in COMMANDS, f"There is no command {name}.{did_you_mean(name, COMMANDS)} See `ltune --help`.")
-        configure_logging()
+        configure_logging(run_log := RunLog(name))
         if name in ("fit", "validate", "inspect"):
             from ltune.cli.flags import checked, names_a_run
             from ltune.cli.help import asked_about
@@ -70,7 +71,7 @@ def run(arguments: list[str]) -> None:
         with importing():
             command = importlib.import_module(f"ltune.cli.{name}")
         try:
-            with short_of_space("the output"):
+            with run_log.noting_the_end(), short_of_space("the output"):
                 command.main(name, rest)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import xxhash
 
 from ltune.cli.fit import TrainerCLI
-from ltune.cli.flags import checked
+from ltune.cli.flags import checked, merged
 from ltune.config import Config
-from ltune.config.files import with_absolute_paths
+from ltune.config.files import dump_yaml, with_absolute_paths
+from ltune.config.trainer import trainer_defaults
 from ltune.display import progress_bar
 from ltune.errors import Stopped, UserError, require
 from ltune.model.hardware import HOST, hardware_of
@@ -25,7 +26,7 @@ from ltune.sweep.entry import Entry, settings_of
 from ltune.sweep.grid import Settings, combinations, spelled
 from ltune.sweep.halving import Halving, Runner
 from ltune.sweep.runners import run_apart, run_here
-from ltune.sweep.state import SweepState, lasting
+from ltune.sweep.state import Given, SweepState, lasting
 from ltune.sweep.trial import Trial
 from ltune.training.job import Job
 from ltune.training.trainer import device_kind
@@ -74,12 +75,10 @@ def _train_quietly(arguments: list[str], until: int) -> None:
 @contextmanager
 def _saying_things_once() -> Iterator[None]:
     """Most of what a run tells is the same for every trial."""
-    said, handlers = set[str](), logging.getLogger("ltune").handlers
+    said, handlers = dict[str, logging.LogRecord](), logging.getLogger("ltune").handlers
 
     def is_new(record: logging.LogRecord) -> bool:
-        message, known = record.getMessage(), len(said)
-        said.add(message)
-        return len(said) > known or ".sweep." in record.name
+        return said.setdefault(record.getMessage(), record) is record or ".sweep." in record.name
 
     for handler in handlers:
         handler.addFilter(is_new)
@@ -121,6 +120,12 @@ def _folder(config: Config, identity: dict[str, Any]) -> Path:
     return Path(str(with_absolute_paths(replace(config, output_dir=named)).output_dir))
 
 
+def _given(common: list[str], first: _Fit) -> Given:
+    usual = trainer_defaults()
+    trainer = {name: value for name, value in first.written_trainer.items() if value != usual[f"trainer.{name}"]}
+    return Given(str(Path.cwd()), dump_yaml(merged("fit", common)[0] | {"trainer": trainer}))
+
+
 def _runner(fits: list[_Fit], entries: list[Entry]) -> Runner:
     if all(fit.takes_any_gpu for fit in fits):
         return partial(run_apart, gpus.free_gpus())
@@ -147,6 +152,7 @@ def sweep(common: list[str], axes: dict[str, list[str]], factor: int) -> Halving
     root, trials, entries = _folder(first.config, identity), [], []
     with RunFolder(root).locked():
         state = SweepState(root)
+        state.given = _given(common, first)
         for name, fit in progress_bar("Checking", len(fits), "trial", iterable=fits.items(), leave=False, delay=2):
             with _about(grid[name]):
                 if kept := state.kept_defaults(fit.settings):

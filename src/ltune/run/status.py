@@ -21,6 +21,7 @@ from ltune.atomic import claimed, write_text
 from ltune.errors import Stopped, UserError, described, require
 from ltune.run import migrations
 from ltune.run.folder import RunFolder
+from ltune.run.log import LOG, RunLog
 
 if sys.platform != "win32":
     import fcntl
@@ -63,10 +64,12 @@ class Status:
     error: str | None = None
     arguments: list[str] = field(default_factory=list)
     """Only of a command that `ltune ui` has queued."""
+    is_logged: bool = False
+    """Whether any other command copies its messages to the run's log. One from Python does not."""
     log_start: int = 0
-    """Where the output of such a command begins in the run's log."""
+    """Where the output of a queued command begins in that log."""
     gpus: list[str] = field(default_factory=list)
-    """Those that such a command was given. Without any, it counts as using the whole machine."""
+    """Those that a queued command was given. Without any, it counts as using the whole machine."""
 
     @property
     def is_active(self) -> bool:
@@ -117,12 +120,22 @@ def write_status(folder: RunFolder, status: Status) -> None:
     write_text(folder.status, json.dumps(asdict(status), indent=1) + "\n")
 
 
+def _is_logged(folder: RunFolder, status: Status) -> bool:
+    """A log is of the command that was typed, and not of a sweep's trials. A queued command prints to its own."""
+    if not (log := RunLog.current()) or status.arguments:
+        return False
+    if log.command == status.command:
+        log.begin(folder.path / LOG)
+    return log.path == folder.path / LOG
+
+
 def update_status(folder: RunFolder, **changes: Any) -> None:
     """If it is this process's."""
     if (status := _read(folder)) and status.is_own:
         with suppress(UserError), claimed(folder.status):
             if (status := _read(folder)) and status.is_own:  # it may have been told to stop, or displaced
-                write_status(folder, replace(status, **changes))
+                status = replace(status, **changes)
+                write_status(folder, replace(status, is_logged=status.step is not None and _is_logged(folder, status)))
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ltune.atomic import write_text
 from ltune.errors import UserError, first_line, require
@@ -31,6 +31,15 @@ def _mark(values: dict[str, Any]) -> Mark:
     return Mark(values["step"], values["scores"], values["fault"] and Fault(*values["fault"]))
 
 
+class Given(NamedTuple):
+    """What the trials share, as the latest command had it. With `--over`, that is enough to run it again."""
+
+    folder: str
+    """The one that its paths start from."""
+    config: str
+    """In YAML, with the flags and the variables merged in."""
+
+
 class SweepState:
     def __init__(self, folder: Path) -> None:
         self._path = folder / FILE
@@ -40,6 +49,7 @@ class SweepState:
         self._marks: dict[str, dict[int, Mark]] = {}
         self.date: str | None = None
         """For templates that print one. All trials have the same, on whichever day they start."""
+        self.given: Given | None = None
         if self._path.exists():
             self._read()
 
@@ -48,6 +58,7 @@ class SweepState:
             saved = json.loads(self._path.read_bytes())
             require(saved["format_version"] <= FORMAT_VERSION, f"A newer ltune wrote {self._path}. Upgrade ltune.")
             self._version, self._identity, self.date = saved["format_version"], dict(saved["identity"]), saved["date"]
+            self.given = Given(*map(str, saved["given"])) if saved.get("given") else None
             self._marks = {name: {int(n): _mark(m) for n, m in marks.items()} for name, marks in saved["marks"].items()}
         except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
             raise UserError(f"{self._path} is damaged, or not ltune's ({first_line(error)}). {_ELSEWHERE}") from None
@@ -86,4 +97,4 @@ class SweepState:
     def save(self) -> None:
         marks = {name: {n: mark._asdict() for n, mark in marks.items()} for name, marks in self._marks.items()}
         contents = {"format_version": self._version, "identity": self._identity, "date": self.date, "marks": marks}
-        write_text(self._path, json.dumps(contents, indent=1) + "\n")
+        write_text(self._path, json.dumps(contents | {"given": self.given}, indent=1) + "\n")

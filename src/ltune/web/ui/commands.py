@@ -12,11 +12,12 @@ from contextlib import suppress
 from ltune.atomic import writing
 from ltune.errors import require
 from ltune.run.folder import RunFolder
+from ltune.run.log import LOG, heading
 from ltune.run.status import Process, Status, is_held, noting_the_end, read_status, update_status, write_status
 from ltune.supervisor import Child, run_command
 from ltune.sweep.gpus import visibility_variable
 from ltune.web.ui import turns
-from ltune.web.ui.logs import HUB_TOKEN, LOG, TOKEN_REFUSAL
+from ltune.web.ui.logs import HUB_TOKEN, TOKEN_REFUSAL
 from ltune.web.ui.workspace import Workspace
 
 SUBMITTING = threading.Lock()
@@ -32,7 +33,7 @@ def _run_in_turn(workspace: Workspace, folder: RunFolder, queued: Status, wanted
         if gpus:
             os.environ[visibility_variable()] = ",".join(gpus)
         update_status(folder, state="running", gpus=gpus)
-        print(f"\n$ {shlex.join(['ltune', *queued.arguments])}", file=sys.stderr, flush=True)
+        print(heading(shlex.join(queued.arguments)), file=sys.stderr, flush=True)
         run_command(queued.arguments)
 
 

@@ -10,8 +10,6 @@ from pathlib import Path
 
 from ltune.display import printable
 
-LOG = "job.log"
-"""In a run's folder: the output of all the commands that the pages have started."""
 TOKEN_REFUSAL = "This holds a Hub token, which would be saved with the run. Set HF_TOKEN in the shell instead."
 HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
 _SHOWN_BYTES = 2**15

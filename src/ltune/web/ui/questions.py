@@ -29,7 +29,6 @@ from ltune.web.ui.workspace import Workspace
 
 _SHOWN_ROWS, _READ_ROWS = 5, 200
 _SHOWN_COLUMNS, _SHOWN_CHARACTERS = 60, 300
-_SHOWN_PICTURES = 8
 
 
 def _cell(row: dict[str, Any], name: str) -> str:
@@ -84,7 +83,7 @@ def preview(parse: Parse, values: dict[str, Any], workspace: Workspace) -> dict[
     """With each sample's images as data URLs. A row may name any file, and one outside the folder is not shown."""
     figures = inspect(parse, values)
     for sample in figures["samples"]:
-        paths = [Path(image["path"]) for image in sample.pop("images", [])][:_SHOWN_PICTURES]
+        paths = [Path(image["path"]) for image in sample.pop("images", [])]
         shown = (path for path in paths if workspace.holds(path) or _is_from_a_row(path))
         sample["pictures"] = [Picture(str(path)).thumbnail() for path in shown]
     return figures

@@ -1,5 +1,6 @@
 """A run as the pages show it: also one that has not begun, one that cannot be read, and a sweep of them."""
 
+import re
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from itertools import islice
@@ -13,13 +14,15 @@ from ltune.config.files import read_yaml
 from ltune.config.length import count_steps
 from ltune.config.schema import flatten
 from ltune.errors import UserError, require
+from ltune.run.config_file import read_values
 from ltune.run.folder import RunFolder, RunRecord
+from ltune.run.log import LOG, first_command
 from ltune.run.metrics import REWARD, read_last, read_latest, read_metrics
 from ltune.run.run import Run
 from ltune.run.status import is_held, read_status
 from ltune.sweep.state import FILE as SWEEP_FILE
 from ltune.web.ui.forms.grid import Grid
-from ltune.web.ui.logs import LOG, tail
+from ltune.web.ui.logs import tail
 from ltune.web.ui.sweeps import Sweep, read_sweep
 from ltune.web.ui.wording import in_page_terms
 from ltune.web.ui.workspace import Workspace
@@ -94,6 +97,7 @@ class RunView:
             self.latest = _latest(folder.metrics, changed_at(folder.metrics))
             if changed := changed_at(path / SWEEP_FILE):
                 self.sweep = read_sweep(path, changed)
+                self.settings = flatten(self.shell_config) if self.shell_config else self.settings
         except UserError as error:
             self.damage = str(error)
 
@@ -103,6 +107,20 @@ class RunView:
         if self.status or self.sweep or self.folder.record.exists():
             return True
         return self.is_locked and not any(self.folder.path.glob("*/.lock"))
+
+    @property
+    def is_from_a_page(self) -> bool:
+        """Whether a page has written its config.yaml, and queued a command on that."""
+        command = first_command(self.log)
+        return self.log.exists() and (command is None or bool(re.match(r"\w+ --config .*config\.yaml", command)))
+
+    @cached_property
+    def shell_config(self) -> dict[str, Any] | None:
+        """That of a sweep from a shell, which has no config.yaml of its own."""
+        return self.sweep.config if self.sweep and not self.is_from_a_page else None
+
+    def read_values(self) -> dict[str, Any]:
+        return self.shell_config or read_values(self.folder.config)
 
     @cached_property
     def grid(self) -> Grid | None:
@@ -186,7 +204,7 @@ class RunView:
 
     @property
     def can_resume(self) -> bool:
-        """A sweep needs the config that a page wrote. A trial is its sweep's to resume, until that is over."""
+        """A trial is its sweep's to resume, until that is over."""
         if self.trial_of and self.trial_of.sweep:
             return self.trial_of.sweep.round is None and bool(self.saved)
         if self.sweep and self.sweep.round is None and "failed" not in self.sweep.outcomes.values():

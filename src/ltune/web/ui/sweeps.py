@@ -1,21 +1,26 @@
 """A sweep as `sweep.json` has it: which trials are still in, and which has won."""
 
+import glob
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import yaml
 
 from ltune.config import CheckpointConfig
+from ltune.config.files import load_yaml
 from ltune.errors import UserError
 from ltune.reports.results import with_common_scores
 from ltune.run.folder import RunFolder, RunRecord
 from ltune.sweep.grid import combinations
 from ltune.sweep.halving import Halving
 from ltune.sweep.result import edges
-from ltune.sweep.state import SweepState
+from ltune.sweep.state import Given, SweepState
 from ltune.sweep.trial import Trial
 from ltune.training.monitor import Monitor
 from ltune.web.ui.forms.grid import Grid
+from ltune.web.ui.workspace import Workspace, with_paths
 
 
 class Sweep(NamedTuple):
@@ -25,6 +30,8 @@ class Sweep(NamedTuple):
     """The one that is being trained, from 0. None once all are over."""
     outcomes: dict[str, str]
     """By each trial's name: winner, finished, dropped, diverged, failed, or due while it is still in."""
+    config: dict[str, Any] | None
+    """What its command gave all trials. Earlier releases did not keep that."""
 
     @property
     def winner(self) -> Trial | None:
@@ -56,9 +63,20 @@ def _monitor(trials: list[Trial], mode: str) -> Monitor:
     return Monitor()
 
 
+def _config(given: Given) -> dict[str, Any] | None:
+    def absolute(_: str, name: str) -> str:
+        origin = Workspace(Path(given.folder))
+        return str(origin.from_here(name)) if glob.has_magic(name) or origin.has(name) else name
+
+    with suppress(yaml.YAMLError, ValueError, AttributeError, UserError):
+        values = with_paths(load_yaml(given.config), absolute)
+        return {key: value for key, value in values.items() if key != "output_dir"}
+    return None
+
+
 @lru_cache(maxsize=256)
 def read_sweep(path: Path, _changed: float) -> Sweep:
-    identity, marks = SweepState(path).stored
+    identity, marks = (state := SweepState(path)).stored
     grid, trials = Grid(dict(identity.get("--over", [])), identity.get("--factor", 2)), []
     for name, settings in combinations(grid.axes).items():
         rate = _rate(folder := RunFolder(path / name), settings.get("optimizer.lr", ""))
@@ -69,4 +87,4 @@ def read_sweep(path: Path, _changed: float) -> Sweep:
         outcomes |= {trial.name: "due" for trial in halving.entrants(number) if outcomes[trial.name] != "finished"}
     elif best := halving.best:
         outcomes[best.name] = "winner"
-    return Sweep(grid, halving, number, outcomes)
+    return Sweep(grid, halving, number, outcomes, state.given and _config(state.given))

@@ -8,19 +8,19 @@ from typing import NamedTuple
 
 from ltune.atomic import writing
 from ltune.errors import require
+from ltune.run.log import LOG, first_command
 from ltune.run.migrations import JOB_FILE
 from ltune.run.stamp import CARD, is_card_edited
 from ltune.sweep.state import FILE as SWEEP_FILE
 from ltune.web.ui.commands import SUBMITTING
-from ltune.web.ui.logs import LOG
 from ltune.web.ui.run_view import RunView
 from ltune.web.ui.workspace import Workspace, with_paths
 
-_OF_A_COMMAND = ("status.json", ".lock", LOG, JOB_FILE)
+_OF_A_COMMAND = ("status.json", ".lock", JOB_FILE)
 _OF_A_MODEL = (
     *("*.safetensors", "*.safetensors.index.json", "*config.json", "*.jinja", "README.md", "ltune.json", "prompts.npy"),
     *("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "merges.txt", "special_tokens_map.json"),
-    "added_tokens.json",
+    *("added_tokens.json", "image_options.json"),
 )
 _OF_A_RUN = (
     *("config.yaml", "run.json", "merge.json", "metrics.csv", "prompts.npy", "report.html"),
@@ -71,9 +71,10 @@ def rename(run: RunView, path: Path, workspace: Workspace) -> None:
 
 def _patterns(run: RunView) -> tuple[str, ...]:
     """Until it has trained, a folder's config is ltune's only if a page has written it."""
-    config = ("config.yaml",) if run.log.exists() else ()
+    config = ("config.yaml",) if run.is_from_a_page else ()
+    log = (LOG,) if first_command(run.log) != "" else ()
     sweep = (SWEEP_FILE, *(f"{name}.log" for name in run.sweep.outcomes)) if run.sweep else ()
-    return *_OF_A_COMMAND, *sweep, *(_OF_A_RUN if run.folder.record.exists() else config)
+    return *_OF_A_COMMAND, *log, *sweep, *(_OF_A_RUN if run.folder.record.exists() else config)
 
 
 def _files(folder: Path) -> list[Path]:

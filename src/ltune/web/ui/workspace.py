@@ -12,7 +12,7 @@ from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
 
-from ltune.atomic import replacing
+from ltune.atomic import claimed, replacing
 from ltune.config.schema import dotted
 from ltune.data.reading.folders import SUFFIXES, suffix_of
 from ltune.errors import require
@@ -51,6 +51,16 @@ def is_free(folder: RunFolder) -> bool:
         is_begun = folder.holds_a_run() or (folder.path / SWEEP_FILE).exists()
         return not (status.is_active or is_held(folder.lock) or is_begun)
     return not folder.path.exists() or (folder.path.is_dir() and not any(folder.path.iterdir()))
+
+
+def check_name(name: str) -> None:
+    """Of a file that is about to be added."""
+    require(name.lower() not in _MARKS, f"A folder that holds a {name} would pass for a run. Rename that file.")
+
+
+def _numbered(place: Path) -> Iterator[Path]:
+    stem, dot, suffixes = place.name.partition(".")
+    return chain([place], (place.with_name(f"{stem}-{n}{dot}{suffixes}") for n in count(2)))
 
 
 class Workspace:
@@ -131,23 +141,29 @@ class Workspace:
         )
         return [self.name_of(path) for path in islice(filter(self.holds, found), _LISTED_FILES)]
 
-    def place_for(self, name: str) -> Path:
-        """For a data file that is about to be added."""
+    def place_for(self, name: str, is_folder: bool = False) -> Path:
+        """For data that is about to be added."""
         name = re.sub(r"[\x00-\x1f*?\[\]{}]", "_", re.split(r"[/\\]", name)[-1]).lstrip(". ")
         require(
-            suffix_of(Path(name)) in SUFFIXES,
-            f"{name or 'That'} is not a data file. ltune reads {', '.join(SUFFIXES)}.",
+            name if is_folder else suffix_of(Path(name)) in SUFFIXES,
+            f"{name or 'That'} is not a data file. ltune reads {', '.join(SUFFIXES)}, and images in a folder or a zip.",
         )
+        check_name(name)
         require(len(name.encode()) <= 200, "The file's name is longer than 200 bytes. Shorten it.")
         require(self.holds(self.path / "data"), f"{self.path / 'data'} leads outside {self.path}, so nothing is added.")
         return self.path / "data" / name
 
     def add(self, source: Path, place: Path) -> str:
         """Returns its name here. A run may depend on a file that is there, so another of that name gets a number."""
-        stem, dot, suffixes = place.name.partition(".")
-        places = chain([place], (place.with_name(f"{stem}-{n}{dot}{suffixes}") for n in count(2)))
-        place = next(p for p in places if not p.exists() or filecmp.cmp(p, source, shallow=False))
+        place = next(p for p in _numbered(place) if not p.exists() or filecmp.cmp(p, source, shallow=False))
         if not place.exists():
             with replacing(place) as partial:
                 shutil.copyfile(source, partial)
+        return self.name_of(place)
+
+    def add_folder(self, source: Path, place: Path) -> str:
+        """As `add` does, but it moves the folder."""
+        with claimed(place):
+            place = next(p for p in _numbered(place) if not os.path.lexists(p))
+            shutil.move(source, place)
         return self.name_of(place)

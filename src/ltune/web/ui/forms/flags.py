@@ -1,7 +1,6 @@
 """The forms that evaluate and export a run, as the flags of those commands."""
 
 import json
-import re
 from typing import Literal, NamedTuple
 
 from ltune.errors import UserError, require
@@ -89,8 +88,7 @@ def _check(name: str, text: str, workspace: Workspace) -> None:
         require(text.isascii() and text.isdecimal() and int(text) >= lowest, f"Give a whole number from {lowest} up.")
     if name in ("against", "judge"):
         require(not text.startswith("{"), "Name a run, a model, a file or an endpoint's address.")
-    is_rubric_file = name == "rubric" and re.fullmatch(r"\S+\.(md|txt)", text)
-    if is_rubric_file or (name in ("against", "rubric") and workspace.has_file(text)):
+    if name in ("against", "rubric") and workspace.has_file(text):
         workspace.locate(text, option.label)
 
 

@@ -8,7 +8,6 @@ from ltune.config.merge import merge
 from ltune.config.presets import BUNDLED, FOLDER, find_preset
 from ltune.config.schema import flatten
 from ltune.errors import require
-from ltune.run.config_file import read_values
 from ltune.run.stamp import is_current
 from ltune.web.ui.forms.configs import texts_of
 from ltune.web.ui.run_view import RunView
@@ -28,7 +27,7 @@ def from_preset(name: str, workspace: Workspace) -> dict[str, str]:
 
 def _as_given(run: RunView) -> dict[str, Any]:
     """A run writes down what `auto` came to, which would not follow a change of the model or the objective."""
-    flat = flatten(values := read_values(run.folder.config))
+    flat = flatten(values := run.read_values())
     chosen = run.record.chosen if run.record else {}
     if run.record and run.record.format_version < 4:  # which kept no note of it
         chosen = {"model.quantization.experts": flat.get("model.quantization.type") != "int8"}
@@ -47,8 +46,8 @@ def _settings(run: RunView, workspace: Workspace) -> dict[str, str]:
 
 
 def from_run(run: RunView, workspace: Workspace) -> dict[str, str]:
-    """A run that failed before its first update keeps its folder. A sweep from a shell goes by its first trial."""
-    source = next(iter(run.trials), run) if not run.folder.config.exists() else run
+    """A run that failed before its first update keeps its folder. A sweep that kept no config goes by a trial."""
+    source = next(iter(run.trials), run) if not (run.folder.config.exists() or run.shell_config) else run
     texts = _settings(source, workspace) | (run.grid.texts if run.grid else {})
     keeps_its_folder = is_free(run.folder) and not run.trial_of
     return texts | {"output_dir": run.name if keeps_its_folder else ""}

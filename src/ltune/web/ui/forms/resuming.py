@@ -4,10 +4,9 @@ import re
 from functools import reduce
 from typing import Any
 
-from ltune.config.files import parse_config
+from ltune.config.files import dump_yaml, parse_config
 from ltune.config.length import count_steps
 from ltune.errors import UserError, require
-from ltune.run.config_file import read_values
 from ltune.web.ui.forms import permissions
 from ltune.web.ui.forms.configs import config_of, faults_of, texts_of, values_of
 from ltune.web.ui.forms.fields import Faults, Texts, fields
@@ -32,7 +31,7 @@ def objective_fields(run: RunView) -> list[str]:
 
 def suggested(run: RunView) -> dict[str, str]:
     """The run's own settings, with a lower rate if that has failed."""
-    texts = texts_of(values := read_values(run.folder.config))
+    texts = texts_of(values := run.read_values())
     rate = values.get("optimizer", {}).get("lr")
     if run.has_blown_up and isinstance(rate, int | float):
         texts["optimizer.lr"] = f"{rate / _CALMER:.2g}"
@@ -76,19 +75,20 @@ def _flag(key: str, value: Any) -> str:
 def arguments(run: RunView, texts: Texts, workspace: Workspace, trust_code: bool) -> list[str]:
     require(not run.damage, str(run.damage))
     require(run.can_resume, f"{run.name} cannot be resumed by itself. Its page says how to go on.")
-    own, name = texts_of(before := read_values(run.folder.config)), argument(run.name)
+    own, name = texts_of(before := run.read_values()), argument(run.name)
+    file = dump_yaml(before, inline=True).strip() if run.shell_config else f"{name}/config.yaml"
+    command = ["--config", file, "--output_dir", name]
+    if grid := run.grid:
+        grid.checked(
+            before, grid.texts, lambda trial: permissions.check(parse_config(trial), trial, workspace, trust_code)
+        )
+        return ["sweep", *command, *grid.flags]
     typed = {key: texts[key] for key in (*_CHANGEABLE, *objective_fields(run)) if key in texts}
     values = values_of(own | typed, workspace.has) if typed else before
     changed = [key for key in (*_CHANGEABLE, "objective") if _value(values, key) != _value(before, key)]
     config = config_of(values) if changed else parse_config(values)
     for reason in [] if trust_code else permissions.code_in(config, values.get("trainer", {})).values():
         raise UserError(f"{reason} {permissions.REMEDY}")
-    command = ["--config", f"{name}/config.yaml", "--output_dir", name]
-    if grid := run.grid:
-        grid.checked(
-            values, grid.texts, lambda trial: permissions.check(config_of(trial), trial, workspace, trust_code)
-        )
-        return ["sweep", *command, *grid.flags]
     checkpoint, start = _checkpoint(run, texts.get("from", ""))
     try:
         _check_length(run, values, changed, start)

@@ -13,27 +13,43 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import Response
 
 from ltune.atomic import writing
+from ltune.data.reading.folders import some_of
 from ltune.errors import UserError, require
 from ltune.images.pictures import Picture
 from ltune.web.ui.forms.configs import values_of
 from ltune.web.ui.forms.fields import SOURCES
-from ltune.web.ui.site import Here, Typed
-from ltune.web.ui.workspace import with_paths
+from ltune.web.ui.pictures import RowPictures
+from ltune.web.ui.site import Here, TheRun, Typed
+from ltune.web.ui.unpacking import unpack
+from ltune.web.ui.workspace import Workspace, with_paths
 
 router = APIRouter()
 _WATCHED_FILES = 200
 _LIST_BYTES = 2**20
 
 
+def _add_folder(workspace: Workspace, upload: Path, is_zip: bool, place: Path) -> dict[str, str]:
+    try:
+        left_out = unpack(upload, is_zip, folder := upload.with_name("folder"))
+    except UserError as error:
+        raise UserError(f"{place.name}{'.zip' * is_zip}: {error}") from None
+    note = f"Left out, since ltune reads no such files: {some_of(left_out)}." if left_out else ""
+    return {"name": workspace.add_folder(folder, place), "left_out": note}
+
+
 @router.put("/files")
-async def upload(site: Here, request: Request, name: str) -> dict[str, str]:
-    place = site.workspace.place_for(name)
-    with writing(place), tempfile.TemporaryDirectory(prefix=".upload-", dir=site.workspace.path) as scratch:
+async def upload(site: Here, request: Request, name: str, folder: bool = False) -> dict[str, str]:
+    """A folder, and a zip file of one, appear whole or not at all."""
+    workspace, is_zip = site.workspace, not folder and name.lower().endswith(".zip")
+    place = workspace.place_for(name[: -4 if is_zip else None], is_folder=folder or is_zip)
+    with writing(place), tempfile.TemporaryDirectory(prefix=".upload-", dir=workspace.path) as scratch:
         with (path := Path(scratch, "file")).open("wb") as file:
             async for chunk in request.stream():
                 file.write(chunk)
         require(path.stat().st_size, f"{place.name} is empty.")
-        return {"name": await run_in_threadpool(site.workspace.add, path, place)}
+        if folder or is_zip:
+            return await run_in_threadpool(_add_folder, workspace, path, is_zip, place)
+        return {"name": await run_in_threadpool(workspace.add, path, place)}
 
 
 @router.get("/files/sheets")
@@ -47,12 +63,23 @@ def sheets(site: Here, name: str) -> list[str]:
     return []
 
 
+def _thumbnail(picture: Picture) -> Response:
+    """Small, and as the model sees it."""
+    return Response(base64.b64decode(picture.thumbnail().partition(",")[2]), media_type="image/jpeg")
+
+
 @router.get("/files/picture")
 def picture(site: Here, name: str) -> Response:
-    """Small, and as the model sees it."""
     require(site.workspace.has_file(name), f"There is no image {name}.")
-    _, _, text = Picture(str(site.workspace.locate(name, "An image"))).thumbnail().partition(",")
-    return Response(base64.b64decode(text), media_type="image/jpeg")
+    return _thumbnail(Picture(str(site.workspace.locate(name, "An image"))))
+
+
+@router.get("/run/picture")
+def held_picture(site: Here, run: TheRun, digest: str) -> Response:
+    """A config may name any folder as its cache, so only a file whose content has that digest is shown."""
+    path = RowPictures(site.workspace, run).held(digest)
+    require(path and Picture(str(path)).digest == digest, "That image is no longer in the cache. Evaluate again.")
+    return _thumbnail(Picture(str(path)))
 
 
 @router.post("/files/changed")

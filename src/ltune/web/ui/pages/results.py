@@ -10,6 +10,7 @@ from ltune.reports.results import closing_table, evaluation_tables, headings, kn
 from ltune.run.evaluations import read_training_rows
 from ltune.web.ui import outputs
 from ltune.web.ui.forms.flags import EVALUATION, evaluation_flags
+from ltune.web.ui.pictures import RowPictures
 from ltune.web.ui.site import Here, TheRun, Typed, paged, url
 from ltune.web.ui.workspace import argument
 
@@ -38,6 +39,7 @@ def results(site: Here, run: TheRun, of: str = "", which: str = "wrong", words: 
         filters=outputs.ROW_FILTERS,
         query={"of": of, "which": which, "words": words},
         rows=rows,
+        pictures=RowPictures(site.workspace, run),
         paging=paging,
         options=EVALUATION,
         files=site.workspace.data_files(),

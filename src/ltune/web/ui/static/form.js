@@ -3,7 +3,7 @@
 import { all, element, firstError, focusError, isSet, offer, one, post, report } from "./common.js";
 import { chooseKind, noteImages, showKind } from "./kinds.js";
 import "./page.js";
-import { showAllLists, upload, uploaded } from "./sources.js";
+import { drop, showAllLists, uploaded } from "./sources.js";
 
 const form = one("#new");
 const DRAFT = `draft${location.search}`, PATTERN = "\u0001", HUB_TOKEN = /\bhf_[A-Za-z0-9]{30,}/;
@@ -189,7 +189,7 @@ for (const kind of ["dragover", "dragleave", "drop"]) {
     if (!event.dataTransfer.types.includes("Files")) return;
     event.preventDefault();
     one("#drop").classList.toggle("target", kind === "dragover");
-    if (kind === "drop") upload(event.target.closest?.("[data-source]") ?? one("[data-source]"), event.dataTransfer.files[0]);
+    if (kind === "drop") drop(event.target.closest?.("[data-source]") ?? one("[data-source]"), event.dataTransfer);
   });
 }
 one("#find").oninput = ({ target }) => {

@@ -10,10 +10,33 @@ function controls(source) {
   return { path, encoding, sheet };
 }
 
-/** Adds a file to the folder, and puts its name in the field. */
-export function upload(source, file) {
+/** As the server reads a folder: a line with each file's path and size, and then their contents. */
+function packed(name, files) {
+  const listing = JSON.stringify(files.map(([path, { size }]) => [path, size]));
+  return new File([`${listing}\n`, ...files.map(([, file]) => file)], name);
+}
+
+async function filesIn(entry) {
+  if (entry.isFile) return [[entry.fullPath.slice(1), await new Promise((...outcomes) => entry.file(...outcomes))]];
+  const reader = entry.createReader(), entries = [];
+  for (let batch; (batch = await new Promise((...outcomes) => reader.readEntries(...outcomes))).length; ) entries.push(...batch);
+  return (await Promise.all(entries.map(filesIn))).flat();
+}
+
+export async function drop(source, { items, files }) {
+  const entry = items[0]?.webkitGetAsEntry(), refuse = (text) => report(source.closest("form"), "upload", { [source.dataset.source]: text });
+  if (files.length > 1) return refuse("Drop one file at a time, or the folder that holds them.");
+  if (!entry?.isDirectory) return upload(source, files[0]);
+  const reading = filesIn(entry).then((found) => upload(source, packed(entry.name, found), true), (error) => refuse(error.message));
+  uploads.add(reading);
+  await reading;
+  uploads.delete(reading);
+}
+
+/** Adds a file or a folder to the served one, and puts its name in the field. */
+function upload(source, file, folder = false) {
   if (!file) return;
-  const { path } = controls(source), { limit } = one("[type=file]", source).dataset;
+  const { path } = controls(source), { limit } = source.dataset;
   const bar = one("progress", source), sending = new XMLHttpRequest(), { promise, resolve } = Promise.withResolvers();
   const refuse = (text) => report(path.form, "upload", { [path.name]: text });
   if (file.size > limit) return refuse(`${file.name} is over ${limit / 2 ** 20} MiB. Copy it into the folder, and name it here.`);
@@ -28,10 +51,12 @@ export function upload(source, file) {
     path.value = sending.response.name;
     path.list?.append(new Option("", path.value));
     for (const kind of ["input", "change"]) path.dispatchEvent(new Event(kind, { bubbles: true }));
+    Object.assign(one("[data-left-out]", source), { textContent: sending.response.left_out, hidden: !sending.response.left_out });
   };
-  sending.open("PUT", `/files?${new URLSearchParams({ name: file.name })}`);
+  sending.open("PUT", `/files?${new URLSearchParams({ name: file.name, folder })}`);
   sending.responseType = "json";
   sending.send(file);
+  return promise;
 }
 
 async function showLists(source) {
@@ -54,16 +79,19 @@ document.addEventListener(
     if (!source || target.id !== source.dataset.source) return;
     const { encoding, sheet } = controls(source);
     encoding.value = sheet.value = "";
+    one("[data-left-out]", source).hidden = true;
     showLists(source);
   },
   { capture: true },
 );
 document.addEventListener("change", ({ target }) => {
   if (!target.matches("[data-source] [type=file]")) return;
-  upload(target.closest("[data-source]"), target.files[0]);
+  const source = target.closest("[data-source]"), files = [...target.files].map((file) => [file.webkitRelativePath, file]);
+  if (!target.webkitdirectory) upload(source, target.files[0]);
+  else if (files.length) upload(source, packed(files[0][0].split("/")[0], files), true);
   target.value = "";
 });
 document.addEventListener("click", ({ target }) => {
-  if (target.matches("[data-choose]")) one("[type=file]", target.closest("[data-source]")).click();
+  if (target.matches("[data-choose]")) one(`[${target.dataset.choose}]`, target.closest("[data-source]")).click();
 });
 showAllLists();
