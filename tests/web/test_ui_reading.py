@@ -6,6 +6,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
+import sacrebleu
 from playwright.sync_api import expect
 
 from ltune.run.evaluations import rows_digest
@@ -65,11 +66,15 @@ def test_baselines_and_a_judge_are_asked_for_and_a_wrong_row_shows_whole(work, s
 
 @pytest.mark.slow
 def test_free_text_shows_its_bleu_and_chrf(work, stored, visit, page):
-    work.write("prose.jsonl", [row | {"response": f"Hello there, {row['response']} It is."} for row in sums(3)])
-    scores = json.loads(work.ltune("evaluate", "run", "--data", "prose.jsonl", "--no_base", "--json"))["tuned"]
+    references = [f"Hello there, it is {n} and no more" for n in range(12)]
+    answers = [text.replace("no", "some" if n % 3 else "no") for n, text in enumerate(references)]
+    work.write("prose.jsonl", [{"prompt": f"Hello {n}", "response": text} for n, text in enumerate(references)])
+    theirs = work.write("theirs.txt", "\n".join(answers))
+    work.ltune("evaluate", "run", "--data", "prose.jsonl", "--no_base", "--max_new_tokens", 4, "--against", theirs)
     visit("/run/results", path="run")
-    for title in ("BLEU", "chrF"):
-        expect(page.locator("#evaluation tr", has_text=title).first).to_contain_text(f"{scores[title.lower()]:.1%} (")
+    for title, score in (("BLEU", sacrebleu.corpus_bleu), ("chrF", sacrebleu.corpus_chrf)):
+        row = page.locator("#evaluation tr", has_text=title).first
+        expect(row).to_contain_text(f"{score(answers, [references]).score:.1f}% (")
 
 
 def test_a_failed_evaluation_shows_beside_its_button_in_the_pages_terms(work, stored, visit, page):
