@@ -26,7 +26,7 @@ from ltune.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from ltune.datamodule import DataModule
-    from ltune.evaluation.embed import embed
+    from ltune.evaluation.retrieval.embed import embed
     from ltune.model.output import Output
     from ltune.objectives.distill import Distill
     from ltune.objectives.grpo import GRPO
@@ -75,7 +75,7 @@ _HOMES = {
     "DataModule": "datamodule",
     "fit": "training.job",
     "Module": "training.module",
-    "embed": "evaluation.embed",
+    "embed": "evaluation.retrieval.embed",
     "Run": "run.run",
     "Objective": "objectives.objective",
     "GRPO": "objectives.grpo",

@@ -183,7 +183,7 @@ class DataModule(LightningDataModule):
     def _examples(self, corpus: Corpus, shuffle: bool) -> Examples:
         """What a batch counts. Packing happens once, so that every epoch has the same number of steps."""
         if not self.config.data.packing:
-            return corpus
+            return self.encoder.linked(corpus, corpus.prompts)
         random = np.random.default_rng([self.config.data_seed, 3])
         order = random.permutation(len(corpus)) if shuffle else np.arange(len(corpus))
         tokens, longest = corpus.column("tokens"), corpus.column("longest")

@@ -176,7 +176,7 @@ def test_the_default_learning_rate_follows_the_objective(work):
     model, data = ltune.ModelConfig("m"), ltune.DataConfig("d")
     plain = OBJECTIVES.keys() - {"grpo", "distill"}  # which need arguments
     rates = {name: build_objective(ltune.Config(model, data, objective=name)).learning_rate for name in plain}
-    assert rates == {"next_token": None, "llama2vec": None, **dict.fromkeys(NAMES, 5e-6)}
+    assert rates == {"next_token": None, "llama2vec": None, "contrastive": None, **dict.fromkeys(NAMES, 5e-6)}
     assert ltune.GRPO("stopped").learning_rate == 1e-4
     assert ltune.Config(model, data, objective="dpo", optimizer=ltune.OptimizerConfig(lr=2e-4)).optimizer.lr == 2e-4
     values = work.values(job(work, "simpo") | {"trainer.max_steps": 1, "output_dir": "run"})

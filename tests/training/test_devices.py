@@ -18,6 +18,7 @@ from tests.model.test_llama2vec import ROWS
 from tests.support.callbacks import named
 from tests.support.families import shrunk
 from tests.support.models import tiny
+from tests.support.retrieval import contrastive, queries
 from tests.support.rollouts import answers, distilling, grpo
 from tests.support.runs import (
     FULL,
@@ -54,6 +55,7 @@ CASES = {
         "data.val": "passages.jsonl",
         "model.name_or_path": str(tiny("gemma")),
     },
+    "contrastive": contrastive(temperature=0.2) | {"data.val": "queries.jsonl"},
     # It has a tower, and its experts are packed.
     "llama4": SGD | {"model.name_or_path": str(shrunk("llama4"))},
     "hybrid": SGD | {"model.name_or_path": str(tiny("qwen3_5_text")), "model.gradient_checkpointing": True},
@@ -90,6 +92,7 @@ def ranks(request, tmp_path_factory):
         "train": sums(9),
         "val": sums(5),
         "passages": ROWS,
+        "queries": queries(9),
         "pairs": pairs(9),
         "labelled": labelled(9),
     }.items():
@@ -144,13 +147,13 @@ def ranks(request, tmp_path_factory):
 @pytest.mark.parametrize(
     "case",
     [
-        *("lora-clipped", "full", "llama4", "hybrid", "declining", "kto", "plugins"),
+        *("lora-clipped", "full", "llama4", "hybrid", "declining", "kto", "plugins", "contrastive"),
         *slow("dpo", "lora", "full-clipped", "stream", "llama2vec", "distill", "sinks"),
     ],
 )
 def test_two_ranks_give_one_process_update(ranks, case, strategy):
     one, two = ranks.path / case, ranks.path / f"{case}-{strategy}"
-    for name in ("tokens", "train/loss", "grad_norm", "val/loss"):
+    for name in ("tokens", "train/loss", "grad_norm", "val/loss", "val/ndcg_at_10"):
         ours, theirs = ([value or 0 for value in column(run, name)] for run in (two, one))
         cancels = case == "grpo-sparse" and name == "train/loss"  # its advantages add up to 0
         assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-6 if cancels else 1e-12), name

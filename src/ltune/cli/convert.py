@@ -26,8 +26,8 @@ def main(command: str, arguments: list[str]) -> None:
     )
     parser.add_argument(
         "--objective",
-        choices=["next_token", "dpo", "orpo", "simpo", "kto", *SCRIPTS],
-        help="Which script of TRL's or the Handbook's ran it. Default: told from its names and its data.",
+        choices=["next_token", "dpo", "orpo", "simpo", "kto", "contrastive", *SCRIPTS],
+        help="Which script of TRL's, the Handbook's or LLARA's ran it. Default: told from its names and its data.",
     )
     parser.add_argument(
         "--rows", metavar="FILE", help="A data file in the shape of the recipe's data, for when that cannot be read."

@@ -60,12 +60,14 @@ def main(command: str, arguments: list[str]) -> None:
         metavar="N",
         help="Look for the highest losses among this many training rows. Default: 256, or none with --data.",
     )
+    parser.add_argument("--dimensions", type=int, metavar="N", help="A retriever searches with so many first ones.")
     parser.add_argument("--json", action="store_true", help="Print the scores as one JSON object.")
     add_schema_option(parser)
     options = parser.parse_args(arguments)
 
     with importing():
-        from ltune.evaluation.evaluate import Options, evaluate
+        from ltune.evaluation.evaluate import evaluate
+        from ltune.evaluation.options import Options
         from ltune.evaluation.prompts import read_schema
         from ltune.export.reopening import open_export
         from ltune.loading.pretrained import Pretrained, open_model

@@ -155,7 +155,14 @@ def _with_objective(values: dict[str, Any], name: str) -> dict[str, Any]:
     """Without what the preset has chosen for its own objective."""
     if Part.parse(values.get("objective", "next_token"), "objective", OBJECTIVES).name == name:
         return values
-    theirs = ("objective", "optimizer.lr", "data.train_on", "data.packing", "data.remove_stop_words")
+    theirs = (
+        "objective",
+        "optimizer.lr",
+        "data.train_on",
+        "data.packing",
+        "data.remove_stop_words",
+        "data.val_score_passages",
+    )
     flat = {key: value for key, value in flatten(values).items() if not f"{key}.".startswith(theirs)}
     return {"objective": name} | nest(flat)
 

@@ -45,7 +45,7 @@ class InspectCLI(ConfigCLI):
 def _dump(data: DataModule, path: Path) -> None:
     files = [table.name for part in ("train", "val") for reader in data.readers(part) for table in reader.tables]
     keys = ["source", "line", "input_ids", "labels"]
-    if data.encoder.sides:
+    if data.encoder.sides or data.config.is_retriever:
         keys.append("rejected")
     check_rows_file("--dump", path, keys, files, ["images"])
     with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
@@ -128,9 +128,11 @@ def _report(found: Inspection, samples: int) -> str:
         checks.insert(0, [counted(len(labels), "label"), ", ".join(shown)])
     colour = not os.environ.get("NO_COLOR") and (sys.stdout.isatty() or bool(os.environ.get("FORCE_COLOR")))
     options, marked = data.config.data, [_marked(sample, colour) for sample in found.samples(samples)]
-    legend = (
-        "Text in ⟦ ⟧ is trained. The rest is masked." if summary.trained_tokens else "The model is to answer these."
-    )
+    legend = "Text in ⟦ ⟧ is trained. The rest is masked."
+    if data.config.is_retriever:
+        legend = "A text's embedding is pooled from the tokens in ⟦ ⟧."
+    elif not summary.trained_tokens:
+        legend = "The model is to answer these."
     rollouts = found.rollouts.figures() if found.rollouts else {"warnings": []}
     parts = [
         f"These figures are for the stream's first {options.max_train_examples:,} rows." if options.streaming else "",

@@ -29,7 +29,9 @@ COMMANDS = {
     "merge": "Join the adapters of several runs into a new run",
     "generate": "Answer one prompt, or a file of prompts",
     "chat": "Talk to a run's model",
-    "export": "Write a run's model as a merged folder or a GGUF file, or push it to the Hub",
+    "embed": "Write a retriever's vectors for a file of texts",
+    "mine": "Find hard negatives for a retriever's rows, by BM25 or with a run",
+    "export": "Write a run's model as a merged folder, as GGUF or for sentence-transformers, or push it",
     "serve": "Answer requests in OpenAI's protocol",
     "ui": "Train, follow and try runs in a browser",
 }

@@ -17,7 +17,8 @@ Sources = list[str | dict] | dict | str
 Given a type for their values, even Any, the parser would read quoted text in them as YAML.
 """
 
-ROLES = ("prompt", "response", "system", "text", "messages", "chosen", "rejected", "label", "image")
+RETRIEVAL_ROLES = ("query", "positive", "negative")
+ROLES = ("prompt", "response", "system", "text", "messages", "chosen", "rejected", "label", "image", *RETRIEVAL_ROLES)
 _ROLE_SETS = (
     *({"prompt", "response"}, {"prompt"}, {"messages"}, {"text"}),
     *({"chosen", "rejected", *prompt} for prompt in ((), ("prompt",), ("messages",))),
@@ -33,6 +34,10 @@ def _check_columns(columns: object, place: str) -> None:
         raise UserError(f"{place} maps roles to column names, as in {{prompt: question, response: answer}}.", key)
     for role in columns:
         require(role in ROLES, f"{place}.{role} is not one of {', '.join(ROLES)}.{did_you_mean(role, ROLES)}", key)
+    if columns.keys() & RETRIEVAL_ROLES:
+        message = f"{place} needs query and positive, and perhaps negative; it has {', '.join(columns)}."
+        require(columns.keys() - {"negative"} == {"query", "positive"}, message, key)
+        return
     message = f"{place} needs prompt and response, or messages, or text alone; it has {', '.join(columns)}."
     if columns.keys() & {"chosen", "rejected", "label"}:
         message += " Preferences need chosen and rejected in place of response, or a label beside it."
@@ -135,7 +140,7 @@ class DataConfig:
     val_size: int | float = 0
     """Without val: hold out this fraction (below 1) or count of train."""
     columns: dict[str, str] | None = None
-    """Maps prompt, response, system, text, messages, chosen, rejected, label or image to a column or pattern."""
+    """Maps roles, such as prompt, response, system, text, messages, chosen or query, to a column or pattern."""
     system_prompt: str | None = None
     """The system message of conversations that have none."""
     cutoff_len: int = 2048
@@ -182,6 +187,8 @@ class DataConfig:
     """Answer only this many of them, chosen as for max_val_examples."""
     val_score_tokens: int | None = None
     """The most tokens in such an answer. null: one and a half times the longest reference, and 8 more."""
+    val_score_passages: int | None = None
+    """A retriever's validation searches its queries' own passages, and so many others. null: 1,000."""
     image_options: dict[str, Any] = field(default_factory=dict)
     """For the model's image processor, such as do_image_splitting or size."""
     image_store_gib: float = 10.0
@@ -217,6 +224,9 @@ class DataConfig:
             check("data.val_score", self.val or self.val_size, "needs validation. Set data.val or data.val_size.")
         for name in ("val_score_examples", "val_score_tokens"):
             check(f"data.{name}", self.val_score or not getattr(self, name), "needs data.val_score. Set it to auto.")
+        if self.val_score_passages is not None:
+            check("data.val_score_passages", self.val_score_passages >= 0, "must be 0 or more.")
+            check("data.val_score_passages", self.val or self.val_size, "needs data.val or data.val_size.")
         _check_columns(self.columns, "data.columns")
         check("data.train", self.sources("train"), "is empty. Name a file, a folder or a Hub dataset.")
         if self.transform is not None:

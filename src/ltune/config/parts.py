@@ -26,6 +26,7 @@ OBJECTIVES = {
     "grpo": BuiltIn("ltune.objectives.grpo.GRPO"),
     "distill": BuiltIn("ltune.objectives.distill.Distill"),
     "llama2vec": BuiltIn("ltune.objectives.llama2vec.Llama2Vec", ("input", "output_summarize", "output_predict")),
+    "contrastive": BuiltIn("ltune.objectives.contrastive.Contrastive", ("query", "pos")),
 }
 """A new method is a file in objectives/, and a line here."""
 REWARD_SCORES = ("exact_match", "final_number", "json_equal", "json_valid", "calls_right", "rouge_l", "stopped")

@@ -131,7 +131,7 @@ class Config:
     tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
     """The tokenizer and the chat template."""
     objective: Named = "next_token"
-    """next_token, dpo, ipo, orpo, simpo, kto, grpo, distill, llama2vec or a dotted path. Arguments: {name, ...}."""
+    """next_token, dpo, ipo, orpo, simpo, kto, grpo, distill, llama2vec, contrastive, a dotted path, or {name, ...}."""
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     """The optimizer and its learning-rate schedule."""
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
@@ -163,6 +163,11 @@ class Config:
             self.model.lora or not self.export.merge,
             "needs model.lora. When all weights train, model/ is already a whole model.",
         )
+        check(
+            "data.val_score_passages",
+            self.is_retriever or self.data.val_score_passages is None,
+            "is for objective: contrastive. Remove it.",
+        )
         if self.export.weights == "best":
             require(
                 self.data.val or self.data.val_size,
@@ -178,6 +183,11 @@ class Config:
     @property
     def objective_part(self) -> Part:
         return Part.parse(self.objective, "objective", OBJECTIVES)
+
+    @property
+    def is_retriever(self) -> bool:
+        """Whether its rows are queries and their passages."""
+        return self.objective_part.name == "contrastive"
 
     @property
     def _own_rewards(self) -> list[str]:

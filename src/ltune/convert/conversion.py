@@ -91,6 +91,7 @@ def convert(
 ) -> Draft:
     """`Draft` describes the arguments. Its `config` is the result, and its `report` tells the user the rest."""
     table = TABLES[system]
+    require(objective != "contrastive" or system == "llara", "--objective contrastive is for a recipe of LLARA's.")
     given = Given(recipe, table.defaults)
     table.check(given)
     _check_method(table, given)

@@ -10,11 +10,13 @@ import numpy as np
 import xxhash
 
 from ltune import plugins
-from ltune.config import Config
+from ltune.config import Config, Source
 from ltune.config.data import Sources
 from ltune.config.files import with_absolute_paths
 from ltune.data.corpus import Corpus
 from ltune.data.reading.reader import Reader
+from ltune.data.retrieval.beir import is_beir, splits_of
+from ltune.data.retrieval.frames import EmbeddingEncoder
 from ltune.data.shapes.references import listed, opens_a_list
 from ltune.datamodule import DataModule
 from ltune.errors import UserError, require
@@ -64,16 +66,24 @@ def _fitted(run: Run, config: Config) -> tuple[Config, list[Reader]]:
     try:
         return config, _val_readers(config)
     except UserError as error:
-        hint = (
-            "\nFor --data, name them like this: --data '{path: FILE, columns: {prompt: A, response: B}}', or {text: A}."
-        )
+        roles = "{query: A, positive: B}}'" if config.is_retriever else "{prompt: A, response: B}}', or {text: A}"
+        hint = f"\nFor --data, name them like this: --data '{{path: FILE, columns: {roles}."
         fault = UserError(f"{error}{hint if error.key == 'data.columns' else ''}", error.key)
-    options = replace(config.data, columns=None, transform=None, remove_stop_words=False)
+    options = replace(config.data, columns=None, transform=None, remove_stop_words=False, val_score_passages=None)
+    if isinstance(load_encoder(run), EmbeddingEncoder) and not config.data.transform:
+        options = replace(options, train_on="responses", truncation="right")
+        with suppress(UserError):
+            queries = replace(
+                config, data=options, objective=config.objective if config.is_retriever else "contrastive"
+            )
+            return queries, _val_readers(queries)
     plain = replace(config, data=options, objective="next_token")
     try:
         readers = _val_readers(plain)
     except UserError:
         raise fault from None
+    if config.is_retriever and not all(reader.shape(0).is_text for reader in readers):
+        raise fault
     # Answers that skip a transform may be other ones than the model has learnt, which would pass for its mistakes.
     if config.data.transform and not (run.record.is_chat and all(reader.shape(0).is_text for reader in readers)):
         raise fault
@@ -108,6 +118,9 @@ def open_data(run: Run, source: Sources | None, max_examples: int | None) -> Ope
     options = config.data
     if source:
         columns = options.columns or options.sources("train")[0].columns
+        if not isinstance(source, list) and is_beir(given := Source.parse(source, "--data")):
+            split = given.split or ("test" if "test" in splits_of(given) else None)
+            source, columns = asdict(replace(given, split=split)), None
         options = replace(options, val=source, val_size=0, columns=columns, max_val_examples=None, streaming=False)
         config = replace(config, data=options)
         spare_inputs(run.folder.predictions, inputs_of(with_absolute_paths(config)), "Give --data a copy of it.")

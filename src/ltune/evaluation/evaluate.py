@@ -1,19 +1,15 @@
 """The tuned model against its base and others, by loss and by greedy generation."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from ltune.config.data import Sources
 from ltune.data.corpus import Corpus
 from ltune.datamodule import DataModule
-from ltune.engine.grammars import Schema
 from ltune.errors import UserError, require
 from ltune.evaluation.answer_files import AnswerFile, is_answer_file
 from ltune.evaluation.chat_models import LocalModel, base_encoder, open_chat_model
-from ltune.evaluation.eval_rows import data_module, open_data, unseen_rows
-from ltune.evaluation.evaluated_model import EvaluatedModel, Export
+from ltune.evaluation.eval_rows import OpenedData, data_module, open_data, unseen_rows
+from ltune.evaluation.evaluated_model import EvaluatedModel
 from ltune.evaluation.judging import Judging, read_rubric
 from ltune.evaluation.losses import (
     change_interval,
@@ -23,10 +19,12 @@ from ltune.evaluation.losses import (
     terms_for,
     tokens_digest,
 )
+from ltune.evaluation.options import Options
 from ltune.evaluation.other_columns import OtherColumn, against, asking, takes_prompting
 from ltune.evaluation.outcomes import Labels, Outcome, Problem
 from ltune.evaluation.prompting import choose_prompting
 from ltune.evaluation.prompts import Constraint, EvalRow, eval_rows, one_for_each_prompt, room_for
+from ltune.evaluation.retrieval.evaluate import evaluate_retrieval
 from ltune.evaluation.scorer import Answer, Scorer
 from ltune.evaluation.training_rows import score_training_rows
 from ltune.loading.data import data_config, load_encoder
@@ -39,7 +37,7 @@ from ltune.reports.differences import Column, Difference, difference, shared_sco
 from ltune.reports.page import write_report
 from ltune.reports.results import known_scores
 from ltune.reports.rows import check_column, grouped_scores
-from ltune.run.evaluations import Evaluation, file_away, keep, rows_digest
+from ltune.run.evaluations import VARIANTS, Evaluation, file_away, keep, rows_digest
 from ltune.run.locks import turn
 from ltune.run.metrics import read_metrics
 from ltune.run.run import Run
@@ -51,40 +49,6 @@ from ltune.scores.judge import MAX_TOKENS
 log = logging.getLogger(__name__)
 
 _TRAINING_ROWS = 256
-
-
-@dataclass(frozen=True)
-class Options:
-    """The flags of `ltune evaluate`."""
-
-    data: Sources | None = None
-    max_examples: int | None = None
-    max_new_tokens: int | None = None
-    """Preferences have no one right answer, so for them nothing is generated without it."""
-    batch_size: int = 128
-    metric: Sequence[str] = ()
-    by: str | None = None
-    no_base: bool = False
-    rank_base: bool = False
-    system: str | None = None
-    shots: int | None = None
-    against: Sequence[Any] = ()
-    judge: Any = None
-    rubric: str | None = None
-    pairwise: bool = False
-    judge_tokens: int | None = None
-    train_rows: int | None = None
-    export: Export | None = None
-    schema: Schema | None = None
-
-    def __post_init__(self) -> None:
-        for name in ("max_examples", "max_new_tokens", "batch_size", "judge_tokens"):
-            require(getattr(self, name) is None or getattr(self, name) >= 1, f"--{name} must be at least 1.")
-        for name in ("train_rows", "shots"):
-            require((getattr(self, name) or 0) >= 0, f"--{name} must not be negative.")
-        require(self.rubric is not None or not self.judge, "--judge needs --rubric, which says what a good answer is.")
-        for name in ("rubric", "pairwise", "judge_tokens"):
-            require(self.judge or getattr(self, name) in (None, False), f"--{name} is for --judge. Name a judge.")
 
 
 def _answers(
@@ -113,11 +77,12 @@ def _training_rows(run: Run, data: DataModule, count: int | None, has_other_rows
 class _Evaluator:
     """Building it makes every check that needs no weights."""
 
-    def __init__(self, run: Run, options: Options) -> None:
+    def __init__(self, run: Run, data: OpenedData, options: Options) -> None:
+        require(options.dimensions is None, "--dimensions is for a retriever and its queries. Remove it.")
         self._run, self._options, with_base = run, options, has_base(run) and not options.no_base
         require(with_base or not options.rank_base, "--rank_base needs the base model. Remove --no_base.")
         self._metrics = [Metric(path, "--metric") for path in options.metric]
-        self._data, self._has_own_shape = open_data(run, options.data, options.max_examples)
+        self._data, self._has_own_shape = data
         self._corpus, self.results = unseen_rows(run, self._data, options.max_examples)
         self._terms, self._constraint = terms_for(run, self._data), Constraint(run, options.schema)
         is_own = self._data.config.objective == run.config.objective
@@ -281,21 +246,19 @@ class _Evaluator:
             for other in self._columns
             if other not in ("tuned", "export")
         }
-        if export := options.export:
-            cost = self._differences("tuned", "export", predictions)
-            results["exported"] = {
-                "path": str(export.path),
-                "digest": export.digest,
-                "changed_answers": sum(row["export"] != row["tuned"] for row in predictions),
-                "differences": {name: change.value for name, change in cost.items()},
-                "intervals": {name: change.interval for name, change in cost.items()},
-            }
+        if options.export:
+            cost = {name: own.as_json() for name, own in self._differences("tuned", "export", predictions).items()}
+            results["exported"] = options.export.described(predictions, cost)
         return Evaluation(results, predictions)
 
 
 def evaluate(run: Run, options: Options) -> dict[str, Any]:
     """Score the models on the run's validation set, or on `options.data`, less the rows that were trained on."""
-    evaluation = _Evaluator(run, options).evaluate()
+    data = open_data(run, options.data, options.max_examples)
+    if data.module.config.is_retriever:
+        evaluation = evaluate_retrieval(run, data.module, options)
+    else:
+        evaluation = _Evaluator(run, data, options).evaluate()
     try:
         _save(run, evaluation)
     except UserError as error:  # the work is done, and the caller still gets its result
@@ -309,7 +272,7 @@ def _save(run: Run, evaluation: Evaluation) -> None:
         return
     with turn(run.folder):
         # The report and the cards are of the run's own weights and answers.
-        if run.chosen_step is None and not evaluation.results.keys() & {"export", "schema"}:
+        if run.chosen_step is None and not evaluation.results.keys() & {"export", *VARIANTS}:
             if run.snapshot.is_replaced:
                 run = Run(run.folder.path, written=run.written)
             if run.is_scored_by(evaluation.results):

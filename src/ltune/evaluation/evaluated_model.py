@@ -33,6 +33,16 @@ class Export(NamedTuple):
     digest: str
     load: Callable[[], Network]
 
+    def described(self, predictions: list[dict[str, Any]], cost: dict[str, dict[str, Any]]) -> dict[str, Any]:
+        """`cost` has each score's difference from the tuned model's, and its interval."""
+        return {
+            "path": str(self.path),
+            "digest": self.digest,
+            "changed_answers": sum(row["export"] != row["tuned"] for row in predictions),
+            "differences": {name: change["difference"] for name, change in cost.items()},
+            "intervals": {name: change["interval"] for name, change in cost.items()},
+        }
+
 
 def _identity(run: Run, tuned: bool, export: Export | None) -> str:
     """Of all that decides what the model computes. A new adapter changes nothing, so runs on one base agree on it."""
@@ -44,6 +54,7 @@ def _identity(run: Run, tuned: bool, export: Export | None) -> str:
         *(run.record.dtype, hardware_of(default_device()).name),
         *([run.digest, model.lora and asdict(model.lora)] if tuned else []),
         *([export.digest] if export else []),
+        *([config.seed_everything] if vocabulary.new_ids and not tuned else []),  # which draws their embeddings
     ]
     return xxhash.xxh3_128_hexdigest(json.dumps(key, sort_keys=True).encode())
 
@@ -71,8 +82,9 @@ def _within(stored: str | None, max_new_tokens: int) -> Outcome | None:
 class EvaluatedModel:
     def __init__(self, run: Run, name: str, batch_size: int, export: Export | None = None, title: str = "") -> None:
         """`name` is base or tuned, or export if one is given. Messages call it by its `title`, if it has one."""
-        self.name, self.title, self.run, self._batch_size, self._export = name, title or name, run, batch_size, export
-        path = cache_folder(run.config) / f"answers-{_identity(run, name != 'base', export)}.sqlite"
+        self.name, self.title, self.run, self.batch_size, self._export = name, title or name, run, batch_size, export
+        self.identity = _identity(run, name != "base", export)
+        path = cache_folder(run.config) / f"answers-{self.identity}.sqlite"
         self._cache = Memo(path, "outcomes", "the scores of rows")
 
     @cached_property
@@ -92,7 +104,7 @@ class EvaluatedModel:
         if missing:
             if any(problem.prompt for problem in missing.values()):
                 self.network.keep_dense()
-            options = Sampling(max_new_tokens), self._batch_size, self.run.config.data.micro_batch_size
+            options = Sampling(max_new_tokens), self.batch_size, self.run.config.data.micro_batch_size
             stream, missing_keys = solve(self.network, list(missing.values()), *options), list(missing)
             title, unsaved, saved_at = f"Scoring {what} with the {self.title} model", {}, time.monotonic()
             done = len(keys) - len(missing)

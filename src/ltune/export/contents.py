@@ -17,7 +17,7 @@ PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_p
 """Servers need these to load a model that has a tower."""
 MODEL_FILE = re.compile(
     r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(adapter_)?config\.json|chat_template\.jinja"
-    r"|image_options\.json"
+    r"|image_options\.json|modules\.json|(router|sentence_bert)_config\.json|config_sentence_transformers\.json"
 )
 """What one export has and the next may lack. Left beside the next, such a file would be loaded instead."""
 _INDEX = "model.safetensors.index.json"
@@ -52,6 +52,11 @@ def _model_files(run: Run, folder: Path) -> list[Path]:
     for reference in _read(folder / "config.json").get("auto_map", {}).values():  # the model's own code
         if (module := folder / f"{str(reference).rpartition('.')[0]}.py").is_file():
             names += [module.name, *(Path(name).relative_to(folder) for name in get_relative_import_files(module))]
+    if (modules := folder / "modules.json").is_file():  # that of sentence-transformers, whose modules have folders
+        names += [modules.name, "router_config.json", "sentence_bert_config.json", "config_sentence_transformers.json"]
+        names += [Path(module["path"], "config.json") for module in json.loads(modules.read_bytes())]
+        for route in _read(folder / "router_config.json").get("types", ()):
+            names += [Path(route, "sentence_bert_config.json"), *_model_files(run, folder / route)]
     return sorted({path for name in names if (path := folder / name).is_file()})
 
 

@@ -28,6 +28,7 @@ from ltune.export.modelfile import modelfile
 from ltune.export.places import check_place, replacing_export
 from ltune.export.processor import write_processor
 from ltune.export.push import push
+from ltune.export.sentence_transformers import check_exportable, write_sentence_transformers
 from ltune.export.tokenizer import write_tokenizer
 from ltune.hub import load_architecture
 from ltune.loading.networks import auto_class_of, load_network
@@ -134,7 +135,10 @@ def _check_options(format: Format, base: Base, options: GgufOptions) -> None:
     )
     types = OWN_GGUF_TYPES if format == "gguf_adapter" else GGUF_TYPES
     require(gguf_type in types, f"--gguf_type: --format {format} takes {', '.join(types)}.")
-    require(format in ("merged", "gguf") or base == "dequantized", "--base is for the formats that merge.")
+    require(
+        format in ("merged", "gguf", "sentence_transformers") or base == "dequantized",
+        "--base is for the formats that merge.",
+    )
 
 
 def _check_replaceable(run: Run, path: Path, is_file: bool, overwrite: bool) -> None:
@@ -148,7 +152,12 @@ def _check_replaceable(run: Run, path: Path, is_file: bool, overwrite: bool) -> 
     require(overwrite, f"{path} exists. Add --overwrite to replace it, or choose another --output.")
 
 
-def _check_images_for_gguf(run: Run) -> None:
+def _check_run_for_gguf(run: Run) -> None:
+    require(
+        not run.is_retriever,
+        "GGUF cannot say how this run frames and pools a text, so llama.cpp would give other vectors. Export it with "
+        "--format sentence_transformers.",
+    )
     require(
         not run.record.pictures,
         "This run was trained on images, and ltune's GGUF holds the language model alone. Export it with --format "
@@ -169,9 +178,12 @@ def export(
     """Write the run's model in one format. Returns where, and how the merged model compares with the trained one."""
     _check_options(format, base, options := GgufOptions(gguf_type, llama_cpp, allow_mismatch))
     if is_file := format in ("gguf", "gguf_adapter"):
-        _check_images_for_gguf(run)
+        _check_run_for_gguf(run)
         output, name = output or run.folder.path / "gguf", "model" if format == "gguf" else "adapter"
         output = output if output.suffix == ".gguf" else output / f"{name}-{gguf_type}.gguf"
+    if format == "sentence_transformers":
+        check_exportable(run)
+        output = output or run.folder.path / format
     output = (output or (run.folder.merged if format == "merged" else run.result)).resolve()
     check_place(run, output, is_result=format == "adapter")
     with turn(run.folder), writing(output), claimed(output):
@@ -184,6 +196,11 @@ def export(
             return output, _write_gguf_files(run, output, options, base)
         if format == "merged":
             return output, _write_merged(run, output, base)
+        if format == "sentence_transformers":
+            with replacing_export(run, output) as partial:
+                check = write_sentence_transformers(run, partial, base)
+                write_card(run, partial, whole_model=True)
+            return output, check
         if format == "gguf_adapter":
             _write_gguf_adapter(run, output, gguf_type)
         else:
@@ -253,7 +270,7 @@ def _deliver(run: Run) -> None:
         log.info(_write_merged(run, run.folder.merged))
     elif run.folder.merged.exists() and not is_current(run, run.folder.merged):
         log.warning(f"{run.folder.merged} holds earlier weights. `ltune export --format merged --overwrite` renews it.")
-    if not options.merge and (obstacle := obstacle_to_serving(run, run.result)):
+    if not (options.merge or run.record.frames) and (obstacle := obstacle_to_serving(run, run.result)):
         command = shlex.join(["ltune", "export", str(run.folder.path), "--format", "merged"])
         log.info(f"vLLM and llama.cpp cannot serve this adapter alone, since {obstacle}. Merge it first: {command}")
     if options.repo_id:

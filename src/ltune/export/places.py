@@ -30,7 +30,7 @@ def replacing_export(run: Run, output: Path) -> Iterator[Path]:
     """As `replacing`. What a user has put in the earlier export, or edited in its card, moves to the new one."""
     with replacing(output) as partial:
         yield partial
-        for weights in partial.glob("*.safetensors"):  # the library leaves them readable by their owner alone
+        for weights in partial.rglob("*.safetensors"):  # the library leaves them readable by their owner alone
             weights.chmod(partial.stat().st_mode & 0o666)
         if not output.is_dir():
             return

@@ -324,17 +324,20 @@ class Network(nn.Module):
     def forward(
         self,
         sequences: list[Sequence],
-        read: Callable[[Output], Any] = Output.next_token_sums,
+        read: Callable[[Output], Any] | None = Output.next_token_sums,
         reads_untrained: bool = False,
     ) -> Any:
         """What `read` makes of one micro-batch. Only with `reads_untrained` does every token have a prediction."""
+        if read is None:
+            return self._embeddings(sequences)
         device, limit = self.device, self.batch_length_limit
         one_by_one = limit and any(s.follows for s in sequences) and any(len(s.ids) > limit for s in sequences)
         slots: list[NDArray[np.int64]] = []
         parts: list[Tensor] = []
         with self.patched(), autocast(device, self.dtype), self.tower.in_every_pass() if self.tower else nullcontext():
             for group in [[sequence] for sequence in sequences] if one_by_one else [sequences]:
-                places, states = self._pass(group, reads_untrained)
+                predicting = None if reads_untrained else [np.append(s.trained[1:], False) for s in group]
+                places, states = self._pass(group, predicting, "fused_loss" in self.speed_ups)
                 slots += [place + sum(map(len, parts)) for place in places]
                 parts.append(states)
             states = torch.cat(parts) if one_by_one else parts[0]
@@ -345,11 +348,23 @@ class Network(nn.Module):
         with torch.autocast(device.type, enabled=False):
             return read(Output(sequences, slots, predictions, device))
 
-    def _pass(self, sequences: list[Sequence], reads_untrained: bool) -> tuple[list[NDArray[np.int64]], Tensor]:
-        """Where each sequence's tokens are, among the last hidden states or else the logits."""
+    def embed(self, sequences: list[Sequence]) -> Tensor:
+        """[sequences, hidden size], in float32: the mean last state of each one's trained tokens, of equally many."""
+        return self(sequences, None)
+
+    def _embeddings(self, sequences: list[Sequence]) -> Tensor:
+        with self.patched(), autocast(self.device, self.dtype):
+            slots, states = self._pass(sequences, [sequence.trained for sequence in sequences], headless=True)
+        pooled = np.concatenate([own[sequence.trained] for own, sequence in zip(slots, sequences, strict=True)])
+        return states.index_select(0, to_device(pooled, self.device)).float().unflatten(0, (len(slots), -1)).mean(1)
+
+    def _pass(
+        self, sequences: list[Sequence], read: list[NDArray[np.bool_]] | None, headless: bool
+    ) -> tuple[list[NDArray[np.int64]], Tensor]:
+        """Where each sequence's tokens are among the last hidden states or the logits. Only those `read` need be."""
         if "flatten" not in self.speed_ups:
             with self.padded(sequences) as (slots, inputs):
-                return slots, self._states(inputs)
+                return slots, self._states(inputs, headless)
         forest = build_forest([sequence.ids for sequence in sequences], "share_prefixes" in self.speed_ups)
         scene = self.scene(
             [Part(s.ids, s.images, own) for s, own in zip(sequences, forest.slots, strict=True)], (1, len(forest.ids))
@@ -361,10 +376,10 @@ class Network(nn.Module):
         with self.showing(scene), attending, running_on(row):
             # With a mask given, transformers does not search the positions for packed sequences.
             inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids)}
-            if "fused_layer" not in self.speed_ups or reads_untrained:
-                return forest.slots, self._states(inputs)
-            kept, slots = forest.narrowed([sequence.trained for sequence in sequences])
-            return slots, self._states(inputs | {"read_slots": to_device(kept, self.device)})
+            if "fused_layer" not in self.speed_ups or read is None:
+                return forest.slots, self._states(inputs, headless)
+            kept, slots = forest.narrowed(read)
+            return slots, self._states(inputs | {"read_slots": to_device(kept, self.device)}, headless)
 
     @property
     def _attention_kernel(self) -> attention.Kernel:
@@ -406,8 +421,8 @@ class Network(nn.Module):
         with self.showing(scene):
             yield slots, {name: to_device(array, self.device) for name, array in inputs.items()}
 
-    def _states(self, inputs: dict[str, Tensor]) -> Tensor:
-        if "fused_loss" in self.speed_ups:
-            headless = self.language_model.base_model if "token_type_ids" in inputs else self.decoder
-            return headless(**inputs, use_cache=False)[0].flatten(0, 1)
+    def _states(self, inputs: dict[str, Tensor], headless: bool) -> Tensor:
+        if headless:
+            body = self.language_model.base_model if "token_type_ids" in inputs else self.decoder
+            return body(**inputs, use_cache=False)[0].flatten(0, 1)
         return self.language_model(**inputs, use_cache=False).logits.flatten(0, 1)

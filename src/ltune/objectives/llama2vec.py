@@ -14,26 +14,20 @@ from torch import Tensor
 from ltune.config import Config
 from ltune.config.parts import OBJECTIVES
 from ltune.data.reading.rows import Unusable
+from ltune.data.retrieval.frames import LLAMA2VEC_TOKENS, WIDTH, EmbeddingEncoder, TextKind, llama2vec_frames
 from ltune.data.shapes.keys import Keys, snake
 from ltune.data.shapes.records import Record, Text, as_text
 from ltune.data.shapes.sample import Sample
 from ltune.data.shapes.selectors import required
 from ltune.data.shapes.shape import Shape, filled
-from ltune.data.tokens.encode import Encoded, Encoder
+from ltune.data.tokens.encode import Encoded
 from ltune.errors import require
 from ltune.model.device import to_device
 from ltune.model.output import Output
-from ltune.objectives.objective import Embedder, TextKind
+from ltune.objectives.objective import Objective
 from ltune.types import Example, Ids, Score, Sequence
 
 _COLUMNS = OBJECTIVES["llama2vec"].columns
-_WIDTH = 8
-"""A branch ends in this many special tokens, which hold its embedding."""
-_TOKENS = tuple(f"<s{number}>" for number in range(1, 2 * _WIDTH + 1))
-_BRANCHES: dict[TextKind, str] = {
-    "passage": '", summarize the above passage within eight words: ' + "".join(_TOKENS[:_WIDTH]),
-    "query": '", predict the following passage within eight words: ' + "".join(_TOKENS[_WIDTH:]),
-}
 _BAGS = ("summarize", "predict")
 """The names, among a branch's `extras`, of the distinct tokens that its embedding should predict."""
 
@@ -77,21 +71,22 @@ class PassageShape(Shape):
         return Passage(filled(text, "input"), *targets)
 
 
-class PassageEncoder(Encoder):
-    has_answers = False
-    own_tokens = _TOKENS
+class PassageEncoder(EmbeddingEncoder):
+    own_tokens = LLAMA2VEC_TOKENS
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        library, encode = self.tokenizer.library, self.tokenizer.encode
-        self._opening = ([] if library.bos_token_id is None else [library.bos_token_id]) + encode('"')
-        self._branches = {kind: encode(text) for kind, text in _BRANCHES.items()}
-        self._special = [token for token, entry in library.added_tokens_decoder.items() if entry.special]
-        fixed = len(self._opening) + sum(map(len, self._branches.values()))
-        self._room = config.data.cutoff_len - fixed
+        data, added = config.data, self.tokenizer.library.added_tokens_decoder
+        self._special = [token for token, entry in added.items() if entry.special]
+        frames = llama2vec_frames(self.tokenizer, data.cutoff_len)
+        self._room = frames["passage"].room - len(frames["query"].ending)  # the two branches count together
+        self.frames = {
+            kind: frame._replace(limit=frame.limit - frame.room + self._room, cuts_left=data.truncation == "left")
+            for kind, frame in frames.items()
+        }
         require(
             self._room > 0,
-            f"data.cutoff_len must be above {fixed}, the length of Llama2Vec's own prompts.",
+            f"data.cutoff_len must be above {data.cutoff_len - self._room}, the length of Llama2Vec's own prompts.",
             "data.cutoff_len",
         )
 
@@ -112,11 +107,11 @@ class PassageEncoder(Encoder):
 
     def branch(self, text_ids: list[int], kind: TextKind) -> Sequence:
         """The passage, cut to fit, and one branch. The passage's own tokens are trained in the first."""
-        options, ending = self.config.data, self._branches[kind]
-        text_ids = text_ids[-self._room :] if options.truncation == "left" else text_ids[: self._room]
-        trained = [False] * len(self._opening) + [kind == "passage"] * len(text_ids)
-        trained += [options.train_on == "all"] * len(ending)
-        return Sequence(np.array(self._opening + text_ids + ending, np.int32), np.array(trained, np.bool_))
+        frame = self.frames[kind]
+        ids = frame.around(text_ids).ids
+        trained = np.full(len(ids), kind == "passage")
+        trained[: len(frame.opening)], trained[-len(frame.ending) :] = False, self.config.data.train_on == "all"
+        return Sequence(ids, trained)
 
     def encode(self, record: Record) -> Encoded:
         assert isinstance(record, Passage)
@@ -134,11 +129,13 @@ class PassageEncoder(Encoder):
         return np.setdiff1d(ids[: options.cutoff_len], self._special).astype(np.int32)
 
 
-class Llama2Vec(Embedder):
+class Llama2Vec(Objective):
     """Next-token loss, and a bag-of-words loss for each branch."""
 
     weights: Mapping[str, float] = {"next_token": 1.0, "summarize": 0.05, "predict": 0.05}
     rows = PassageEncoder
+    pipeline_tag = "feature-extraction"
+    reads_untrained = True
     scores: Mapping[str, Score] = {"summarize": Score("Summarize loss", "min"), "predict": Score("Predict loss", "min")}
 
     def counts(self, examples: list[Example]) -> dict[str, float]:
@@ -146,7 +143,7 @@ class Llama2Vec(Embedder):
         return {name: sum(len(sequence.extras.get(name, ())) > 0 for sequence in sequences) for name in _BAGS}
 
     def sums(self, output: Output) -> dict[str, Tensor]:
-        slots = to_device(np.concatenate([slots[-_WIDTH:] for slots in output.slots]), output.device)
+        slots = to_device(np.concatenate([slots[-WIDTH:] for slots in output.slots]), output.device)
         logits = output.predictions.logits(slots).unflatten(0, (len(output.slots), -1))
         log_probs, sums = logits.amax(1).log_softmax(-1), {}
         for name in _BAGS:
@@ -156,10 +153,3 @@ class Llama2Vec(Embedder):
                     targets[row, bag] = 1 / len(bag)
             sums[name] = -(log_probs * to_device(targets, output.device)).sum()
         return sums
-
-    def tokens(self, encoder: Encoder, text: str, kind: TextKind) -> Ids:
-        assert isinstance(encoder, PassageEncoder)
-        return encoder.branch(encoder.tokenizer.encode(text), kind).ids
-
-    def pool(self, states: Tensor) -> Tensor:
-        return states[-_WIDTH:].mean(0)

@@ -6,7 +6,7 @@ known before the model runs. Sums add up over micro-batches and ranks, so no obj
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,9 +20,8 @@ from ltune.model.output import Output
 from ltune.objectives.teacher import Teacher, TeacherOptions
 from ltune.rollouts.sampler import Sampler
 from ltune.scores.judge import Judge
-from ltune.types import Example, Ids, Score, Sequence
+from ltune.types import Example, Score, Sequence
 
-TextKind = Literal["passage", "query"]
 _ENCODERS = {"answers": Encoder, "pairs": PairEncoder, "labelled": LabelledEncoder}
 _PREFERENCE_LR = 5e-6
 
@@ -47,6 +46,8 @@ class Models:
     sampler: Sampler | None = None
     teacher: Teacher | None = None
     judges: Mapping[str, Judge] = field(default_factory=dict)
+    random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
+    """The same on every rank and after a resume, and at each validation."""
 
     def __call__(self, sequences: list[Sequence]) -> Tensor:
         """The log-ratios: how much likelier each is than under the reference."""
@@ -147,17 +148,20 @@ class Objective:
         return None
 
 
-class Embedder(Objective):
-    """One that trains embeddings, which `ltune.embed` gives."""
+class BatchObjective(Objective):
+    """One whose loss compares the embeddings of a whole update. Its first term is the one with a weight."""
 
     pipeline_tag = "feature-extraction"
-    reads_untrained = True
 
-    def tokens(self, encoder: Encoder, text: str, kind: TextKind) -> Ids:
+    def check_step_size(self, examples: list[Example], step_size: int) -> None:
+        """As `check`, for an update of so many examples."""
+
+    def drawn(self, examples: list[Example], random: np.random.Generator) -> list[Example]:
+        """What an update of these embeds, each sequence as an example of its own."""
         raise NotImplementedError
 
-    def pool(self, states: Tensor) -> Tensor:
-        """[hidden size], from the last layer's [tokens, hidden size]."""
+    def compare(self, embeddings: Tensor, sequences: list[Sequence]) -> dict[str, Tensor]:
+        """Each term, added up over the whole update."""
         raise NotImplementedError
 
 

@@ -2,9 +2,10 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -20,8 +21,9 @@ from ltune.model import batches
 from ltune.model.network import Network
 from ltune.model.output import Output
 from ltune.model.planning.probes import probe_sequences
+from ltune.objectives.grad_cache import GradCache, MicroBatches, Pass, gathered, numbered
 from ltune.objectives.metrics import LossMetrics
-from ltune.objectives.objective import Models, Update
+from ltune.objectives.objective import BatchObjective, Models, Update
 from ltune.objectives.reference import Reference, key_of
 from ltune.objectives.teacher import Teacher
 from ltune.objectives.terms import LossTerms
@@ -60,9 +62,10 @@ class StepRunner:
     steps: int = 1
     """Those of the whole run."""
     epoch: float = 0.0
+    seed: int = 0
 
-    def micro_batches(self, examples: Iterable[Example]) -> list[tuple[list[Sequence], bool]]:
-        """This rank's, each with whether it counts. FSDP needs equally many passes on every rank."""
+    def micro_batches(self, examples: Iterable[Example]) -> MicroBatches:
+        """This rank's. FSDP needs equally many passes on every rank."""
         network, coupled = self.network, self.terms.objective.coupled
         shares = batches.assign_to_ranks(tuple(examples), self.ranks)
         mine = [(batch, True) for batch in network.split(shares[self.rank], self.budget, coupled)]
@@ -76,7 +79,8 @@ class StepRunner:
         replies, teacher, judges = self.companions
         progress = self.step, self.steps, self.epoch
         sampler = Sampler(self.network, replies, *progress, self.rank, self.ranks) if replies else None
-        return Models(self._score, self._score_reference, self._score_tokens, sampler, teacher, judges)
+        random = np.random.default_rng(0 if self.step is None else [self.seed, 6, self.step])
+        return Models(self._score, self._score_reference, self._score_tokens, sampler, teacher, judges, random)
 
     def prepared(self, step: Step) -> Update:
         """As the objective wants it, which has then seen all of it. With what the reference or a teacher says of it."""
@@ -112,15 +116,36 @@ class StepRunner:
     def count(self, update: Update, metrics: LossMetrics) -> None:
         metrics.update(known=update if self.rank == 0 else None)
 
+    def passes(self, update: Update, cache: GradCache) -> Iterator[Pass]:
+        """This rank's. `cache` is for an objective that compares a whole update."""
+        network, objective = self.network, self.terms.objective
+        if isinstance(objective, BatchObjective):
+            examples = numbered(update.examples)
+            place = self.rank, self.ranks
+            yield from cache.passes(objective, network, examples, self.micro_batches(examples), self.budget, *place)
+            return
+
+        def sums(batch: list[Sequence], is_real: bool) -> dict[str, Tensor]:
+            if is_real:
+                return network(batch, self.terms.sums, objective.reads_untrained)
+            return dict.fromkeys(self.terms.weights, network(batch)["next_token"] * 0)
+
+        micro_batches = self.micro_batches(update.examples)
+        for number, (batch, is_real) in enumerate(micro_batches, 1):
+            yield Pass(batch, partial(sums, batch, is_real), number == len(micro_batches))
+
     @torch.no_grad()
     def validate(self, step: Step, metrics: LossMetrics) -> None:
         update = self.prepared(step)
         self.count(update, metrics)
-        for batch, is_real in self.micro_batches(update.examples):
-            if is_real:
-                metrics.update(self.network(batch, self.terms.sums, self.terms.objective.reads_untrained))
-            else:
-                self.network(batch)
+        for each in self.passes(update, GradCache()):
+            metrics.update(each.sums())
+
+    @torch.no_grad()
+    def embed(self, sequences: list[Sequence]) -> Tensor:
+        """On the host. The ranks share the work."""
+        micro_batches = self.micro_batches(numbered([(sequence,) for sequence in sequences]))
+        return gathered(micro_batches, [self.network.embed(batch) for batch, _ in micro_batches], self.ranks)
 
     def _on_all_ranks(self, values: list[float]) -> list[float]:
         return self.add_up(torch.tensor(values, dtype=torch.float32, device=self.network.device)).tolist()

@@ -21,7 +21,7 @@ from ltune.reports.results import (
     validation_table,
 )
 from ltune.reports.serving import obstacle_to_serving
-from ltune.reports.snippet import adapter_name, public_name, usage_snippet
+from ltune.reports.snippet import adapter_name, public_name, sentence_transformers_snippet, usage_snippet
 from ltune.run.evaluations import evaluations_of
 from ltune.run.merged import read_recipe
 from ltune.run.run import Run
@@ -97,10 +97,12 @@ def card_text(run: Run, whole_model: bool, folder: Path | None = None) -> str:
     config, model = run.written, run.written.model
     sources, base = [source.path for source in config.data.sources("train")], public_name(model.name_or_path)
     on_hub = run.commit and not model.from_scratch
+    has_modules = bool(folder and (folder / "modules.json").exists())
+    snippet = sentence_transformers_snippet(run) if has_modules else usage_snippet(run, whole_model)
     metadata = ModelCardData(
         base_model=model.name_or_path if on_hub else None,
         datasets=[path for path in sources if is_hub_id(path)] or None,
-        library_name="transformers" if whole_model else "peft",
+        library_name="sentence-transformers" if has_modules else "transformers" if whole_model else "peft",
         pipeline_tag="image-text-to-text" if run.record.pictures else objective_class(run.config).pipeline_tag,
         tags=["ltune"] if whole_model else ["ltune", "lora"],
     )
@@ -124,7 +126,7 @@ def card_text(run: Run, whole_model: bool, folder: Path | None = None) -> str:
         f"# {(config.export.repo_id or run.folder.path.name).rpartition('/')[2]}",
         f"{what}, {history} with ltune {run.record.ltune_version}.{parent}",
         run.record.notes.strip(),
-        f"## Use\n\n```python\n{usage_snippet(run, whole_model)}\n```",
+        f"## Use\n\n```python\n{snippet}\n```",
         _serving(run, folder),
         *training,
         _results(run),

@@ -26,9 +26,9 @@ _SHOWN_ANSWERS = 25
 
 
 def _worst(predictions: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The wrong answers, from the highest loss down."""
+    """The wrong answers, from the highest loss down, or a retriever's from the lowest rank up."""
     wrong = (row for row in predictions if row.get("tuned_correct") is False)
-    return heapq.nlargest(_SHOWN_ANSWERS, wrong, key=lambda row: row.get("tuned_loss", 0))
+    return heapq.nlargest(_SHOWN_ANSWERS, wrong, key=lambda r: r.get("tuned_loss", -r["tuned_scores"].get("mrr", 0)))
 
 
 def _answers(run: Run, predictions: list[dict[str, Any]]) -> list[dict[str, Any]]:

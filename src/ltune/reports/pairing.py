@@ -4,11 +4,11 @@ from statistics import fmean
 from typing import Any
 
 from ltune.reports.rows import overlap_statistics, references_of
-from ltune.run.evaluations import Evaluation
+from ltune.run.evaluations import Evaluation, beside_the_text
 
 
 def _key(row: dict[str, Any]) -> tuple[Any, ...]:
-    return row["line"], row["prompt"], *row.get("images", ()), *references_of(row)
+    return row["line"], row["prompt"], *beside_the_text(row), *references_of(row)
 
 
 def _narrowed(evaluation: Evaluation, keys: set[tuple[Any, ...]]) -> Evaluation:
@@ -17,7 +17,8 @@ def _narrowed(evaluation: Evaluation, keys: set[tuple[Any, ...]]) -> Evaluation:
     by_row = [row["tuned_scores"] for row in rows]
     names = dict.fromkeys(name for row in by_row for name in row)
     tuned = {name: fmean(row[name] for row in by_row if name in row) for name in names}
-    tuned["stopped"] = fmean(row["tuned_stopped"] for row in rows)
+    if "stopped" in results["tuned"]:
+        tuned["stopped"] = fmean(row["tuned_stopped"] for row in rows)
     if "bleu" in results["tuned"]:
         tuned |= {name: statistics.value for name, statistics in overlap_statistics(rows, "tuned").items()}
     loss = None

@@ -34,6 +34,12 @@ _FRACTIONS = {
     "invalid_label": Score("Invalid labels", "min", True),
     "stopped": Score("Stops by itself", "max", True),
 }
+_RANKINGS = {
+    "ndcg_at_10": Score("nDCG@10", "max"),
+    "recall_at_100": Score("Recall@100", "max", True),
+    "mrr": Score("MRR", "max"),
+    "hit_at_1": Score("First passage is relevant", "max", True),
+}
 _VERDICTS = {
     "judge_grade": Score("Judge's grade, 1 to 5", "max"),
     "judge_prefers_tuned": Score("Judge prefers tuned to it", None, True),
@@ -46,7 +52,7 @@ _SHOWN = 30
 def with_common_scores(own: KnownScores) -> KnownScores:
     """An objective's own, among those that any run may have, in the order of their tables."""
     first = {REWARD: own[REWARD]} if REWARD in own else {}
-    return {**first, **_LOSSES, **own, **_FRACTIONS, **_VERDICTS}
+    return {**first, **_LOSSES, **own, **_RANKINGS, **_FRACTIONS, **_VERDICTS}
 
 
 def known_scores(*runs: Run) -> KnownScores:
@@ -155,7 +161,10 @@ def _scored_rows(results: dict[str, Any]) -> str:
 def _counts(results: dict[str, Any]) -> dict[str, int]:
     """The rows that the scores cover, if those are not simply the examples, and the rows that they do not."""
     answered, repeated, counts = results["answered"], results["repeated_prompts"], dict[str, int]()
-    if repeated or results.get("references", 0) > answered:
+    if "passages" in results:
+        counts |= {"Queries": answered, "Passages searched": results["passages"]}
+        counts |= {"Dimensions": results["dimensions"]} if "dimensions" in results else {}
+    elif repeated or results.get("references", 0) > answered:
         counts |= {"Prompts, each scored once": answered, "References": results["references"]}
     counts |= {f"Left out: {reason}": count for reason, count in results["left_out"].items()}
     if answered and (unanswered := results["examples"] - answered - repeated):
@@ -182,7 +191,7 @@ def legend_table(results: dict[str, Any]) -> Cells:
     for key, other in results.get("against", {}).items():
         seen = f", and trained on {other['trained_on']:,} of these rows" if other.get("trained_on") else ""
         kinds = {"file": "A file", "run": f"A run{seen}", "model": f"A model, {how}", "endpoint": f"An endpoint, {how}"}
-        rows.append([names[key], kinds[other["kind"]]])
+        rows.append([names[key], kinds.get(other["kind"], "A search by words, with English stems")])
     if judge := results.get("judge"):
         rows.append(["Judge", judge["name"] + (", on both orders of each pair" if judge["pairwise"] else "")])
     return [["Column", "Answers from"], *rows] if rows else []
@@ -218,6 +227,15 @@ def _fields_table(results: dict[str, Any]) -> Cells:
     return first_rows(table)
 
 
+def _worst_queries_table(rows: list[dict[str, Any]]) -> Cells:
+    """With the rank of the first relevant passage."""
+    table = [["Line", "Worst queries", "Rank", "In BM25", "Found first"]]
+    for row in rows:
+        ranks = (str(row[name] or "over 100") for name in ("tuned_rank", "bm25_rank"))
+        table.append([str(row["line"]), shortened(row["prompt"], 60), *ranks, shortened(row["tuned"], 60)])
+    return table
+
+
 def evaluation_tables(results: dict[str, Any], known: KnownScores) -> list[Cells]:
     """The scores are the first."""
     baselines, names = {key: results[key] for key in results.keys() & known.keys()}, headings(results)
@@ -232,6 +250,8 @@ def evaluation_tables(results: dict[str, Any], known: KnownScores) -> list[Cells
         tables.append(_fields_table(results))
     if results.get("by"):
         tables.append(_groups_table(results, known))
+    if results.get("worst_queries"):
+        tables.append(_worst_queries_table(results["worst_queries"]))
     if "exported" in results:
         tables.append(_cost_table(results, known))
     return tables

@@ -11,10 +11,11 @@ from ltune.data.shapes.selectors import MISSING, cell
 from ltune.errors import did_you_mean, require
 from ltune.scores.intervals import Statistics, proportion
 from ltune.scores.overlap import corpus_statistics
+from ltune.scores.retrieval import MEANS
 from ltune.scores.tasks import JsonTask
 
 Predictions = list[dict[str, Any]]
-BOOTSTRAPPED = ("rouge_l", "judge_grade", "judge_prefers_tuned")
+BOOTSTRAPPED = ("rouge_l", "judge_grade", "judge_prefers_tuned", *MEANS)
 """The means that are neither of right and wrong, nor the user's own."""
 
 
@@ -90,9 +91,11 @@ def groups_of(predictions: Predictions, path: str) -> dict[str, list[int]]:
     return dict(sorted(groups.items(), key=lambda item: -len(item[1])))
 
 
-def grouped_scores(predictions: Predictions, path: str, models: list[str]) -> list[dict[str, Any]]:
+def grouped_scores(
+    predictions: Predictions, path: str, models: list[str], bootstrap: bool = False
+) -> list[dict[str, Any]]:
     groups = {value: [predictions[n] for n in numbers] for value, numbers in groups_of(predictions, path).items()}
     return [
-        {"value": value, "examples": len(rows)} | {model: mean_scores(rows, model, bootstrap=False) for model in models}
+        {"value": value, "examples": len(rows)} | {model: mean_scores(rows, model, bootstrap) for model in models}
         for value, rows in groups.items()
     ]

@@ -101,19 +101,61 @@ def _image_prompt(run: Run) -> list[str]:
     ]
 
 
-def usage_snippet(run: Run, whole_model: bool) -> str:
-    config, auto, stop_ids = run.written, auto_class_of(run).__name__, list(run.record.vocabulary.stop_ids)
-    remote = ", trust_remote_code=True" if config.model.trust_remote_code else ""
-    with_tools = config.tokenizer.chat_template != "none" and takes_tools(run) and not run.record.pictures
+def _embedding(run: Run) -> list[str]:
+    """The tokens around a text are given by their ids, since they were not tokenized together with it."""
+    frames, passage = run.record.frames, run.record.frames["passage"]
+    kept = "-room:" if passage["cuts_left"] else ":room"
+    rooms = {kind: own["limit"] - len(own["opening"]) - len(own["ending"]) for kind, own in frames.items()}
+    return [
+        "# For each kind of text: an instruction, the tokens before and after the text, and the most tokens of it.",
+        *(f"{k.upper()} = {f['instruction']!r}, {f['opening']}, {f['ending']}, {rooms[k]}" for k, f in frames.items()),
+        *("", "", "@torch.no_grad()", "def embed(text, instruction, opening, ending, room):"),
+        f"    ids = tokenizer(instruction + text, add_special_tokens=False).input_ids[{kept}]",
+        "    inputs = torch.tensor([opening + ids + ending], device=model.device)",
+        "    states = model(inputs, output_hidden_states=True).hidden_states[-1]",
+        f"    return torch.nn.functional.normalize(states[0, -{passage['pooled']}:].float().mean(0), dim=0)",
+        *("", "", 'print(embed("What causes tides?", *QUERY) @ embed("The Moon pulls the sea.", *PASSAGE))'),
+    ]
+
+
+def _generation(run: Run) -> list[str]:
+    with_tools = run.written.tokenizer.chat_template != "none" and takes_tools(run) and not run.record.pictures
     skips = "not tools" if with_tools else "True"  # some templates mark a call with a special token
-    lines = [
-        f'folder = "{config.export.repo_id or "."}"  # this repository, or a folder that holds it',
-        f"tokenizer = AutoTokenizer.from_pretrained(folder{remote})",
-        *([f"model = {auto}.from_pretrained(folder{remote})"] if whole_model else _load_adapter(run)),
-        "",
+    stop_ids = list(run.record.vocabulary.stop_ids)
+    return [
         *(_image_prompt(run) if run.record.pictures else _prompt(run, with_tools)),
         f"output = model.generate(**inputs.to(model.device), max_new_tokens=64, eos_token_id={stop_ids})",
         f'print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens={skips}))',
+    ]
+
+
+def _folder(run: Run) -> str:
+    return f'folder = "{run.written.export.repo_id or "."}"  # this repository, or a folder that holds it'
+
+
+def sentence_transformers_snippet(run: Run) -> str:
+    remote = ", trust_remote_code=True" if run.written.model.trust_remote_code else ""
+    lines = [
+        *("from sentence_transformers import SentenceTransformer", "", _folder(run)),
+        f"model = SentenceTransformer(folder{remote})",
+        'queries = model.encode_query(["What causes tides?"])',
+        'passages = model.encode_document(["The Moon pulls the sea."])',
+        "print(model.similarity(queries, passages))",
+    ]
+    return "\n".join(lines)
+
+
+def usage_snippet(run: Run, whole_model: bool) -> str:
+    auto, remote = (
+        auto_class_of(run).__name__,
+        ", trust_remote_code=True" if run.written.model.trust_remote_code else "",
+    )
+    lines = [
+        _folder(run),
+        f"tokenizer = AutoTokenizer.from_pretrained(folder{remote})",
+        *([f"model = {auto}.from_pretrained(folder{remote})"] if whole_model else _load_adapter(run)),
+        "",
+        *(_embedding(run) if run.record.frames else _generation(run)),
     ]
     libraries = {
         "peft": ("PeftConfig", "PeftModel"),
@@ -122,4 +164,4 @@ def usage_snippet(run: Run, whole_model: bool) -> str:
     }
     used = {library: [name for name in names if name in "\n".join(lines)] for library, names in libraries.items()}
     imports = [f"from {library} import {', '.join(names)}" for library, names in used.items() if names]
-    return "\n".join([*imports, "", *lines])
+    return "\n".join([*["import torch"] * bool(run.record.frames), *imports, "", *lines])

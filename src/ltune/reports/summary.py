@@ -96,6 +96,7 @@ class Summary:
     """If the answers are a small set of short ones: each as it is trained, with its count, the commonest first."""
     balance: Balance | None = None
     images: ImageSummary | None = None
+    marked_as: str = "trained"
 
     def lines(self) -> list[str]:
         """What `fit` prints."""
@@ -104,7 +105,7 @@ class Summary:
         reasons = f" ({listing(lost)})" if lost else ""
         files = [name for source in self.sources for name in source.files]
         packed = f", in {self.packed_rows:,} packed rows" if self.packed_rows else ""
-        trained = f", of which {self.trained_tokens:,} trained" if self.trained_tokens else " in prompts"
+        trained = f", of which {self.trained_tokens:,} {self.marked_as}" if self.trained_tokens else " in prompts"
         shapes = "; ".join(dict.fromkeys(source.shape for source in self.sources))
         val = counted(self.val_examples, "example") if self.val_examples else "none"
         return [
@@ -225,6 +226,7 @@ def summarize(data: DataModule, step_size: int | None, inherited: NDArray[np.uin
         labels=_labels(data) if data.encoder.has_answers else {},
         balance=data.encoder.balance(train),
         images=ImageSummary.of(train),
+        marked_as=data.encoder.marked_as,
     )
 
 

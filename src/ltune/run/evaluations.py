@@ -16,6 +16,9 @@ from ltune.run.run import Run
 
 log = logging.getLogger(__name__)
 
+VARIANTS = ("schema", "dimensions")
+"""With one of these, an evaluation is not of the model as it was trained."""
+
 
 class Evaluation(NamedTuple):
     results: dict[str, Any]
@@ -27,8 +30,13 @@ class Evaluation(NamedTuple):
         return self.results["rows"]
 
 
+def beside_the_text(row: dict[str, Any]) -> list[Any]:
+    """What else makes two predictions be of one row: its images, or the corpus that its query searched."""
+    return [*row.get("images", ()), *([row["corpus"], *row["grades"].values()] if "corpus" in row else ())]
+
+
 def rows_digest(predictions: Iterable[dict[str, Any]]) -> str:
-    rows = [[row["prompt"], *row.get("references", [row["reference"]]), *row.get("images", ())] for row in predictions]
+    rows = [[row["prompt"], *row.get("references", [row["reference"]]), *beside_the_text(row)] for row in predictions]
     return xxhash.xxh3_64_hexdigest(json.dumps(rows).encode())
 
 
@@ -59,8 +67,8 @@ def read_evaluation(run: Run, folder: RunFolder) -> Evaluation | None:
 def place_of(folder: RunFolder, evaluation: Evaluation) -> Path:
     results = evaluation.results
     export = [results["exported"]["digest"]] if "exported" in results else []
-    schema = [results["schema"]] if "schema" in results else []
-    key = json.dumps([evaluation.rows or results["data"], results["step"], results["weights"], *export, *schema])
+    variants = [results[name] for name in VARIANTS if name in results]
+    key = json.dumps([evaluation.rows or results["data"], results["step"], results["weights"], *export, *variants])
     return folder.evaluations / xxhash.xxh3_64_hexdigest(key.encode())
 
 
@@ -92,7 +100,7 @@ def read_training_rows(run: Run) -> dict[str, Any] | None:
 
 
 def evaluations_of(run: Run) -> list[Evaluation]:
-    """Those of its present weights and unconstrained answers, the latest first."""
+    """Those of its present weights, without any of the `VARIANTS`, the latest first."""
     kept = sorted(run.folder.evaluations.glob("*/"), key=lambda path: path.stat().st_mtime, reverse=True)
     found = filter(None, (read_evaluation(run, folder) for folder in (run.folder, *map(RunFolder, kept))))
-    return [each for each in found if run.is_scored_by(each.results) and "schema" not in each.results]
+    return [each for each in found if run.is_scored_by(each.results) and not each.results.keys() & VARIANTS]

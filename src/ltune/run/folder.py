@@ -46,6 +46,8 @@ class RunRecord:
     """False if an image is all that its rows ask."""
     probe: list[int] = field(default_factory=list)
     """That sequence's prompt without its images, with which exports are checked."""
+    frames: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """If it trains embeddings: the tokens around a query and around a passage."""
     labels: list[str] = field(default_factory=list)
     """The answers, if they are a small set."""
     baseline: dict[str, float] = field(default_factory=dict)

@@ -74,6 +74,10 @@ class Run:
         return self.folder.adapter if self.written.model.lora else self.folder.model
 
     @property
+    def is_retriever(self) -> bool:
+        return self.written.is_retriever
+
+    @property
     def commit(self) -> str | None:
         """The base model's commit, if it is on the Hub."""
         return None if self.record.base.startswith("local-") else self.record.base

@@ -33,10 +33,10 @@ def _scored_on(job: Job) -> str:
     digest, rows, limit = xxhash.xxh3_64(), job.data.val_set, job.trainer.limit_val_batches
     assert rows
     if job.task_score and _follows_task(job):
-        return xxhash.xxh3_64_hexdigest(repr([(q.source, q.line) for q in job.task_score.rows]).encode())
+        return xxhash.xxh3_64_hexdigest(repr(job.task_score.scored_on).encode())
     for sequence in (sequence for example in rows for sequence in example):
         digest.update(sequence.ids[sequence.trained].tobytes())
-    if limit != 1 or isinstance(limit, int):
+    if limit != 1 or isinstance(limit, int) or job.config.is_retriever:  # whose negatives are the batch's
         digest.update(repr((limit, job.config.data.global_batch_size, job.config.data.packing)).encode())
     return digest.hexdigest()
 

@@ -17,7 +17,8 @@ from ltune.model.loading.prequantized import kept_as_stored
 from ltune.model.loading.quantizer import quantization_warnings
 from ltune.model.planning.footprint import fit_memory, footprint
 from ltune.model.planning.selfcheck import wanted_speed_ups
-from ltune.objectives.objective import Objective
+from ltune.objectives.grad_cache import kept_tokens
+from ltune.objectives.objective import BatchObjective, Objective
 from ltune.rollouts.footprint import sampling_bytes
 from ltune.training.module import Module
 from ltune.types import Example, Sequence, Step
@@ -105,6 +106,11 @@ def estimate(
     tokens, sampling = longest if len(sample) > _SAMPLED_STEPS else 0, 0
     copy_cost = 0 if "varlen_prefixes" in speed_ups else needs.shared_cost
     for step in sample:
+        if isinstance(objective, BatchObjective):
+            drawn = objective.drawn(list(step.examples), np.random.default_rng(0))
+            split = batches.split(batches.assign_to_ranks(tuple(drawn), ranks)[0], budget, flatten, share)
+            tokens = max(tokens, sum(kept_tokens(split, budget, flatten)[: 1 if sharded else None]))
+            continue
         examples = batches.assign_to_ranks(step.examples, ranks)[0]
         if objective.max_new_tokens:
             examples = [_answered(example, objective) for example in examples]

@@ -36,12 +36,11 @@ class Inspection:
         """The first rows of each source, as runs of trained and masked text."""
         corpus, encoder = self.data.train_set, self.data.encoder
         firsts = (np.flatnonzero(corpus.members[:, 0] == n)[:count] for n in range(len(corpus.stores)))
-        good, bad = encoder.sides or (None, None)
         return [
             {
                 "source": s.source,
                 "line": s.line,
-                "side": good if s.imitated else bad,
+                "side": encoder.side_of(s),
                 "spans": [(trained, encoder.tokenizer.decode(ids)) for trained, ids in spans(s)],
                 **({"images": [{"path": i.source, "tokens": i.tokens} for i in s.images]} if s.images else {}),
             }

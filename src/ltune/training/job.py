@@ -14,6 +14,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from ltune.atomic import short_of_space
 from ltune.config import Config
+from ltune.datamodule import DataModule
 from ltune.errors import Stopped, UserError, first_line, require
 from ltune.export.export import deliver, finish
 from ltune.export.push import check_access
@@ -41,6 +42,7 @@ from ltune.training.callbacks.closing_score import ClosingScore
 from ltune.training.callbacks.metrics import MetricsLog
 from ltune.training.callbacks.pause import Pause, Paused
 from ltune.training.callbacks.preview import Preview
+from ltune.training.callbacks.retrieval_score import RetrievalScore
 from ltune.training.callbacks.rollouts import Rollouts
 from ltune.training.callbacks.run_files import RunMetadata, WriteRunFiles, describe_data
 from ltune.training.callbacks.status import NoteStep
@@ -58,6 +60,14 @@ from ltune.training.resolve import choices, resolve
 from ltune.training.trainer import add_callbacks, build_trainer, check_monitors, plain_options
 
 log = logging.getLogger(__name__)
+
+
+def _task_score(data: DataModule) -> TaskScore | RetrievalScore | None:
+    """A retriever's loss depends on its batch, so its validation always searches too."""
+    options = data.config.data
+    if data.config.is_retriever:
+        return RetrievalScore(data) if options.val or options.val_size else None
+    return TaskScore(data) if options.val_score else None
 
 
 class Job:
@@ -81,7 +91,7 @@ class Job:
         self.data, self.module = resolved.build_data(), build_module(self.config, trainer_options)
         self._options = trainer_options | {key: getattr(self.module, key) for key in TRAINER_KEYS}
         self._written_options = written_options or plain_options(self._options)
-        self.task_score, self._pause_at = TaskScore(self.data) if self.config.data.val_score else None, pause_at
+        self.task_score, self._pause_at = _task_score(self.data), pause_at
         self.scores = with_common_scores(self.module.terms.scores)
         options = self._options | resolved.kept_precision(trainer_options)
         if training:

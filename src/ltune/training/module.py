@@ -29,6 +29,7 @@ from ltune.model.network import Network
 from ltune.model.optimizers import build_optimizer
 from ltune.model.planning.plan import Plan, circumstances
 from ltune.model.weights import gather_weights, restore_weights
+from ltune.objectives.grad_cache import GradCache
 from ltune.objectives.objective import Update
 from ltune.objectives.step_runner import Companions, StepRunner
 from ltune.objectives.terms import LossTerms
@@ -234,7 +235,7 @@ class Module(LightningModule):
         if not is_training:
             return runner
         epoch = self.global_step / self.trainer.num_training_batches
-        return replace(runner, step=self.global_step, steps=self.total_steps, epoch=epoch)
+        return replace(runner, step=self.global_step, steps=self.total_steps, epoch=epoch, seed=self.config.data_seed)
 
     # One update
 
@@ -275,7 +276,8 @@ class Module(LightningModule):
         """Add up the gradients of all ranks. It returns the step's scores."""
         # Dropout follows from the step's number, so there is no generator state to save.
         seeds = np.random.SeedSequence([self.config.seed_everything, self.global_step, self.global_rank])
-        while not self._try_accumulate(update, int(seeds.generate_state(1)[0])):
+        cache = GradCache()
+        while not self._try_accumulate(update, cache, int(seeds.generate_state(1)[0])):
             self.network.zero_grad()
             self.network.hardware.release_cache()
         # An update without a pass has gradients of 0 on any number of devices, and the optimizer's momentum.
@@ -296,7 +298,7 @@ class Module(LightningModule):
         self.network.zero_grad()
         return True
 
-    def _try_accumulate(self, update: Update, seed: int) -> bool:
+    def _try_accumulate(self, update: Update, cache: GradCache, seed: int) -> bool:
         """Add up this rank's gradients. False means that memory ran out, and that the plan is now smaller."""
         network, strategy, runner = self.network, self.trainer.strategy, self.runner()
         torch.manual_seed(seed)
@@ -310,18 +312,17 @@ class Module(LightningModule):
             for name, weight in self.terms.weights.items()
             if weight
         }
-        micro_batches = runner.micro_batches(update.examples)
         with strategy.block_backward_sync() if isinstance(strategy, DDPStrategy) else nullcontext():
-            reads_untrained = self.terms.objective.reads_untrained
-            for number, (batch, is_real) in enumerate(micro_batches, 1):
+            for batch, run, is_last in runner.passes(update, cache):
                 if isinstance(network, FSDPModule):
                     # Holding back a whole model's gradients would undo the sharding; an adapter's are small.
-                    network.set_requires_gradient_sync(number == len(micro_batches) or not self.config.model.lora)
+                    network.set_requires_gradient_sync(is_last or not self.config.model.lora)
                 try:
                     with network.patched():
-                        sums = network(batch, self.terms.sums, reads_untrained) if is_real else network(batch)
-                        wanted = factors if is_real else {"next_token": 0}
-                        self.manual_backward(torch.stack([sums[name] * wanted[name] for name in wanted]).sum())
+                        sums = run()
+                        terms = [sums[name] * factors[name] for name in factors if name in sums]
+                        if any(term.requires_grad for term in terms):
+                            self.manual_backward(torch.stack(terms).sum())
                 except (RuntimeError, MemoryError) as error:
                     if not is_out_of_memory(error):
                         raise
@@ -330,8 +331,7 @@ class Module(LightningModule):
                         f"Out of memory in step {self.global_step + 1}. Trying again with: {self.learner.plan}."
                     )
                     return False
-                if is_real:
-                    self.learner.train_metrics.update(sums)
+                self.learner.train_metrics.update(sums)
         return True
 
     def _exchange_gradients(self) -> None:

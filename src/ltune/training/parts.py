@@ -14,7 +14,7 @@ from ltune.datamodule import DataModule
 from ltune.errors import require
 from ltune.model.loading.adapter import check_readable
 from ltune.model.optimizers import dry_run_optimizer
-from ltune.objectives.objective import Objective
+from ltune.objectives.objective import BatchObjective, Objective
 from ltune.training.module import TRAINER_KEYS, Module
 from ltune.training.optim.schedules import build_schedule
 from ltune.types import Example
@@ -62,6 +62,8 @@ def check_parts(module: Module, data: DataModule, device: torch.device, dtype: t
     objective, name = terms.objective, config.objective_part.name
     if type(objective).check is not Objective.check:
         objective.check(_some_examples(data), data.encoder)
+    if isinstance(objective, BatchObjective):
+        objective.check_step_size(_some_examples(data), module.step_size)
     if teacher := module.companions(data, device, dtype).teacher:
         longest, limit = data.longest + objective.max_new_tokens, teacher.size.max_positions
         require(

@@ -25,6 +25,7 @@ OPTIONS = {
     "bnb_4bit_compute_dtype": Option("model.quantization.compute_dtype", as_dtype),
     **dict.fromkeys(("max_seq_length", "max_length"), Option("data.cutoff_len")),
     "packing": Option("data.packing"),
+    **derived("objective", "temperature"),
     **dict.fromkeys(("preprocessing_num_workers", "dataset_num_proc"), Option("data.preprocessing_workers")),
     **{name: o._replace(system=system) for system, table in _TABLES.items() for name, o in table.OPTIONS.items()},
 }
@@ -69,9 +70,13 @@ def _read(system: str, draft: Draft) -> None:
     has_lora = recipe.flag("use_peft", recipe.flag("use_lora", system in ("llara", "form")))
     steps.tuning(draft, has_lora, steps.bits_of_flags(draft))
     _data(system, draft)
-    handbook.read_objective(draft)
+    is_retriever = system == "llara" and llara.is_fine_tuning(draft)
+    if not is_retriever:
+        handbook.read_objective(draft)
     steps.training_arguments(draft, recipe.number("max_steps", recipe.number("max_steps_id", -1)))
     draft.keys["data.micro_batch_size"] = recipe.count("per_device_train_batch_size")
+    if is_retriever:
+        llara.read_fine_tuning(draft)
     steps.precision(draft, recipe.flag("bf16"), recipe.flag("fp16"))
 
 

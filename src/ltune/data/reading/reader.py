@@ -18,6 +18,7 @@ from ltune.config import Config, Source
 from ltune.data.reading.rows import BadRow, Row, Tally, Unusable
 from ltune.data.reading.sources import FileTable, Table, open_tables
 from ltune.data.reading.transform import Transformed
+from ltune.data.retrieval.beir import Beir, is_beir
 from ltune.data.shapes.detect import SAMPLE_ROWS, known_columns
 from ltune.data.shapes.records import Conversation
 from ltune.data.shapes.sample import Detect, Sample
@@ -45,7 +46,17 @@ def _traced_rows(table: Table) -> Iterator[tuple[int, Row]]:
 class Reader:
     def __init__(self, config: Config, source: Source, part: str, detect: Detect) -> None:
         self.source, self._config, self._detect_shape = source, config, detect
-        self.tables = open_tables(source, part, known_columns(source.columns), config)
+        require(
+            config.is_retriever or not (is_beir(source) or "query" in (source.columns or ())),
+            f"{source.path}: these are queries and their passages. To train a retriever, set\n  objective: contrastive",
+        )
+        self.tables: list[Table]
+        if is_beir(source):
+            key = "data.transform" if config.data.transform else "data.columns"
+            require(not (config.data.transform or source.columns), f"{source.path} is in BEIR's layout. Remove {key}.")
+            self.tables = [Beir(source, part)]
+        else:
+            self.tables = open_tables(source, part, known_columns(source.columns), config)
         self._file_names = [table.name for table in self.tables if isinstance(table, FileTable)]
         if path := config.data.transform:
             can_count = bool(self._file_names) or not config.data.streaming

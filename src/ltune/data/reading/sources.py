@@ -24,7 +24,7 @@ from ltune.errors import UserError, first_line, require
 from ltune.hub import HTTPError, explain
 from ltune.images.families import names_a_tower
 
-_DEFAULT_SPLITS = {"train": ("train",), "val": ("validation", "val", "dev")}
+DEFAULT_SPLITS = {"train": ("train",), "val": ("validation", "val", "dev")}
 
 
 class Table(Protocol):
@@ -112,7 +112,7 @@ class DatasetTable:
 
 
 def _choose_split(source: Source, splits: Any, part: str) -> Table:
-    wanted = (source.split,) if source.split else _DEFAULT_SPLITS[part]
+    wanted = (source.split,) if source.split else DEFAULT_SPLITS[part]
     split = next((name for name in wanted if name in splits), None)
     require(
         split,

@@ -34,6 +34,8 @@ SIDES = (
     ("chosen_response", "rejected_response"),
     ("response_chosen", "response_rejected"),
 )
+ANCHORED = ("anchor", "positive")
+"""sentence-transformers' names for a query and its passage."""
 REJECTED_BESIDE = ("rejected_messages", "rejected_response")
 """ms-swift adds one of these to a supervised row, whose own answer is then the chosen one."""
 VERDICTS = ("kto_tag", "label")

@@ -9,6 +9,7 @@ from ltune.data.preferences.detect import refuse_preferences
 from ltune.data.reading.rows import column_key
 from ltune.data.shapes import images
 from ltune.data.shapes.columns import (
+    ANCHORED,
     ANSWERS,
     CHATS,
     PAIRS,
@@ -38,7 +39,8 @@ def known_columns(columns: dict[str, str] | None) -> set[str]:
     if columns:
         return column_names(columns) | {"input_ids"}
     own = (name for objective in OBJECTIVES.values() for name in objective.columns)
-    return {*CHATS, *(name for pair in PAIRS for name in pair), *own, "text", "input_ids", *SIDES[0], *images.COLUMNS}
+    pairs = (name for pair in (*PAIRS, SIDES[0], ANCHORED) for name in pair)
+    return {*CHATS, *pairs, *own, "text", "input_ids", *images.COLUMNS}
 
 
 def _looks_like_a_label(name: str, rows: RawRows) -> bool:
@@ -115,6 +117,8 @@ def _guess(source: str, rows: RawRows, names: dict[str, str]) -> tuple[str, dict
     for name, objective in OBJECTIVES.items():
         if objective.columns and set(objective.columns) <= names.keys():
             raise UserError(f"{source}: these are rows for {name}. Set objective: {name}.")
+    is_anchored = set(ANCHORED) <= names.keys()
+    require(not is_anchored, f"{source}: these are rows for contrastive. Set objective: contrastive.")
     for first, second in PAIRS:
         if {first, second} <= names.keys():
             return _pair(source, rows, names, first, second)

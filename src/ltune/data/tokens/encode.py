@@ -7,7 +7,9 @@ from datetime import date, datetime
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from ltune.compat import sanitizes_control_tokens
 from ltune.config import Config
@@ -72,6 +74,8 @@ class Encoder:
     """Added to the tokenizer, and trained."""
     scores: Mapping[str, Score] = {}
     """Those of `baselines`."""
+    marked_as = "trained"
+    """What users call the tokens that `Sequence.trained` marks."""
     detect = staticmethod(detect_shape)
 
     def __init__(self, config: Config) -> None:
@@ -110,6 +114,13 @@ class Encoder:
 
     def balance(self, examples: Examples) -> Balance | None:
         return None
+
+    def linked(self, examples: Examples, prompts: NDArray[np.uint64]) -> Examples:
+        """The same, with what only the whole set tells of each. `prompts` are their digests."""
+        return examples
+
+    def side_of(self, sequence: Sequence) -> str | None:
+        return self.sides[not sequence.imitated] if self.sides else None
 
     def first_side(self, record: Record) -> Record:
         """The text or conversation in a record that stands for it: for telling twins, and for answering it."""

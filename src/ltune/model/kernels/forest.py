@@ -40,13 +40,13 @@ class Forest(NamedTuple):
             path.append(self.segments[parent])
         return np.concatenate([np.arange(part.start, part.stop) for part in reversed(path)])
 
-    def narrowed(self, trained: list[NDArray[np.bool_]]) -> tuple[NDArray[np.int64], list[NDArray[np.int64]]]:
-        """The slots that predict a trained token, and `slots` for a row of those alone. The others' are out of range.
+    def narrowed(self, read: list[NDArray[np.bool_]]) -> tuple[NDArray[np.int64], list[NDArray[np.int64]]]:
+        """The slots of the tokens that are read, and `slots` for a row of those alone. The others' are out of range.
 
         Slot 0 always stays, so that every adapter gets a gradient.
         """
-        predicting = (slots[:-1][is_trained[1:]] for slots, is_trained in zip(self.slots, trained, strict=True))
-        kept = np.unique(np.concatenate([[0], *predicting]))
+        wanted = (slots[is_read] for slots, is_read in zip(self.slots, read, strict=True))
+        kept = np.unique(np.concatenate([[0], *wanted]))
         places = np.full(len(self.ids), 2**40)
         places[kept] = np.arange(len(kept))
         return kept, [places[slots] for slots in self.slots]

@@ -52,7 +52,8 @@ class Checkpoints(Checkpoint):
     def _scored_by(self) -> list[Any]:
         """What two steps' scores must have in common, beside the validation set, to be compared."""
         monitor, data = self._monitor, self._config.data
-        return [*monitor] if monitor.name == LOSS else [*monitor, data.val_score_examples, data.val_score_tokens]
+        limit = data.val_score_passages if self._config.is_retriever else data.val_score_tokens
+        return [*monitor] if monitor.name == LOSS else [*monitor, data.val_score_examples, limit]
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         best = {"best_step": self.best_step, "best_score": self._best[0], "best_loss": self._best[1]}

@@ -14,6 +14,7 @@ from ltune.atomic import link, replacing, write_text
 from ltune.config import Config
 from ltune.config.files import dump_yaml, read_yaml
 from ltune.data.reading.folders import some_of
+from ltune.data.retrieval.frames import EmbeddingEncoder
 from ltune.datamodule import DataModule
 from ltune.errors import UserError, require
 from ltune.export.export import dry_run
@@ -63,6 +64,8 @@ def describe_data(data: DataModule, trainer: Trainer, step_size: int, inherited:
     facts["asks_in_words"] = (
         any(shape.columns.keys() - {"image", "response", "system"} for shape in data.shapes) or not sequence.images
     )
+    if isinstance(data.encoder, EmbeddingEncoder):
+        facts["frames"] = {kind: frame._asdict() for kind, frame in data.encoder.frames.items()}
     return facts | {
         "data": lines,
         "sample": sample,

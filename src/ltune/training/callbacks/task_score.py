@@ -50,6 +50,10 @@ class TaskScore(Callback):
         require(rows, f"{_KEY} scores answers, and the validation rows have no prompts to answer. Remove it.")
         return rows
 
+    @property
+    def scored_on(self) -> list[Any]:
+        return [(row.source, row.line) for row in self.rows]
+
     @cached_property
     def _scorer(self) -> Scorer:
         data = self._data

@@ -5,7 +5,7 @@ import secrets
 import socket
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import uvicorn
 from fastapi import Depends, FastAPI
@@ -18,13 +18,15 @@ from starlette.types import ASGIApp
 from ltune.errors import did_you_mean
 from ltune.web.guards import Guard, server_of
 from ltune.web.serving.answers import Answer
+from ltune.web.serving.embeddings import Embedding
 from ltune.web.serving.intake import chat_answer, text_answer
 from ltune.web.serving.models import Model
-from ltune.web.serving.protocol import ChatBody, Kind, Refusal, TextBody, read
+from ltune.web.serving.protocol import Body, ChatBody, EmbeddingsBody, Refusal, TextBody, read
 from ltune.web.serving.worker import Worker
 
 MAX_BODY_BYTES = 2 * 2**20
 _MAX_BODY_BYTES_WITH_IMAGES = 32 * 2**20
+_Asking = TypeVar("_Asking", bound=Body)
 
 
 class _Server(uvicorn.Server):
@@ -43,11 +45,11 @@ def create_server(models: dict[str, Model], worker: Worker, host: str, key: str 
     return _Server(_create_app(models, worker, host, key), worker)
 
 
-async def _cancel_when_gone(http: HttpRequest, answer: Answer) -> None:
+async def _cancel_when_gone(http: HttpRequest, work: Answer | Embedding) -> None:
     """The server also reports a disconnection once the response is complete."""
     while (await http.receive())["type"] != "http.disconnect":
         pass
-    answer.cancel()
+    work.cancel()
 
 
 def _create_app(models: dict[str, Model], worker: Worker, host: str, key: str | None) -> ASGIApp:
@@ -67,13 +69,18 @@ def _create_app(models: dict[str, Model], worker: Worker, host: str, key: str | 
             raise Refusal(404, f"{problem}{', '.join(models)}.", "model", "model_not_found")
         return models[name]
 
-    async def respond(http: HttpRequest, kind: type[Kind], prepare: Callable[[Model, Kind, Any], Answer]) -> Response:
+    def watch(http: HttpRequest, work: Answer | Embedding) -> None:
+        watchers.add(watcher := asyncio.create_task(_cancel_when_gone(http, work)))
+        watcher.add_done_callback(watchers.discard)
+
+    async def respond(
+        http: HttpRequest, kind: type[_Asking], prepare: Callable[[Model, _Asking, Any], Answer]
+    ) -> Response:
         content, loop = await http.body(), asyncio.get_running_loop()
         body = await asyncio.to_thread(read, kind, content)
         answer = await asyncio.to_thread(prepare, named(body.model), body, loop)
         worker.submit(answer.choices)
-        watchers.add(watcher := asyncio.create_task(_cancel_when_gone(http, answer)))
-        watcher.add_done_callback(watchers.discard)
+        watch(http, answer)
         if body.stream:
             return EventSourceResponse(answer.events())
         return JSONResponse(await answer.whole())
@@ -86,7 +93,7 @@ def _create_app(models: dict[str, Model], worker: Worker, host: str, key: str | 
 
     @app.exception_handler(HTTPException)
     async def refuse_route(_: HttpRequest, error: HTTPException) -> Response:
-        routes = "GET /v1/models, POST /v1/chat/completions and POST /v1/completions"
+        routes = "GET /v1/models, POST /v1/chat/completions, POST /v1/completions and POST /v1/embeddings"
         return Refusal(error.status_code, f"{error.detail}. This server has {routes}.").response()
 
     @app.exception_handler(Exception)
@@ -108,6 +115,15 @@ def _create_app(models: dict[str, Model], worker: Worker, host: str, key: str | 
     @app.post("/v1/completions")
     async def complete_text(http: HttpRequest) -> Response:
         return await respond(http, TextBody, text_answer)
+
+    @app.post("/v1/embeddings")
+    async def embed(http: HttpRequest) -> Response:
+        body = await asyncio.to_thread(read, EmbeddingsBody, await http.body())
+        embedding = await asyncio.to_thread(Embedding, named(body.model), body)
+        worker.submit_embedding(embedding)
+        watch(http, embedding)
+        outcome = await asyncio.wrap_future(embedding.outcome)
+        return outcome.response() if isinstance(outcome, Refusal) else await asyncio.to_thread(JSONResponse, outcome)
 
     limit = _MAX_BODY_BYTES_WITH_IMAGES if any(model.network.tower for model in models.values()) else MAX_BODY_BYTES
     return Guard(app, host, limit, lambda status, message: Refusal(status, message).response())

@@ -29,6 +29,8 @@ class Model:
     network: Network = field(repr=False)
     max_length: int
     """Of a prompt and its answer together."""
+    batch_length_limit: int | None = None
+    """The network's own, which it does not know while an engine has it."""
 
     @cached_property
     def replies(self) -> Replies:
@@ -68,7 +70,7 @@ def load_models(runs: dict[str, Run], max_length: int) -> dict[str, Model]:
     models = {}
     for name, run in (runs | {BASE: first} if has_base(first) else runs).items():
         network = load_fast(run, tuned=name != BASE, bases=bases)
-        models[name] = Model(name, run, network, min(max_length, network.max_positions))
+        models[name] = Model(name, run, network, min(max_length, network.max_positions), network.batch_length_limit)
     for model in models.values():  # last, so that dense copies take no room that a model needs
         model.network.keep_dense(kept)
     return models

@@ -16,6 +16,7 @@ _CHANGE_NO_ANSWER = (
 """They are for OpenAI's own records, billing and speed."""
 _FORMS = {
     "prompt": "a text, a list of token ids, or a list of either",
+    "input": "a text or a list of up to 2,048, none of them empty. Token ids are not taken",
     "tool_choice": 'auto, none, required, or {"type": "function", "function": {"name": ...}}',
 }
 
@@ -44,8 +45,20 @@ class StreamOptions(_Strict):
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 
 
-class Body(_Strict):
+class AnyBody(_Strict):
     model: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _in_one_form(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        given = {key: value for key, value in body.items() if value is not None and value != _ONLY.get(key)}
+        given = {key: value for key, value in given.items() if key not in _CHANGE_NO_ANSWER}
+        return given | ({"stop": [given["stop"]]} if isinstance(given.get("stop"), str) else {})
+
+
+class Body(AnyBody):
     n: int = Field(1, ge=1, le=128)
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: float = Field(1.0, gt=0, le=1)
@@ -59,15 +72,6 @@ class Body(_Strict):
     stop: list[_Stop] = Field([], max_length=16)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _in_one_form(cls, body: Any) -> Any:
-        if not isinstance(body, dict):
-            return body
-        given = {key: value for key, value in body.items() if value is not None and value != _ONLY.get(key)}
-        given = {key: value for key, value in given.items() if key not in _CHANGE_NO_ANSWER}
-        return given | ({"stop": [given["stop"]]} if isinstance(given.get("stop"), str) else {})
 
 
 class _Name(_Strict):
@@ -129,7 +133,21 @@ class TextBody(Body):
         return [self.prompt] if is_one else list(self.prompt)
 
 
-Kind = TypeVar("Kind", bound=Body)
+_Text = Annotated[str, Field(min_length=1)]
+
+
+class EmbeddingsBody(AnyBody):
+    input: _Text | Annotated[list[_Text], Field(min_length=1, max_length=2048)]
+    input_type: Literal["passage", "document", "query"] = "passage"
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+
+    @property
+    def texts(self) -> list[str]:
+        return [self.input] if isinstance(self.input, str) else self.input
+
+
+Kind = TypeVar("Kind", bound=AnyBody)
 
 
 def read(kind: type[Kind], body: bytes) -> Kind:

@@ -11,6 +11,7 @@ from ltune.engine.engine import Engine, RequestState, cache_budget
 from ltune.engine.generate import running
 from ltune.errors import UserError, first_line, is_out_of_memory
 from ltune.web.serving.choices import Choice
+from ltune.web.serving.embeddings import Embedding
 from ltune.web.serving.models import Model
 from ltune.web.serving.protocol import Refusal
 
@@ -48,27 +49,37 @@ class Worker:
         self._memory = memory
         self._choices: dict[Choice, RequestState | None] = {}
         """In the order of arrival. One that the engine has not seen has no state."""
+        self._embeddings: list[Embedding] = []
         self._changed, self._is_closing = threading.Condition(), False
+
+    def _admit(self, model: Model) -> None:
+        if self._is_closing:
+            raise _shutting_down()
+        ahead = sum(other.model is model and not other.is_over for other in self._choices)
+        ahead += sum(other.model is model and not other.outcome.done() for other in self._embeddings)
+        if ahead >= self._batch_size + self._max_waiting:
+            problem = f"The queue is full: {model.name} has {ahead} requests already. Try again shortly."
+            raise Refusal(429, problem, None, "queue_full")
 
     def submit(self, choices: list[Choice]) -> None:
         """Those of one HTTP request, which is admitted whole."""
-        model = choices[0].model
         with self._changed:
-            if self._is_closing:
-                raise _shutting_down()
-            ahead = sum(other.model is model and not other.is_over for other in self._choices)
-            if ahead >= self._batch_size + self._max_waiting:
-                problem = f"The queue is full: {model.name} has {ahead} requests already. Try again shortly."
-                raise Refusal(429, problem, None, "queue_full")
+            self._admit(choices[0].model)
             self._choices |= dict.fromkeys(choices)
+            self._changed.notify()
+
+    def submit_embedding(self, embedding: Embedding) -> None:
+        with self._changed:
+            self._admit(embedding.model)
+            self._embeddings.append(embedding)
             self._changed.notify()
 
     def close(self) -> None:
         """Every client that waits is told so at once."""
         with self._changed:
             self._is_closing = True
-            for choice in self._choices:
-                choice.end(_shutting_down())
+            for work in (*self._choices, *self._embeddings):
+                work.end(_shutting_down())
             self._changed.notify()
 
     @contextmanager
@@ -88,15 +99,26 @@ class Worker:
                 thread.join()
 
     def _work(self, engines: dict[Model, Engine]) -> None:
-        while choices := self._next_choices():
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._choices or self._embeddings or self._is_closing)
+                if self._is_closing:
+                    return
+                choices, embeddings = list(self._choices), list(self._embeddings)
             for model in {choice.model for choice in choices}:
                 self._take_turn(engines[model], [choice for choice in choices if choice.model is model])
+            for embedding in embeddings:
+                self._embed(embedding)
 
-    def _next_choices(self) -> list[Choice]:
-        """There are none once the server closes."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._choices or self._is_closing)
-            return [] if self._is_closing else list(self._choices)
+    def _embed(self, embedding: Embedding) -> None:
+        try:
+            if not embedding.outcome.done():
+                embedding.step()
+        except Exception as error:
+            embedding.end(_failure(embedding.model, error))
+        if embedding.outcome.done():
+            with self._changed:
+                self._embeddings.remove(embedding)
 
     def _take_turn(self, engine: Engine, choices: list[Choice]) -> None:
         for choice in choices:

@@ -1,0 +1,63 @@
+"""`ltune mine`."""
+
+import logging
+from pathlib import Path
+
+from ltune.cli.arguments import Parser, source
+from ltune.cli.console import importing
+from ltune.cli.trust import add_trust_option
+from ltune.config import Config, DataConfig, ModelConfig, Source
+from ltune.errors import require
+
+log = logging.getLogger(__name__)
+
+
+def main(command: str, arguments: list[str]) -> None:
+    parser = Parser(command, takes_run=False)
+    parser.add_argument("data", type=source, metavar="DATA", help="Rows of queries and passages, or a BEIR folder.")
+    parser.add_argument("--output", type=Path, required=True, help="The rows to train on, as a .jsonl file.")
+    parser.add_argument("--corpus", type=source, help="A file of further passages to search, besides those of DATA.")
+    parser.add_argument("--run", help="Search with this retriever. Default: BM25.")
+    parser.add_argument("--negatives", type=int, default=15, help="How many to find for each query. Default: 15.")
+    parser.add_argument(
+        "--skip", type=int, default=0, help="Pass over so many of the best, which may be positives that nobody marked."
+    )
+    add_trust_option(parser)
+    options = parser.parse_args(arguments)
+    require(options.negatives >= 1, "--negatives must be at least 1.")
+    require(options.skip >= 0, "--skip must not be negative.")
+    require(options.output.suffix == ".jsonl", "--output must end in .jsonl, or ltune could not train on it.")
+    Source.parse(options.data, "DATA")
+
+    with importing():
+        from ltune.atomic import json_line, replacing
+        from ltune.data.reading.reader import Reader
+        from ltune.data.reading.rows import counted, listing
+        from ltune.data.retrieval.inputs import read_texts
+        from ltune.data.retrieval.shape import query_shape
+        from ltune.evaluation.retrieval.collection import Collection
+        from ltune.evaluation.retrieval.embed import embedding_encoder
+        from ltune.evaluation.retrieval.mine import KEYS, mine
+        from ltune.run.ownership import check_rows_file
+        from ltune.run.run import Run
+
+    if run := Run(options.run, options.trust_code) if options.run else None:
+        embedding_encoder(run)
+    config = Config(ModelConfig(""), DataConfig(options.data), objective="contrastive")
+    reader = Reader(config, config.data.sources("train")[0], "train", query_shape)
+    tally = reader.check()
+    require(not tally.errors, "\n  ".join(["Bad rows:", *tally.errors]))
+    more = read_texts(Source.parse(options.corpus, "--corpus"), "passage", config) if options.corpus else []
+    inputs = {*(table.name for table in reader.tables), *(passage.source for passage in more)}
+    check_rows_file("--output", options.output, KEYS, inputs)
+    collection, negatives = Collection.read([reader], (passage.text for passage in more)), 0
+    with replacing(options.output) as partial, partial.open("w", encoding="utf-8") as file:
+        for row in mine(collection, run, options.negatives, options.skip):
+            print(json_line(row), file=file)
+            negatives += len(row["neg"])
+    if tally.dropped:
+        log.warning(f"Left out of {options.output}: {listing(tally.dropped)}.")
+    rows, corpus = len(collection.questions), counted(len(collection.ids), "passage")
+    print(
+        f"Wrote {counted(rows, 'row')} to {options.output}, with {negatives / rows:.1f} negatives each from {corpus}."
+    )

@@ -1,0 +1,49 @@
+"""Files of texts to embed or to search."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from ltune.data.reading.rows import SHOWN_ROWS, BadRow, column_key
+from ltune.data.reading.sources import Table
+from ltune.data.retrieval.shape import passage_text
+from ltune.data.shapes.records import as_text
+from ltune.data.shapes.selectors import optional, select
+from ltune.errors import require
+
+TEXT_COLUMNS = ("text", "passage", "document", "query", "question", "sentence", "content")
+KNOWN_COLUMNS = {*TEXT_COLUMNS, "_id", "title"}
+
+
+class Passage(NamedTuple):
+    source: str
+    line: int
+    id: str | None
+    text: str
+
+
+def _text(row: dict[str, Any], selector: str | None, remedy: str) -> str:
+    if selector:
+        return passage_text(select(row, selector), selector)
+    found = [name for name in row if column_key(name) in TEXT_COLUMNS] if len(row) > 1 else list(row)
+    if len(found) != 1:
+        raise BadRow("no one column of text", f"the row has {', '.join(row)}. {remedy}")
+    return passage_text(row if column_key(found[0]) == "text" else row[found[0]], found[0])
+
+
+def read_passages(
+    tables: Iterable[Table], selector: str | None = None, remedy: str = "Call it text"
+) -> Iterator[Passage]:
+    """One for each row. `selector` is a column or a pattern, as in `data.columns`."""
+    faults = list[str]()
+    for table in tables:
+        for line, row in table.rows():
+            try:
+                if isinstance(row, BadRow):
+                    raise row
+                name = optional(row, "_id", "id")
+                text = _text(row, selector, remedy)
+                yield Passage(table.name, line, None if name is None else as_text(name, "the id"), text)
+            except BadRow as fault:
+                faults.append(f"{table.name}:{line}: {fault}")
+            require(len(faults) < SHOWN_ROWS, "\n  ".join([f"The first {SHOWN_ROWS} bad rows:", *faults]))
+    require(not faults, "\n  ".join(["Bad rows:", *faults]))

@@ -1,0 +1,1 @@
+"""Embedding texts, searching a corpus, and scoring what is found."""

@@ -1,0 +1,27 @@
+"""Hard negatives: the passages that a search ranks highest for a query, other than its positives."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ltune.evaluation.evaluated_model import EvaluatedModel
+from ltune.evaluation.retrieval.collection import Collection
+from ltune.evaluation.retrieval.search import by_bm25, by_embeddings
+from ltune.evaluation.retrieval.vectors import StoredVectors
+from ltune.run.run import Run
+
+KEYS = ("query", "pos", "neg")
+_BATCH_SIZE = 128
+
+
+def mine(collection: Collection, run: Run | None, count: int, skip: int) -> Iterator[dict[str, Any]]:
+    """A row for each query, with its own negatives and up to `count` more. Without a run, BM25 searches."""
+    texts, questions = collection.texts, collection.questions
+    depth = count + skip + max(2 * len(question.grades) + len(question.negatives) for question in questions)
+    search = run and StoredVectors(EvaluatedModel(run, "tuned", _BATCH_SIZE))
+    rankings = by_embeddings(collection, search, depth) if search else by_bm25(collection, depth)
+    for question, ranking in zip(questions, rankings, strict=True):
+        positives = [texts[place] for place in question.grades]
+        own = [texts[place] for place in question.negatives if texts[place] not in positives]
+        found = dict.fromkeys(texts[place] for place in ranking if texts[place].strip())
+        new = [text for text in found if text not in (question.text, *positives, *own)]
+        yield dict(zip(KEYS, (question.text, positives, own + new[skip : skip + count]), strict=True))

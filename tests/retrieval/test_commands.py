@@ -1,0 +1,179 @@
+"""What a user does with a retriever."""
+
+import json
+import math
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import openai
+import pytest
+import torch
+from transformers import AutoModel, AutoTokenizer
+
+import ltune
+from ltune.evaluation.retrieval import vectors
+from ltune.export.contents import exported_files
+from ltune.model.network import Network
+from ltune.scores.retrieval import ranking_scores
+from tests.support.retrieval import contrastive, passage, queries, write_beir
+from tests.support.runs import column, slow
+from tests.web.test_serve import serving
+
+TEXTS = ['Fog, "low".', "Hello there " * 200, "Élan"]
+
+
+@pytest.fixture
+def run(work):
+    options = {"data.val": {"path": "beir", "split": "test"}, "data.cutoff_len": 64}
+    return work.fit(contrastive(write_beir(work), instruction="Find:", query_cutoff_len=40) | options)
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_scores_by_hand():
+    scores = ranking_scores([5, 1, 7, 2], {1: 1, 2: 2, 3: 1})
+    assert scores["ndcg_at_10"] == pytest.approx((1 / math.log2(3) + 2 / math.log2(5)) / (2 + 1 / math.log2(3) + 0.5))
+    assert (scores["recall_at_100"], scores["mrr"], scores["hit_at_1"]) == (2 / 3, 0.5, False)
+
+
+def test_evaluate_and_compare(work, run, monkeypatch):
+    monkeypatch.setattr(vectors, "CHUNK", 3)
+    results = json.loads(work.ltune("evaluate", run, "--data", "beir", "--json"))
+    rows, corpus = (
+        lines(run / "predictions.jsonl"),
+        [row for n in "01" for row in lines(work.path / f"beir/corpus-{n}.jsonl")],
+    )
+    passages = ltune.embed(ltune.Run(run), [f"{row['title']} {row['text']}".strip() for row in corpus])
+    order = (ltune.embed(ltune.Run(run), [row["prompt"] for row in rows], "query") @ passages.T).argsort(
+        descending=True
+    )
+    assert [row["tuned_ranking"] for row in rows] == [[f"d{n}" for n in own] for own in order.tolist()]
+    assert results["tuned"]["ndcg_at_10"] == pytest.approx(column(run, "val/ndcg_at_10")[-1])
+    assert (rows[1]["grades"], set(rows[1]["bm25_ranking"])) == ({"d1": 2, "d3": 1}, {"d1", "d8"})
+    assert {group["value"]: group["examples"] for group in results["by"]["groups"]} == {
+        "trained on": 4,
+        "never trained on": 4,
+    }
+    assert results["differences"]["bm25"]["ndcg_at_10"]["interval"]
+    assert "Worst queries" in (run / "report.html").read_text()
+
+    other = work.fit(contrastive("beir"), name="other")
+    work.ltune("evaluate", other, "--data", "beir", "--no_base")
+    monkeypatch.setattr(Network, "load", None)  # everything is stored
+    assert re.search(r"nDCG@10 .*\n(.*\n)*.*Worst queries", work.ltune("evaluate", run, "--against", other))
+    assert json.loads(work.ltune("compare", run, other, "--json"))["scores"]["ndcg_at_10"]["intervals"][1]
+    assert "nDCG@10" in work.ltune("compare", run, other)
+    work.ltune("evaluate", run, "--dimensions", 8)
+    assert "dimensions" not in json.loads((run / "evaluation.json").read_text())
+    assert "--shots is for answers" in work.refused("evaluate", run, "--shots", 2)
+    assert "{query: A, positive: B}" in work.refused("evaluate", run, "--data", "train.jsonl")
+
+
+def test_embed_resumes_and_serve_and_the_card_agree(work, run, monkeypatch):
+    expected = {kind: ltune.embed(ltune.Run(run), TEXTS, kind) for kind in ("passage", "query")}
+    command = "embed", run, "--input", work.write("a.txt", "\n".join(TEXTS)), "--output", "a.npy", "--batch_size", 1
+    embed, seen = Network.embed, []
+
+    def interrupted(network, batch):
+        seen.append(batch)
+        if len(seen) == 3:
+            raise KeyboardInterrupt
+        return embed(network, batch)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Network, "embed", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            work.ltune(*command)
+        assert not Path("a.npy").exists()
+        work.ltune(*command)
+    assert (len(seen), "1 of 3 texts are cut" in work.stderr) == (4, True)
+    np.testing.assert_allclose(np.load("a.npy"), expected["passage"], atol=1e-5)
+    assert "--overwrite" in work.refused(*command)
+    first = json.loads(
+        work.ltune("embed", run, "--input", "beir", "--kind", "query", "--dimensions", 8).splitlines()[0]
+    )
+    assert (first["id"], len(first["embedding"]), np.linalg.norm(first["embedding"])) == ("0", 8, pytest.approx(1))
+
+    with serving([run]) as client, ThreadPoolExecutor() as pool:
+        chat = pool.submit(client.completions.create, model="run", prompt="Hello", max_tokens=20)
+        for kind, form in (("passage", {}), ("query", {"encoding_format": "float"})):
+            found = client.embeddings.create(model="run", input=TEXTS, extra_body={"input_type": kind}, **form)
+            np.testing.assert_allclose([each.embedding for each in found.data], expected[kind], atol=1e-5)
+        assert chat.result().choices
+        for wrong in ({"input": [[1, 2]]}, {"input": ""}, {"input": "a", "dimensions": 65}):
+            with pytest.raises(openai.BadRequestError):
+                client.embeddings.create(model="run", **wrong)
+
+    monkeypatch.chdir(run / "adapter")
+    exec(re.search(r"```python\n(.*?)```", Path("README.md").read_text(), re.DOTALL)[1], names := {})
+    torch.testing.assert_close(names["embed"](TEXTS[1], *names["QUERY"]), expected["query"][1], atol=1e-5, rtol=0)
+
+
+def test_mine(work, run):
+    rows = [{"anchor": "tides, bread and fog", "positive": passage(n)} for n in (0, 1)]
+    more = work.write("more.txt", "Steel.\nFog over bread and tides.\nFog.\n")
+    work.ltune("mine", work.write("a.jsonl", rows), "--corpus", more, "--output", "b.jsonl", "--skip", 1)
+    assert lines(Path("b.jsonl")) == [{"query": rows[0]["anchor"], "pos": [passage(0), passage(1)], "neg": ["Fog."]}]
+    work.ltune("mine", "beir", "--run", run, "--output", "b.jsonl", "--negatives", 3)
+    assert [len({*row["neg"]} - {*row["pos"]}) for row in lines(Path("b.jsonl"))] == [4, 3, 3, 3]
+    assert "which is an input" in work.refused("mine", "b.jsonl", "--output", "b.jsonl")
+
+
+def test_the_export_tokenizes_and_pools_as_training_did(work, run):
+    work.ltune("export", run, "--format", "sentence_transformers")
+    folder = run / "sentence_transformers"
+    ids = AutoTokenizer.from_pretrained(folder)(TEXTS[1], truncation=True, return_tensors="pt")["input_ids"]
+    state = AutoModel.from_pretrained(folder)(ids).last_hidden_state[:, -1]
+    torch.testing.assert_close(state / state.norm(), ltune.embed(ltune.Run(run), TEXTS[1:2]), atol=1e-5, rtol=0)
+    files = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+    assert exported_files(ltune.Run(run), folder).keys() == files
+    assert "other vectors" in work.refused("export", run, "--format", "gguf")
+
+
+@pytest.mark.parametrize("pooling", slow("last_token", "llama2vec"))
+def test_sentence_transformers_gives_the_same_vectors(work, pooling):
+    library = pytest.importorskip("sentence_transformers")
+    options = contrastive(work.write("a.jsonl", queries()), pooling=pooling, instruction="Find:", query_cutoff_len=80)
+    work.ltune("export", run := work.fit(options), "--format", "sentence_transformers")
+    model = library.SentenceTransformer(str(folder := run / "sentence_transformers"))
+    for kind, encode in (("query", model.encode_query), ("passage", model.encode_document), ("passage", model.encode)):
+        np.testing.assert_allclose(encode(TEXTS), ltune.embed(ltune.Run(run), TEXTS, kind), atol=1e-5)
+    assert len(exported_files(ltune.Run(run), folder)) == sum(path.is_file() for path in folder.rglob("*"))
+
+
+@pytest.mark.slow
+def test_scores_against_pytrec_eval(work, run):
+    trec = pytest.importorskip("pytrec_eval")
+    work.ltune("evaluate", run)
+    rows, names = (
+        lines(run / "predictions.jsonl"),
+        {"ndcg_cut_10": "ndcg_at_10", "recall_100": "recall_at_100", "recip_rank": "mrr"},
+    )
+    judge = trec.RelevanceEvaluator(
+        {row["prompt"]: row["grades"] for row in rows}, {"ndcg_cut.10", "recall.100", "recip_rank"}
+    )
+    for model in ("base", "tuned", "bm25"):
+        found = judge.evaluate({r["prompt"]: {name: -n for n, name in enumerate(r[f"{model}_ranking"])} for r in rows})
+        for row in rows:
+            assert found[row["prompt"]] == pytest.approx({k: row[f"{model}_scores"][v] for k, v in names.items()})
+
+
+@pytest.mark.slow
+def test_a_sweep_follows_ndcg(work):
+    config = work.config(contrastive(work.write("a.jsonl", queries(10))) | {"data.val_size": 4, "output_dir": "sweep"})
+    assert "ndcg_at_10" in work.ltune("sweep", "--config", config, "--over", "data.global_batch_size=2,3") + work.stderr
+
+
+def test_convert_takes_llaras_fine_tuning(work):
+    recipe = (
+        "model_name_or_path: a/b\ntrain_data: a.jsonl\ntemperature: 0.01\ntrain_group_size: 16\npassage_max_len: 160\n"
+    )
+    text = work.ltune("convert", work.write("a.yaml", recipe + "negatives_cross_device: true\nnormalized: true\n"))
+    config = ltune.read_config(work.write("b.yaml", text))
+    arguments = {"temperature": 0.01, "negatives": 15, "pooling": "llama2vec", "query_cutoff_len": 32}
+    assert (config.objective, config.data.cutoff_len) == ({"name": "contrastive", **arguments}, 160)
+    assert "Differs in negatives_cross_device" in work.stderr
