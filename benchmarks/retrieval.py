@@ -99,9 +99,8 @@ def losses(options: argparse.Namespace) -> None:
     own, other = (
         torch.cat([part(k).flatten() for k in before]) for part in (lambda k: before[k] - after[k], expected.get)
     )
-    print(
-        f"Loss {loss:.6f} against {reference['loss']:.6f}; gradients differ by {(own - other).norm() / other.norm():.1e}"
-    )
+    error = (own - other).norm() / other.norm()
+    print(f"Loss {loss:.6f} against {reference['loss']:.6f}; gradients differ by {error:.1e}")
 
 
 def speed(options: argparse.Namespace) -> None:

@@ -39,8 +39,9 @@ def main() -> None:
     adapted = PeftModel.from_pretrained(base, case / "adapter", is_trainable=True)
     body = Transformer(name, max_seq_length=config["data"]["cutoff_len"])
     body.model, tokenizer = base.model, body.tokenizer
-    ending = [(tokenizer.eos_token, tokenizer.eos_token_id)]
-    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(f"$A {tokenizer.eos_token}", special_tokens=ending)
+    ids = tokenizer("\nKeywords:", add_special_tokens=False).input_ids
+    suffix = {"id": "suffix", "ids": ids, "tokens": tokenizer.convert_ids_to_tokens(ids)}
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("$A suffix", special_tokens=[suffix])
     tokenizer.pad_token = tokenizer.eos_token
     model = SentenceTransformer(modules=[body, Pooling(base.config.hidden_size, "lasttoken")], device=device).train()
     weights = {key.replace(".default", ""): p for key, p in adapted.named_parameters() if p.requires_grad}

@@ -1,5 +1,6 @@
 # Llama2Vec: adapt a language model to make retrieval embeddings.
 # The bundled rows are a model-written sample of the shape. Point data.train at a corpus.
+output_dir: runs/llama2vec
 objective: llama2vec
 model:
   name_or_path: HuggingFaceTB/SmolLM2-135M

@@ -15,4 +15,4 @@ optimizer:
   schedule: linear
   warmup_ratio: 0.1
 trainer:
-  max_epochs: 3
+  max_epochs: 2

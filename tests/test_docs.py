@@ -26,6 +26,7 @@ import ltune
 from ltune.config.files import load_yaml, parse_config
 from ltune.config.schema import flatten, nest
 from ltune.endpoint import Endpoint
+from ltune.objectives.contrastive import Contrastive
 from tests.export.programs import needs
 from tests.support.endpoints import endpoint
 from tests.support.models import tiny
@@ -559,6 +560,23 @@ def test_pretraining(page, work):
     assert model.config.vocab_size == len(transformers.AutoTokenizer.from_pretrained(tiny(chat=False)))
     assert len(losses) == 40
     assert losses[-1] < losses[0] / 2
+
+
+@pytest.mark.slow
+@on_page("retrieval.md")
+def test_retrieval(page, work):
+    work.write(
+        "pairs.csv", "query,passage\n" + "".join(f"What is {n} plus?,{n} plus seven is {n + 7}\n" for n in range(20))
+    )
+    work.write("passages.txt", "Hello\nthere\n")
+    for command in ("mine", "init", "fit", "evaluate", "embed", "export"):
+        page.run(command)
+    names = {"ltune": ltune}
+    exec(blocks("retrieval.md", "python")[0], names)
+    assert names["scores"].shape == (1, 1)
+    assert read_json(work.path / "runs/mine/evaluation.json")["passages"] == 20
+    assert (work.path / "passages.npy").exists()
+    assert page.keys_of_table("Argument") == set(signature(Contrastive).parameters)
 
 
 @pytest.mark.slow

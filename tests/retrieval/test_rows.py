@@ -39,14 +39,14 @@ def texts(work, options):
 def test_shapes(work, name, content, columns):
     named = {"data.columns": dict(zip(("query", "positive", "negative"), columns, strict=True))} if columns else {}
     sides = [("query", f"Find: {QUERY}"), ("positive", GOOD), *(("negative", text) for text in BAD)]
-    options = contrastive(work.write(name, content), instruction="Find:") | named
+    options = contrastive(work.write(name, content), instruction="Find:", suffix="<|im_end|>") | named
     assert texts(work, options) == [[(side, f"<s>{text}[<|im_end|>]") for side, text in sides]]
 
 
 def test_a_beir_folder(work):
     first, second, *_ = texts(work, contrastive(write_beir(work)))
     assert [side for side, _ in first] == ["query", "positive", "negative"]
-    assert second[1][1] == f"<s>Bread {passage(1)}[<|im_end|>]"
+    assert second[1][1] == f"<s>Bread {passage(1)}\nKeywords[:]"
     assert "{path: beir, split: test}" in work.fit_error(contrastive("beir") | {"data.val": "beir"}).replace(
         f"{work.path}/", ""
     )
@@ -77,7 +77,11 @@ def test_only_the_text_is_cut(work):
         ({"query": "a", "pos": "b"}, {"data.packing": True}, "data.packing does not go with"),
         ({"query": "a", "pos": "b"}, {"data.global_batch_size": 1}, "no query has a negative"),
         ({"query": "a", "pos": "b"}, {"objective": {"name": "contrastive", "dimensions": [65]}}, "the model's 64"),
-        ({"query": "a", "pos": "b"}, {"objective": {"name": "contrastive", "query_cutoff_len": 2}}, "must be above 2"),
+        (
+            {"query": "a", "pos": "b"},
+            {"objective": {"name": "contrastive", "query_cutoff_len": 2}},
+            "query_cutoff_len must be above",
+        ),
     ],
 )
 def test_refusals(work, row, options, message):

@@ -143,6 +143,7 @@ def test_half_precision_and_a_stream(work, dtype):
         "trainer.max_steps": 2,
         "data.micro_batch_tokens": 60,
     }
+    options["model.quantization"] = None  # weights that are rounded first fall into other bins
     exact, half = work.fit(options, name="exact"), work.fit(options | {"model.dtype": dtype})
     for name in ("train/loss", "grad_norm"):
         assert column(half, name)[0] == pytest.approx(column(exact, name)[0], rel=0.05)

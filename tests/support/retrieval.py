@@ -45,7 +45,7 @@ def plain_embedding(model, tokenizer, text, kind="passage", llama2vec=False, roo
     def encode(part):
         return tokenizer(part, add_special_tokens=False).input_ids
 
-    opening, ending = (encode('"'), encode(ENDINGS[kind])) if llama2vec else ([], [tokenizer.eos_token_id])
+    opening, ending = (encode('"'), encode(ENDINGS[kind])) if llama2vec else ([], encode("\nKeywords:"))
     ids = torch.tensor([[tokenizer.bos_token_id, *opening, *encode(text)[:room], *ending]])
     states = model(ids, output_hidden_states=True).hidden_states[-1][0]
     return functional.normalize(states[-8 if llama2vec else -1 :].mean(0), dim=0)

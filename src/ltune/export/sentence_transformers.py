@@ -69,9 +69,9 @@ def _write_input(folder: Path, encoder: EmbeddingEncoder, frames: Mapping[TextKi
                 ids == encoder.embedded(text, kind).ids.tolist(),
                 "transformers would tokenize this export's texts otherwise than in training. Use --format merged.",
             )
-    settings = {f"{_ROUTES[kind]}_length": own.limit for kind, own in frames.items()}
-    text = {"text": {"method": "forward", "method_output_name": "last_hidden_state"}}
-    settings |= {"modality_config": text, "module_output_name": "token_embeddings"}  # type: ignore[dict-item]
+    limits = {f"{_ROUTES[kind]}_length": own.limit for kind, own in frames.items()}
+    modalities = {"text": {"method": "forward", "method_output_name": "last_hidden_state"}}
+    settings = {**limits, "modality_config": modalities, "module_output_name": "token_embeddings"}
     _write(folder / "sentence_bert_config.json", settings)
 
 

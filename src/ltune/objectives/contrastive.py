@@ -21,7 +21,7 @@ from ltune.types import Example, Score, Sequence
 
 
 class Contrastive(BatchObjective):
-    """docs/retrieval.md has the arguments. The last three shape the tokens, so the encoder reads them."""
+    """docs/retrieval.md has the arguments. The last four shape the tokens, so the encoder reads them."""
 
     weights: Mapping[str, float] = {"contrastive": 1.0, "ranked_first": 0.0}
     rows = QueryEncoder
@@ -34,12 +34,14 @@ class Contrastive(BatchObjective):
         dimensions: list[int] | None = None,
         pooling: Literal["auto", "last_token", "llama2vec"] = "auto",
         instruction: str | None = None,
+        suffix: str | None = None,
         query_cutoff_len: int | None = None,
     ) -> None:
         check("objective.temperature", 0 < temperature < math.inf, f"must be above 0, not {temperature}.")
         check("objective.negatives", negatives >= 0, f"must be 0 or more, not {negatives}.")
         check("objective.dimensions", min(dimensions or [1]) > 0, "must all be above 0.")
         check("objective.query_cutoff_len", query_cutoff_len is None or query_cutoff_len > 0, "must be above 0.")
+        check("objective.suffix", suffix != "", "is empty, so no token would be left to pool. Remove it.")
         self.temperature, self.negatives, self.dimensions = temperature, negatives, dimensions or []
 
     def check(self, examples: list[Example], encoder: Encoder) -> None:

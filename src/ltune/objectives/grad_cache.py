@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
@@ -32,7 +33,7 @@ class Pass(NamedTuple):
 
 def numbered(examples: list[Example]) -> list[Example]:
     """Of one sequence each. It then knows its place, whichever rank and micro-batch it falls to."""
-    return [(s._replace(extras={**s.extras, _PLACE: n}),) for n, (s,) in enumerate(examples)]  # type: ignore[dict-item]
+    return [(s._replace(extras={**s.extras, _PLACE: np.array(n)}),) for n, (s,) in enumerate(examples)]
 
 
 def _places(batch: list[Sequence]) -> list[int]:

@@ -63,7 +63,12 @@ class QueryEncoder(EmbeddingEncoder):
         has_the_tokens = set(LLAMA2VEC_TOKENS) <= set(self.tokenizer.markers.values())
         self.pooling = "llama2vec" if has_the_tokens and pooling != "last_token" else "last_token"
         limit = min(config.data.cutoff_len, self.max_positions or config.data.cutoff_len)
-        frames = (llama2vec_frames if self.pooling == "llama2vec" else last_token_frames)(self.tokenizer, limit)
+        if self.pooling == "llama2vec":
+            frames = llama2vec_frames(self.tokenizer, limit)
+            check("objective.suffix", not arguments.get("suffix"), "needs objective.pooling: last_token.")
+        else:
+            frames = last_token_frames(self.tokenizer, limit, arguments.get("suffix"))
+            check("objective.suffix", frames["passage"].ending, "has no token to pool.")
         own_limit = int(arguments.get("query_cutoff_len") or limit)
         instruction += " " if instruction and not instruction[-1].isspace() else ""
         self.frames = frames | {"query": frames["query"]._replace(limit=min(own_limit, limit), instruction=instruction)}

@@ -17,6 +17,8 @@ _LLAMA2VEC_PROMPTS: dict[TextKind, str] = {
     "passage": '", summarize the above passage within eight words: ' + "".join(LLAMA2VEC_TOKENS[:WIDTH]),
     "query": '", predict the following passage within eight words: ' + "".join(LLAMA2VEC_TOKENS[WIDTH:]),
 }
+_SUFFIX = "\nKeywords:"
+"""A model that is about to name them has the text in its state. After EOS, it has learnt to forget the text."""
 
 
 class Frame(NamedTuple):
@@ -48,8 +50,8 @@ def llama2vec_frames(tokenizer: Tokenizer, limit: int) -> dict[TextKind, Frame]:
     return {kind: Frame(opening, tokenizer.encode(text), WIDTH, limit) for kind, text in _LLAMA2VEC_PROMPTS.items()}
 
 
-def last_token_frames(tokenizer: Tokenizer, limit: int) -> dict[TextKind, Frame]:
-    frame = Frame(tokenizer.opening, [tokenizer.library.eos_token_id], 1, limit)
+def last_token_frames(tokenizer: Tokenizer, limit: int, suffix: str | None) -> dict[TextKind, Frame]:
+    frame = Frame(tokenizer.opening, tokenizer.encode(suffix or _SUFFIX), 1, limit)
     return {"passage": frame, "query": frame}
 
 

@@ -70,12 +70,15 @@ class Collection:
         places, by_text = {name: n for n, name in enumerate(ids)}, {texts[name]: n for n, name in enumerate(ids)}
         questions = [
             Question(
-                *facts,
+                source,
+                line,
+                text,
+                row,
                 {places[key]: grade for key, grade in grades.items()},
-                [by_text[text] for text in negatives],
+                [by_text[negative] for negative in negatives],
                 None if name in grades else places.get(name),
             )
-            for name, (*facts, grades, negatives) in asked.items()
+            for name, (source, line, text, row, grades, negatives) in asked.items()
         ]
         return cls(ids, [texts[name] for name in ids], questions)
 

@@ -78,7 +78,8 @@ class Worker:
         """Every client that waits is told so at once."""
         with self._changed:
             self._is_closing = True
-            for work in (*self._choices, *self._embeddings):
+            waiting: list[Choice | Embedding] = [*self._choices, *self._embeddings]
+            for work in waiting:
                 work.end(_shutting_down())
             self._changed.notify()
 
