@@ -92,9 +92,8 @@ def _disagreements(evaluations: list[Evaluation]) -> list[dict[str, Any]]:
         scores = [row["tuned_scores"] for row in rows]
         deciding = next(name for name in scores[0] if all(name in others for others in scores))
         if len(set(correct := [others[deciding] for others in scores])) > 1:
-            row = {
-                key: rows[0][key] for key in ("source", "line", "image_files", "prompt", "reference") if key in rows[0]
-            }
+            shown = "source", "line", "images", "image_files", "prompt", "reference"
+            row = {key: rows[0][key] for key in shown if key in rows[0]}
             found.append(row | {"answers": [each["tuned"] for each in rows], "correct": correct})
     return found
 
