@@ -115,12 +115,27 @@ def test_embed_resumes_and_serve_and_the_card_agree(work, run, monkeypatch):
 
 def test_mine(work, run):
     rows = [{"anchor": "tides, bread and fog", "positive": passage(n)} for n in (0, 1)]
-    more = work.write("more.txt", "Steel.\nFog over bread and tides.\nFog.\n")
+    more = work.write("more.txt", f"Steel.\nFog over bread and tides.\nFog.\nTides  {passage(0)} \n")
     work.ltune("mine", work.write("a.jsonl", rows), "--corpus", more, "--output", "b.jsonl", "--skip", 1)
     assert lines(Path("b.jsonl")) == [{"query": rows[0]["anchor"], "pos": [passage(0), passage(1)], "neg": ["Fog."]}]
-    work.ltune("mine", "beir", "--run", run, "--output", "b.jsonl", "--negatives", 3)
+    assert "--overwrite" in work.refused("mine", "beir", "--output", "b.jsonl")
+    work.ltune("mine", "beir", "--run", run, "--output", "b.jsonl", "--negatives", 3, "--overwrite")
     assert [len({*row["neg"]} - {*row["pos"]}) for row in lines(Path("b.jsonl"))] == [4, 3, 3, 3]
     assert "which is an input" in work.refused("mine", "b.jsonl", "--output", "b.jsonl")
+    assert "give DATA as" in work.refused("mine", "train.jsonl", "--output", "c.jsonl")
+    work.write("beir/qrels/train.tsv", "0 d0 0\n")
+    assert "no query with a relevant passage" in work.refused("mine", "beir", "--output", "c.jsonl")
+
+
+@pytest.mark.slow
+def test_no_passage_is_called_new_that_an_earlier_run_may_have_seen(work, run):
+    options = contrastive(work.write("a.jsonl", queries(10)[8:] + queries(1)))
+    other = work.fit(options, name="other")
+    later = work.fit(options | {"model.adapter.name_or_path": str(run)}, name="later")
+    work.ltune("merge", other, run, "--output", "joined")
+    assert "another instruction or suffix" in work.stderr
+    found = [json.loads(work.ltune("evaluate", each, "--data", "beir", "--json")) for each in (other, later, "joined")]
+    assert ["by" in results for results in found] == [True, False, False]
 
 
 def test_the_export_tokenizes_and_pools_as_training_did(work, run):

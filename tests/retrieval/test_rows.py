@@ -2,12 +2,16 @@
 
 import csv
 import io
+import re
 
 import pytest
 
+from ltune.config import Source
+from ltune.data.retrieval.inputs import read_texts
 from ltune.errors import UserError
+from ltune.evaluation.retrieval.collection import Collection
 from tests.support.retrieval import contrastive, passage, write_beir
-from tests.support.runs import trained_text
+from tests.support.runs import chat, trained_text
 
 QUERY, GOOD, BAD = "What of fog?", 'Fog is "low", and wet.', ["Steel is hard.", "It's 19."]
 
@@ -15,6 +19,10 @@ QUERY, GOOD, BAD = "What of fog?", 'Fog is "low", and wet.', ["Steel is hard.", 
 def table(*rows):
     csv.writer(text := io.StringIO()).writerows(rows)
     return text.getvalue()
+
+
+def said(text):
+    return chat(text)["messages"]
 
 
 def texts(work, options):
@@ -30,6 +38,12 @@ def texts(work, options):
         (
             "a.jsonl",
             [{"query": QUERY, "positive_passages": [{"title": "Fog", "text": GOOD[4:]}], "negatives": BAD}],
+            None,
+        ),
+        ("a.jsonl", [{"query": QUERY, "pos": GOOD, "neg_1": BAD[0], "hard_negs": BAD[1:]}], None),
+        (
+            "a.jsonl",
+            [chat(QUERY) | {"positive_messages": [said(GOOD)], "negative_messages": list(map(said, BAD))}],
             None,
         ),
         ("a.csv", table(["Question", "Answer", "neg"], [QUERY, GOOD, repr(BAD)]), None),
@@ -55,6 +69,34 @@ def test_a_beir_folder(work):
     assert "train.tsv:3: unknown passage: no passage has the _id d77" in work.fit_error(contrastive("beir"))
 
 
+def test_grades_as_they_are_published(work):
+    options = contrastive(write_beir(work))
+    expected = texts(work, options)[:2]
+    work.write("beir/corpus-2.jsonl", [{"_id": "empty", "title": "", "text": ""}])
+    for form in ("{}\t{}\t{}\r\n", "{} 0 {} {}\n"):
+        grades = (0, "d0", 1), (0, "d9", 0), (1, "d1", 1), (1, "d1", 1), (2, "empty", 1)
+        work.write("beir/qrels/train.tsv", "".join(form.format(*each) for each in grades))
+        assert texts(work, options) == expected
+    work.write("beir/qrels/train.tsv", "0 d0 1\n0 d0 0\n1 d1\n")
+    assert re.search("train.tsv:2: two scores.*\n.*train.tsv:3: invalid line", work.fit_error(options))
+
+
+def test_a_passage_in_several_sources_is_searched_once(work):
+    rows = work.write("a.jsonl", [{"query": "Tides?", "pos": [passage(0)], "neg": ["New."]}])
+    sources = [write_beir(work), {"path": "beir", "split": "test"}, rows]
+    collection = Collection.read(work.data(contrastive(sources)).readers("train"))
+    assert (len(collection.texts), len(collection.questions)) == (11, 13)
+    graded = collection.questions[5].grades
+    assert {collection.texts[n]: graded[n] for n in graded} == {f"Bread {passage(1)}": 2, f"Violins {passage(3)}": 1}
+
+
+def test_the_column_to_embed_fits_the_kind(work):
+    config, pairs = work.data().config, Source(work.write("a.csv", table(["question", "answer"], [QUERY, GOOD])))
+    assert [read_texts(pairs, kind, config)[0].text for kind in ("query", "passage")] == [QUERY, GOOD]
+    with pytest.raises(UserError, match="no one column for a passage"):  # its first text would be lost as the header
+        read_texts(Source(work.write("b.csv", "Fog.\nSteel.\n")), "passage", config)
+
+
 def test_only_the_text_is_cut(work):
     rows = [{"query": "Hello there " * 90, "pos": ["What is " * 99]}]
     data = work.data(
@@ -70,6 +112,8 @@ def test_only_the_text_is_cut(work):
     [
         ({"query": "a", "pos": []}, {}, "a.jsonl:1: no positive passage"),
         ({"query": "a", "pos": "['b' 'c']"}, {}, "Write them as JSON"),
+        ({"query": "a", "pos": [12], "neg": [7]}, {}, "pos holds numbers"),
+        (chat("a", system="b") | {"positive_messages": [said("c")]}, {}, "several messages"),
         ({"query": "a", "passage": "b", "label": 0}, {}, "would be trained as one that matches"),
         ({"question": "a", "context": "b", "answer": "c"}, {}, "context and answer could each be the passage"),
         ({"prompt": "a", "response": "b"}, {}, "data.columns: {query: question, positive: answer}"),

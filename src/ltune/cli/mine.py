@@ -7,7 +7,7 @@ from ltune.cli.arguments import Parser, source
 from ltune.cli.console import importing
 from ltune.cli.trust import add_trust_option
 from ltune.config import Config, DataConfig, ModelConfig, Source
-from ltune.errors import require
+from ltune.errors import UserError, require
 
 log = logging.getLogger(__name__)
 
@@ -16,6 +16,7 @@ def main(command: str, arguments: list[str]) -> None:
     parser = Parser(command, takes_run=False)
     parser.add_argument("data", type=source, metavar="DATA", help="Rows of queries and passages, or a BEIR folder.")
     parser.add_argument("--output", type=Path, required=True, help="The rows to train on, as a .jsonl file.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace an earlier --output.")
     parser.add_argument("--corpus", type=source, help="A file of further passages to search, besides those of DATA.")
     parser.add_argument("--run", help="Search with this retriever. Default: BM25.")
     parser.add_argument("--negatives", type=int, default=15, help="How many to find for each query. Default: 15.")
@@ -45,11 +46,18 @@ def main(command: str, arguments: list[str]) -> None:
         embedding_encoder(run)
     config = Config(ModelConfig(""), DataConfig(options.data), objective="contrastive")
     reader = Reader(config, config.data.sources("train")[0], "train", query_shape)
-    tally = reader.check()
+    try:
+        tally = reader.check()
+    except UserError as error:
+        hint = "\nHere, give DATA as '{path: FILE, columns: {query: A, positive: B}}'."
+        raise UserError(f"{error}{hint if error.key == 'data.columns' else ''}") from None
     require(not tally.errors, "\n  ".join(["Bad rows:", *tally.errors]))
+    require(tally.read > tally.dropped.total(), f"{reader.source.path} has no query with a relevant passage.")
     more = read_texts(Source.parse(options.corpus, "--corpus"), "passage", config) if options.corpus else []
     inputs = {*(table.name for table in reader.tables), *(passage.source for passage in more)}
     check_rows_file("--output", options.output, KEYS, inputs)
+    is_free = options.overwrite or not options.output.exists()  # a user's own rows may have just these keys
+    require(is_free, f"{options.output} exists. Add --overwrite to replace it, or choose another name.")
     collection, negatives = Collection.read([reader], (passage.text for passage in more)), 0
     with replacing(options.output) as partial, partial.open("w", encoding="utf-8") as file:
         for row in mine(collection, run, options.negatives, options.skip):

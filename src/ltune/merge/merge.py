@@ -52,6 +52,7 @@ def _check_alike(runs: list[Run], adapters: list[Adapter]) -> None:
         return {
             "chat template": load_encoder(run).tokenizer.library.chat_template,
             "system prompt": run.written.data.system_prompt,
+            "instruction or suffix": [(own["instruction"], own["ending"]) for own in run.record.frames.values()],
             "quantization": run.written.model.quantization,
         }
 

@@ -1,6 +1,7 @@
 """A folder in BEIR's layout: a corpus, queries, and for each split the grades of passages in qrels/."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -11,12 +12,15 @@ from ltune.config import Source
 from ltune.data.reading.folders import SUFFIXES, suffix_of, with_split
 from ltune.data.reading.rows import BadRow, Row, Unusable
 from ltune.data.reading.sources import DEFAULT_SPLITS, FileTable
+from ltune.data.reading.text_files import TextFile, read_text
+from ltune.data.retrieval.frames import TextKind
 from ltune.data.retrieval.passages import KNOWN_COLUMNS, read_passages
 from ltune.data.shapes.records import as_text
 from ltune.data.shapes.selectors import required
 from ltune.errors import UserError, require
 
 _JUDGMENT = ("query_id", "corpus_id", "score")
+_BARE_JUDGMENT = re.compile(r"\s*(\S+)\s+(?:Q?0\s+)?(\S+)\s+(-?[\d.]+)\s*")
 
 
 def is_beir(source: Source) -> bool:
@@ -37,9 +41,19 @@ def tables_of(source: Source, name: Literal["corpus", "queries"]) -> list[FileTa
     return tables
 
 
-def _by_id(tables: list[FileTable]) -> dict[str, str]:
+def _judgments(table: FileTable, encoding: str | None) -> Iterable[Row]:
+    """Lines of text may have no header, and TREC's second column, which means nothing."""
+    lines = read_text(TextFile(table.path, encoding)) if suffix_of(table.path) in (".tsv", ".txt") else ()
+    found = [(line, isinstance(row, dict) and _BARE_JUDGMENT.fullmatch(row["text"])) for line, row in lines]
+    if not (found and found[0][1]):
+        return table.rows()
+    fault = BadRow("invalid line", "it must hold a query's id, a passage's id and a score")
+    return (Row(line, dict(zip(_JUDGMENT, own.groups(), strict=True)) if own else fault) for line, own in found)
+
+
+def _by_id(tables: list[FileTable], kind: TextKind) -> dict[str, str]:
     texts: dict[str, str] = {}
-    for source, line, name, text in read_passages(tables):
+    for source, line, name, text in read_passages(tables, kind):
         require(name is not None, f"{source}:{line}: the row has no _id, by which qrels/ could name it.")
         require(texts.setdefault(str(name), text) == text, f"{source}:{line}: another text has the _id {name} too.")
     return texts
@@ -58,25 +72,27 @@ class Beir:
             )
         for name in ("subset", "revision", "sheet"):
             require(not getattr(source, name), f"data.{part}: {source.path} has no {name}. Remove it.")
-        self._qrels = FileTable(splits[split], source, _JUDGMENT)
+        self._qrels, self._encoding = FileTable(splits[split], source, _JUDGMENT), source.encoding
         self._corpus, self._queries = tables_of(source, "corpus"), tables_of(source, "queries")
         self.name, self.folder = self._qrels.name, str(source.local_path)
 
     @cached_property
     def passages(self) -> dict[str, str]:
-        return _by_id(self._corpus)
+        return _by_id(self._corpus, "passage")
 
     @cached_property
     def _rows(self) -> list[Row]:
-        queries, lines, grades, faults = _by_id(self._queries), dict[str, int](), dict[str, dict[str, int]](), []
-        for line, row in self._qrels.rows():
+        queries, faults = _by_id(self._queries, "query"), []
+        lines, grades = dict[str, int](), dict[str, dict[str, int]]()
+        for line, row in _judgments(self._qrels, self._encoding):
             try:
                 query, passage, grade = self._judgment(row, queries)
+                if (earlier := grades.setdefault(query, {}).setdefault(passage, grade)) != grade:
+                    raise BadRow("two scores", f"an earlier line gives this query and passage {earlier}")
             except BadRow as fault:
                 faults.append(Row(line, fault))
                 continue
             lines.setdefault(query, line)
-            grades.setdefault(query, {})[passage] = grade
         rows = [Row(lines[query], self._row(query, queries[query], own)) for query, own in grades.items()]
         return sorted(rows + faults, key=lambda row: row.line)
 
@@ -93,7 +109,7 @@ class Beir:
 
     def _row(self, name: str, text: str, grades: dict[str, int]) -> dict[str, Any] | BadRow:
         relevant = {passage: grade for passage, grade in grades.items() if grade > 0}
-        if not relevant:
+        if not any(self.passages[passage].strip() for passage in relevant):  # public corpora have empty ones
             return Unusable("no relevant passage")
         sides = {"pos": relevant, "neg": [passage for passage in grades if passage not in relevant]}
         texts = {side: [self.passages[passage] for passage in own] for side, own in sides.items()}

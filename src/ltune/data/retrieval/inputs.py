@@ -26,11 +26,11 @@ def read_texts(source: Source, kind: TextKind, config: Config) -> list[Passage]:
     if is_beir(source):
         require(not source.split, f"{source.path}: its corpus and its queries have no splits. Remove `split`.")
         tables = [*tables_of(source, "corpus" if kind == "passage" else "queries")]
-        return list(read_passages(tables, columns.get("text"), _NAMING))
+        return list(read_passages(tables, kind, columns.get("text"), _NAMING))
     config = replace(config, data=replace(config.data, streaming=False))
     source = replace(source, split=source.split or ("all" if source.local_path.is_dir() else None))
     known = column_names(columns) or KNOWN_COLUMNS
-    found = list(read_passages(open_tables(source, "train", known, config), columns.get("text"), _NAMING))
+    found = list(read_passages(open_tables(source, "train", known, config), kind, columns.get("text"), _NAMING))
     require(found, f"{source.path} has no texts.")
     empty = [f"{passage.source}:{passage.line}" for passage in found if not passage.text.strip()]
     require(not empty, f"{', '.join(empty[:5])}: the text is empty. Remove such rows.")

@@ -5,13 +5,17 @@ from typing import Any, NamedTuple
 
 from ltune.data.reading.rows import SHOWN_ROWS, BadRow, column_key
 from ltune.data.reading.sources import Table
+from ltune.data.retrieval.frames import TextKind
 from ltune.data.retrieval.shape import passage_text
 from ltune.data.shapes.records import as_text
 from ltune.data.shapes.selectors import optional, select
 from ltune.errors import require
 
-TEXT_COLUMNS = ("text", "passage", "document", "query", "question", "sentence", "content")
-KNOWN_COLUMNS = {*TEXT_COLUMNS, "_id", "title"}
+_COLUMNS = {
+    "passage": ("text", "sentence", "content", "passage", "document", "context", "answer", "positive"),
+    "query": ("text", "sentence", "content", "query", "question", "anchor"),
+}
+KNOWN_COLUMNS = {*_COLUMNS["passage"], *_COLUMNS["query"], "_id", "title"}
 
 
 class Passage(NamedTuple):
@@ -21,17 +25,17 @@ class Passage(NamedTuple):
     text: str
 
 
-def _text(row: dict[str, Any], selector: str | None, remedy: str) -> str:
+def _text(row: dict[str, Any], kind: TextKind, selector: str | None, remedy: str) -> str:
     if selector:
         return passage_text(select(row, selector), selector)
-    found = [name for name in row if column_key(name) in TEXT_COLUMNS] if len(row) > 1 else list(row)
+    found = [name for name in row if column_key(name) in _COLUMNS[kind]]
     if len(found) != 1:
-        raise BadRow("no one column of text", f"the row has {', '.join(row)}. {remedy}")
+        raise BadRow(f"no one column for a {kind}", f"the row has {', '.join(row)}. {remedy}")
     return passage_text(row if column_key(found[0]) == "text" else row[found[0]], found[0])
 
 
 def read_passages(
-    tables: Iterable[Table], selector: str | None = None, remedy: str = "Call it text"
+    tables: Iterable[Table], kind: TextKind, selector: str | None = None, remedy: str = "Call it text"
 ) -> Iterator[Passage]:
     """One for each row. `selector` is a column or a pattern, as in `data.columns`."""
     faults = list[str]()
@@ -41,7 +45,7 @@ def read_passages(
                 if isinstance(row, BadRow):
                     raise row
                 name = optional(row, "_id", "id")
-                text = _text(row, selector, remedy)
+                text = _text(row, kind, selector, remedy)
                 yield Passage(table.name, line, None if name is None else as_text(name, "the id"), text)
             except BadRow as fault:
                 faults.append(f"{table.name}:{line}: {fault}")

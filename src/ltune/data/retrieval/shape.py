@@ -11,16 +11,17 @@ from ltune.data.shapes.columns import choose, first_column
 from ltune.data.shapes.keys import Keys, as_verdict, snake
 from ltune.data.shapes.records import Record, as_text, parsed
 from ltune.data.shapes.sample import Sample
-from ltune.data.shapes.selectors import optional, select
+from ltune.data.shapes.selectors import cell, optional, select
 from ltune.data.shapes.shape import Shape, filled
 from ltune.errors import UserError, require
 
-_QUERIES = ("query", "anchor", "question")
-_POSITIVES = ("pos", "positive", "positives", "positive_passages", "positive_ctxs")
+_QUERIES = ("query", "anchor", "question", "messages")
+_POSITIVES = ("pos", "positive", "positives", "positive_passages", "positive_ctxs", "positive_messages")
 _TEXTS = ("passage", "document", "context", "answer", "text")
 """The positive, if a row has only one of them."""
-_NEGATIVES = re.compile(r"neg|(hard_)?negative(s|_?\d+|_passages|_ctxs)?")
-_RATINGS = ("label", "score", "relevance", "relevant", "is_relevant", "similarity")
+_NEGATIVES = re.compile(r"(hard_)?neg(ative)?(s|_?\d+|_passages|_ctxs|_messages)?")
+_RATINGS = ("label", "score", "relevance", "relevant", "is_relevant", "similarity", "is_duplicate", "is_selected")
+_NUMBERS = re.compile(r"""[\s,'"[\]]*\d[\d\s,'"[\]]*""")
 _STORED_LIST = re.compile(r"""\s*\[\s*(["'{].*)?\]\s*""", re.DOTALL)
 BEIR_KEYS = ("query_id", "grades")
 """What a row of a BEIR folder has besides: the query's id, and each relevant passage's grade by its id."""
@@ -34,6 +35,10 @@ class Query(NamedTuple):
 
 def passage_text(value: Any, what: str) -> str:
     """A passage that is an object has its title before its text, as BEIR joins them."""
+    if isinstance(value, list) and value and all(isinstance(item, dict) and "content" in item for item in value):
+        if len(value) > 1:
+            raise BadRow("several messages", f"{what} must have one. An instruction goes in objective.instruction")
+        value = value[0]["content"]  # ms-swift has each text as a chat
     if not isinstance(value, dict):
         return as_text(value, what)
     if not any(snake(name) == "text" for name in value):
@@ -41,15 +46,15 @@ def passage_text(value: Any, what: str) -> str:
     return " ".join(filter(None, (as_text(optional(value, name), name).strip() for name in ("title", "text"))))
 
 
-def _unpacked(cell: str, what: str) -> Any:
+def _unpacked(text: str, what: str) -> Any:
     """A table's cell may hold a list as JSON, or as pandas writes one."""
     with suppress(BadRow):
-        return parsed(cell, what)
+        return parsed(text, what)
     try:
-        value = ast.literal_eval(cell.strip())
+        value = ast.literal_eval(text.strip())
     except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
-        return cell
-    if repr(value) != cell.strip():  # an array is printed without commas, and Python would join its texts
+        return text
+    if repr(value) != text.strip():  # an array is printed without commas, and Python would join its texts
         raise BadRow("not a list", f'{what} may be several passages. Write them as JSON, as in ["a", "b"]')
     return value
 
@@ -80,7 +85,7 @@ class QueryShape(Shape):
         return super()._problem(key, value, row) if key.startswith(("image", "video", "audio")) else None
 
     def _record(self, row: dict[str, Any], known: dict[str, Any], system_prompt: str | None, keys: Keys) -> Record:
-        text = filled(select(row, self.columns["query"]), "query")
+        text = filled(passage_text(select(row, self.columns["query"]), "the query"), "query")
         if not (positives := _passages(select(row, self.columns["positive"]), self.columns["positive"])):
             raise BadRow("no positive passage", f"{self.columns['positive']} is empty")
         cells = {name: value for name, value in known.items() if name not in BEIR_KEYS}
@@ -114,4 +119,10 @@ def query_shape(sample: Sample) -> Shape:
     )
     sample.require_columns()
     shape = replace(sample.blank, name="queries", columns=sample.columns or _guess(sample))
+    name = shape.columns["positive"]
+    require(
+        not all(_NUMBERS.fullmatch(str(cell(row, name))) for row in sample.rows),
+        f"{sample.source}: {name} holds numbers, which would be trained as the passages' texts. If they are ids, put "
+        "the texts in their place, or use BEIR's layout.",
+    )
     return sample.with_ignored(QueryShape(**asdict(replace(shape, is_named=bool(sample.columns)))))

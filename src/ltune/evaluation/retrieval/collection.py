@@ -52,14 +52,19 @@ class Collection:
 
     @classmethod
     def read(cls, readers: list[Reader], more: Iterable[str] = ()) -> "Collection":
-        """The corpus is a BEIR folder's, and every passage of other rows. Rows with one query are joined."""
+        """The corpus is a BEIR folder's, and every passage of other rows. Rows with one query are joined.
+
+        Among several sources, all go by their texts, or a relevant passage would compete with its copy in another.
+        """
         texts, asked = {_id_of(text): text for text in more}, dict[str, tuple[Any, ...]]()
-        for number, reader in enumerate(readers):
-            beir, prefix = reader.tables[0], f"{number}/" if len(readers) > 1 else ""
-            texts |= {prefix + name: text for name, text in beir.passages.items()} if isinstance(beir, Beir) else {}
+        for reader in readers:
+            corpus, has_ids = beir.passages if isinstance(beir := reader.tables[0], Beir) else {}, len(readers) == 1
+            texts |= corpus if has_ids else {_id_of(text): text for text in corpus.values()}
             for source, line, row, query in _rows(reader):
-                if isinstance(beir, Beir):
-                    name, own = prefix + row["query_id"], {prefix + key: grade for key, grade in row["grades"].items()}
+                if corpus and has_ids:
+                    name, own = row["query_id"], row["grades"]
+                elif corpus:
+                    name, own = _id_of(query.text), {_id_of(corpus[key]): grade for key, grade in row["grades"].items()}
                 else:
                     name, own = _id_of(query.text), dict.fromkeys(map(_id_of, query.positives), 1)
                     texts |= {_id_of(text): text for text in (*query.positives, *query.negatives)}

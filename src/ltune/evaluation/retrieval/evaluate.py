@@ -3,13 +3,14 @@
 import heapq
 import json
 import logging
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from ltune.data.corpus import Corpus
 from ltune.datamodule import DataModule
-from ltune.errors import require
+from ltune.errors import UserError, require
 from ltune.evaluation.eval_rows import unseen_rows
 from ltune.evaluation.evaluated_model import EvaluatedModel
 from ltune.evaluation.options import Options
@@ -22,6 +23,7 @@ from ltune.loading.lineage import trained_prompts
 from ltune.reports.differences import Column, difference
 from ltune.reports.rows import Predictions, check_column, grouped_scores, mean_scores
 from ltune.run.evaluations import Evaluation, rows_digest
+from ltune.run.merged import read_recipe
 from ltune.run.run import Run
 from ltune.run.status import update_status
 from ltune.scores.retrieval import HEADLINE, MEANS, first_rank, ranking_scores
@@ -34,11 +36,19 @@ _NOVELTY = "relevant_passages"
 _WORST = 5
 
 
+def _builds_on_a_retriever(run: Run) -> bool:
+    with suppress(UserError):
+        if adapter := run.written.model.adapter:
+            return Run(Path(adapter.name_or_path).parent).is_retriever
+    return False
+
+
 def _trained_positives(run: Run) -> set[str] | None:
-    """None if the training data is no longer at hand."""
-    if not run.is_retriever or run.config.data.streaming or not (data := unchanged_data(run)):
+    """None if the training data is no longer at hand, or is not all that is behind the weights."""
+    if not run.is_retriever or run.config.data.streaming or read_recipe(run.folder) or _builds_on_a_retriever(run):
         return None
-    return {text for *_, record, _ in data.train_set.records(None) for text in record[1]}
+    data = unchanged_data(run)
+    return {text for *_, record, _ in data.train_set.records(None) for text in record[1]} if data else None
 
 
 def _prediction(question: Question, collection: Collection, trained: set[str] | None) -> dict[str, Any]:

@@ -13,6 +13,12 @@ KEYS = ("query", "pos", "neg")
 _BATCH_SIZE = 128
 
 
+def _is_copy(text: str, others: list[str]) -> bool:
+    """A corpus may have a passage with other spacing, or after its title."""
+    words = text.split()
+    return any(words[-len(own) :] == own for own in map(str.split, others))
+
+
 def mine(collection: Collection, run: Run | None, count: int, skip: int) -> Iterator[dict[str, Any]]:
     """A row for each query, with its own negatives and up to `count` more. Without a run, BM25 searches."""
     texts, questions = collection.texts, collection.questions
@@ -23,5 +29,5 @@ def mine(collection: Collection, run: Run | None, count: int, skip: int) -> Iter
         positives = [texts[place] for place in question.grades]
         own = [texts[place] for place in question.negatives if texts[place] not in positives]
         found = dict.fromkeys(texts[place] for place in ranking if texts[place].strip())
-        new = [text for text in found if text not in (question.text, *positives, *own)]
+        new = [text for text in found if text != question.text and not _is_copy(text, positives + own)]
         yield dict(zip(KEYS, (question.text, positives, own + new[skip : skip + count]), strict=True))
