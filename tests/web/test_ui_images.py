@@ -1,5 +1,6 @@
 """Images, from the form to the results and the chat."""
 
+import json
 import shutil
 
 import pyarrow
@@ -75,6 +76,19 @@ def test_images_that_rows_hold_are_shown_and_the_run_is_deleted_whole(work, visi
     assert "/run/picture" not in pages.get("/run/results", params={"path": "run", "which": "all"}).text
     pages.submit("/run/delete", path="run")
     assert not run.exists()
+
+
+@pytest.mark.slow
+def test_a_comparison_shows_the_images_that_its_rows_hold(work, visit, page):
+    work.write("train.jsonl", [{"image": data_url(n), "prompt": "Hello", "response": "ab"[n % 2]} for n in range(4)])
+    options = {"model.name_or_path": str(seeing()), "data.val_size": 1, "data.cache_dir": "cache"}
+    work.ltune("evaluate", work.fit(options), "--no_base", "--max_new_tokens", 2)
+    shutil.copytree("run", "other")
+    for path in (work.path / "other").rglob("predictions.jsonl"):
+        row = json.loads(path.read_text())
+        work.write(path, [row | {"tuned_scores": {name: not own for name, own in row["tuned_scores"].items()}}])
+    visit("/compare", path=["run", "other"])
+    assert_drawn(page.locator(".disagreement img"))
 
 
 def test_a_folder_of_photos_is_uploaded_as_it_is_or_as_a_zip(work, visit, page, monkeypatch):

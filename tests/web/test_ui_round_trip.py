@@ -31,13 +31,21 @@ def some(required, **optional):
     return st.fixed_dictionaries(required, optional=optional)
 
 
-COLUMNS = some({"prompt": NAME, "response": NAME}, system=NAME)
+COLUMNS = some({"prompt": NAME, "response": NAME}, system=NAME) | some({"query": NAME, "positive": NAME}, negative=NAME)
 SOURCE = NAME | some({"path": NAME}, encoding=st.just("cp1251"), sheet=TEXT, split=TEXT, columns=COLUMNS)
 OBJECTIVE = (
     st.sampled_from(["next_token", "kto", "mine.Loss"])
     | some({"name": st.just("dpo")}, beta=st.floats(0, 9), label_smoothing=st.floats(0, 1))
     | some({"name": st.just("grpo")}, rewards=NAME | st.lists(NAME | some({"name": NAME}, rubric=TEXT), max_size=2))
     | some({"name": st.just("distill")}, teacher=TEXT, on_policy=st.none() | st.floats(0, 1))
+    | some(
+        {"name": st.just("contrastive")},
+        instruction=st.none() | TEXT,
+        negatives=st.integers(0, 9),
+        temperature=st.floats(0, 1),
+        suffix=TEXT,
+        dimensions=st.lists(st.integers(1, 9), max_size=2),
+    )
 )
 OPTIONAL = {
     **dict.fromkeys(("data.system_prompt", "tokenizer.chat_template", "tokenizer.pad_token", "export.readme"), TEXT),
@@ -87,6 +95,10 @@ def assert_comes_back(flat):
 @example(USUAL | {"data.columns": {"prompt": "Ticket: {text}\nCategory:\n", "response": " team"}})
 @example(USUAL | {"data.system_prompt": '"Yes"', "export.readme": "a\r\n", "tokenizer.pad_token": ""})
 @example(USUAL | {"data.train": {"path": "book, final.xlsx", "sheet": "2024 "}, "objective": "dpo"})
+@example(
+    USUAL | {"objective": {"name": "contrastive", "instruction": "Find:\n", "negatives": 0, "suffix": "\nIn short: "}}
+)
+@example(USUAL | {"objective": {"name": "grpo", "temperature": 0.5}, "data.val": {"path": "beir", "split": "test"}})
 def test_a_config_comes_back_from_the_form_as_it_was(flat):
     assert_comes_back(flat)
 

@@ -18,7 +18,7 @@ from ltune.web.ui.access import Access
 from ltune.web.ui.chat import Chat
 from ltune.web.ui.forms.configs import Parse
 from ltune.web.ui.forms.fields import Faults
-from ltune.web.ui.pages import chat, compare, export, files, new, results, runs
+from ltune.web.ui.pages import chat, compare, export, files, new, results, runs, search
 from ltune.web.ui.site import MAX_UPLOAD_BYTES, Site, problem
 from ltune.web.ui.worker import Worker
 from ltune.web.ui.workspace import Workspace
@@ -50,7 +50,7 @@ def build_app(folder: Path, token: str, parse: Parse, host: str = "127.0.0.1", t
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     app.state.site = site
-    for module in (new, files, runs, results, compare, chat, export):
+    for module in (new, files, runs, results, compare, chat, search, export):
         app.include_router(module.router)
     app.get("/static/charts.css")(lambda: FileResponse(Path(reports.__file__).with_name("charts.css")))
     app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))

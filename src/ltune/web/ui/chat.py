@@ -1,4 +1,4 @@
-"""The server behind the chat page, as `ltune serve` has it. There is one at a time, and it ends when it is idle."""
+"""The server behind Chat and Search, as `ltune serve` has it. There is one at a time, and it ends when it is idle."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from functools import cache
-from http.client import HTTPConnection, HTTPException
+from http.client import HTTPConnection, HTTPException, HTTPResponse
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from ltune.web.guards import listen
 
 _HOST, _IDLE_SECONDS = "127.0.0.1", 600
 _MAX_LENGTH, _AT_ONCE, _MAX_WAITING = 8192, 32, 128
+_UNLOADED = "The model has been unloaded. Try again."
 
 
 @cache
@@ -60,18 +61,32 @@ class Chat:
                 unloaded = "The model was unloaded before it was ready. Try again."
                 raise UserError(str(error) if error.code is None else unloaded) from None
 
-    def answer(self, port: int, request: dict[str, Any]) -> Iterator[bytes]:
-        """The server's events, as it sends them. A refusal is raised before the first."""
+    def _post(self, port: int, route: str, request: dict[str, Any]) -> tuple[HTTPConnection, HTTPResponse]:
+        """A refusal is raised."""
         connection = HTTPConnection(_HOST, port)
         headers = {"Authorization": f"Bearer {self._key}", "Content-Type": "application/json"}
         try:
-            connection.request("POST", "/v1/chat/completions", json.dumps(request | {"stream": True}), headers)
+            connection.request("POST", route, json.dumps(request), headers)
             response = connection.getresponse()
         except (OSError, HTTPException):
-            raise UserError("The model has been unloaded. Send the message again.") from None
+            raise UserError(_UNLOADED) from None
         if response.status != 200:
             with closing(connection):
                 raise UserError(json.load(response)["error"]["message"])
+        return connection, response
+
+    def embed(self, port: int, model: str, texts: list[str], kind: str) -> list[list[float]]:
+        """Each of unit length."""
+        connection, response = self._post(port, "/v1/embeddings", {"model": model, "input": texts, "input_type": kind})
+        try:
+            with closing(connection):
+                return [entry["embedding"] for entry in json.load(response)["data"]]
+        except (OSError, HTTPException):
+            raise UserError(_UNLOADED) from None
+
+    def answer(self, port: int, request: dict[str, Any]) -> Iterator[bytes]:
+        """The server's events, as it sends them. A refusal is raised before the first."""
+        connection, response = self._post(port, "/v1/chat/completions", request | {"stream": True})
 
         def events() -> Iterator[bytes]:
             """If the server ends, the page sees that the last one is missing."""

@@ -1,6 +1,7 @@
 """What a run has produced: its scores, its answers row by row, and the files that can be taken away."""
 
 import io
+import math
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
@@ -15,6 +16,7 @@ from ltune.run.evaluations import Evaluation, read_evaluation
 from ltune.run.folder import RunFolder
 from ltune.run.run import Run
 from ltune.run.stamp import is_current
+from ltune.scores.retrieval import HEADLINE
 from ltune.web.ui.run_view import RunView, changed_at
 from ltune.web.ui.workspace import Workspace
 
@@ -25,6 +27,13 @@ ROW_FILTERS = {
     "right": "Right answers",
     "all": "All rows",
 }
+QUERY_FILTERS = {
+    "all": "All queries",
+    "wrong": "Not ranked first",
+    "worse": "Not first, where the base had it first",
+    "right": "Ranked first",
+}
+"""The first of each is the default."""
 
 
 class Kept(NamedTuple):
@@ -65,8 +74,13 @@ def with_rows(run: Run, kept: Kept) -> Evaluation | None:
     return _rows(run, kept.folder.path, kept.changed, changed_at(kept.folder.predictions))
 
 
+def is_of_queries(results: dict[str, Any]) -> bool:
+    """A Llama2Vec run has evaluations of both kinds."""
+    return "passages" in results
+
+
 def worst_rows(evaluation: Evaluation, which: str, words: str) -> list[dict[str, Any]]:
-    """From the highest loss down."""
+    """From the highest loss down, or from the query whose relevant passage ranks last."""
 
     def is_shown(row: dict[str, Any]) -> bool:
         is_right, was_right = row["tuned_correct"], row.get("base_correct") or row.get("prompted_correct")
@@ -76,6 +90,8 @@ def worst_rows(evaluation: Evaluation, which: str, words: str) -> list[dict[str,
 
     keys = ("prompt", "reference", "references", *headings(evaluation.results))
     rows = filter(is_shown, evaluation.predictions)
+    if is_of_queries(evaluation.results):
+        return sorted(rows, key=lambda row: (-(row["tuned_rank"] or math.inf), row["tuned_scores"][HEADLINE]))
     return sorted(rows, key=lambda row: (row["tuned_correct"], -(row.get("tuned_loss") or 0)))
 
 
@@ -109,6 +125,7 @@ def downloads(workspace: Workspace, run: RunView) -> dict[str, Download]:
         folder.adapter: "The LoRA adapter, with its tokenizer and card",
         folder.model: "The trained model",
         folder.merged: "A model that loads without PEFT",
+        folder.path / "sentence_transformers": "A model that sentence-transformers loads",
         **dict.fromkeys(sorted(folder.path.glob("gguf/*.gguf")), "For llama.cpp and Ollama"),
         folder.path / "gguf" / "Modelfile": "For `ollama create`, beside the GGUF file",
         folder.report: "Curves, scores and answers on one page",

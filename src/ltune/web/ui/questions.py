@@ -2,33 +2,42 @@
 
 import tempfile
 from contextlib import suppress
-from itertools import islice
+from dataclasses import replace
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import model_info
 from huggingface_hub.errors import GatedRepoError
 
-from ltune.config import Config
+from ltune.atomic import json_line, writing
+from ltune.config import Config, Source
 from ltune.config.files import dump_yaml
 from ltune.config.presets import presets
-from ltune.data.reading.rows import BadRow
+from ltune.data.reading.reader import Reader
+from ltune.data.reading.rows import BadRow, counted
 from ltune.data.reading.sources import FileTable, is_hub_id, open_tables
+from ltune.data.retrieval.beir import Beir, is_beir, tables_of
+from ltune.data.retrieval.shape import query_shape
 from ltune.data.shapes.detect import known_columns
 from ltune.data.shapes.images import without_content
 from ltune.data.shapes.records import as_json
 from ltune.errors import UserError, causes
+from ltune.evaluation.retrieval.collection import Collection
+from ltune.evaluation.retrieval.mine import mine
 from ltune.hub import HTTPError
 from ltune.images.pictures import Picture
 from ltune.reports.summary import really_dropped
 from ltune.training import inspection
 from ltune.web.ui import notebook
-from ltune.web.ui.forms.configs import Parse
+from ltune.web.ui.forms.configs import Parse, config_of
 from ltune.web.ui.logs import logged_warnings
 from ltune.web.ui.workspace import Workspace
 
 _SHOWN_ROWS, _READ_ROWS = 5, 200
 _SHOWN_COLUMNS, _SHOWN_CHARACTERS = 60, 300
+_MINED_NEGATIVES = 15
+_IF_QUERIES = "If these are queries and their passages, set\n  objective: contrastive"
 
 
 def _cell(row: dict[str, Any], name: str) -> str:
@@ -42,8 +51,11 @@ def _cell(row: dict[str, Any], name: str) -> str:
 
 def rows(config: Config) -> dict[str, Any]:
     """The start of the first training source, as it is read before any column has a role."""
+    source = config.data.sources("train")[0]
     with logged_warnings():  # `inspect` repeats them
-        table = open_tables(config.data.sources("train")[0], "train", known_columns(None), config)[0]
+        table = (
+            Beir(source, "train") if is_beir(source) else open_tables(source, "train", known_columns(None), config)[0]
+        )
         rows = list(islice(table.rows(), _READ_ROWS))
     columns = list(dict.fromkeys(name for row in rows if isinstance(row.value, dict) for name in row.value))
     shown = [
@@ -53,15 +65,37 @@ def rows(config: Config) -> dict[str, Any]:
     return {"name": table.name, "columns": columns, "headings": columns[:_SHOWN_COLUMNS], "rows": shown}
 
 
+def _query_reader(config: Config) -> Reader:
+    return Reader(config, config.data.sources("train")[0], "train", query_shape)
+
+
+def with_negatives(config: Config, workspace: Workspace, place: Path) -> tuple[str, str]:
+    """Adds the rows that `ltune mine` writes. Returns their file's name, and what it holds."""
+    collection, negatives = Collection.read([_query_reader(config)], ()), 0
+    with writing(place), tempfile.TemporaryDirectory() as scratch:
+        with (path := Path(scratch, "rows")).open("w", encoding="utf-8") as file:
+            for row in mine(collection, None, _MINED_NEGATIVES, 0):
+                print(json_line(row), file=file)
+                negatives += len(row["neg"])
+        name, count = workspace.add(path, place), len(collection.questions)
+    return name, f"{name} has {counted(count, 'row')}, with {negatives / count:.1f} hard negatives each."
+
+
+def _files_of(source: Source, part: str, config: Config) -> list[Path]:
+    """What training reads of it. A save_to_disk folder stands for itself."""
+    if is_beir(source):
+        texts = (*tables_of(source, "corpus"), *tables_of(source, "queries"))
+        return [Path(Beir(source, part).name), *(table.path for table in texts)]
+    with logged_warnings():  # `inspect` repeats them
+        tables = open_tables(source, part, (), config)
+    return [table.path if isinstance(table, FileTable) else Path(source.path) for table in tables]
+
+
 def as_notebook(values: dict[str, Any], config: Config, workspace: Workspace) -> str:
-    """With what training reads of each local source. A save_to_disk folder stands for itself."""
     found: dict[str, list[Path]] = {}
     for part in ("train", "val"):
         for source in (source for source in config.data.sources(part) if not is_hub_id(source.path)):
-            with logged_warnings():  # `inspect` repeats them
-                tables = open_tables(source, part, (), config)
-            paths = [table.path if isinstance(table, FileTable) else Path(source.path) for table in tables]
-            found[source.path] = list(dict.fromkeys([*found.get(source.path, []), *paths]))
+            found[source.path] = list(dict.fromkeys([*found.get(source.path, []), *_files_of(source, part, config)]))
     return notebook.notebook(values, config, workspace, found)
 
 
@@ -79,9 +113,29 @@ def _is_from_a_row(path: Path) -> bool:
     return path.name == Picture(str(path)).digest
 
 
+def _could_be_queries(config: Config) -> bool:
+    with suppress(UserError), logged_warnings():
+        return not config.is_retriever and bool(_query_reader(replace(config, objective="contrastive")).shape(0))
+    return False
+
+
+def _one_of_each_side(samples: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A query may have dozens of passages."""
+    sides = (list(own) for _, own in groupby(samples, lambda each: (each["source"], each["line"], each["side"])))
+    return [own[0] | {"of": len(own)} for own in sides]
+
+
 def preview(parse: Parse, values: dict[str, Any], workspace: Workspace) -> dict[str, Any]:
     """With each sample's images as data URLs. A row may name any file, and one outside the folder is not shown."""
-    figures = inspect(parse, values)
+    config = config_of(values)
+    try:
+        figures = inspect(parse, values)
+    except UserError as error:
+        if error.key == "data.columns" and "contrastive" not in str(error) and _could_be_queries(config):
+            raise UserError(f"{error}\n{_IF_QUERIES}", error.key) from None
+        raise
+    if config.is_retriever:
+        figures["samples"] = _one_of_each_side(figures["samples"])
     for sample in figures["samples"]:
         paths = [Path(image["path"]) for image in sample.pop("images", [])]
         shown = (path for path in paths if workspace.holds(path) or _is_from_a_row(path))

@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from itertools import islice
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -14,12 +14,14 @@ from ltune.config.files import read_yaml
 from ltune.config.length import count_steps
 from ltune.config.schema import flatten
 from ltune.errors import UserError, require
+from ltune.reports.results import score_named, with_common_scores
 from ltune.run.config_file import read_values
 from ltune.run.folder import RunFolder, RunRecord
 from ltune.run.log import LOG, first_command
 from ltune.run.metrics import REWARD, read_last, read_latest, read_metrics
 from ltune.run.run import Run
 from ltune.run.status import is_held, read_status
+from ltune.scores.retrieval import HEADLINE
 from ltune.sweep.state import FILE as SWEEP_FILE
 from ltune.web.ui.forms.grid import Grid
 from ltune.web.ui.logs import tail
@@ -75,6 +77,11 @@ def _history(path: Path, _changed: float) -> list[dict[str, float]]:
 def _opened(path: Path, _changed: float) -> Run:
     """A page that refreshes itself does not read the weights again."""
     return Run(path)
+
+
+class Headline(NamedTuple):
+    column: str
+    title: str
 
 
 class RunView:
@@ -164,6 +171,14 @@ class RunView:
     @property
     def objective(self) -> Any:
         return self.settings.get("objective.name", self.settings.get("objective"))
+
+    @property
+    def is_retriever(self) -> bool:
+        return self.objective == "contrastive"
+
+    @property
+    def gives_embeddings(self) -> bool:
+        return self.is_retriever or self.objective == "llama2vec"
 
     @cached_property
     def changed(self) -> float:
@@ -285,10 +300,13 @@ class RunView:
             return None
         return max(self.total - self.reached, 0) * median(paces)
 
-    @property
-    def headline(self) -> str:
-        """The score that shows how the training goes."""
-        return REWARD if self.record and REWARD in self.record.scores else "loss"
+    def headline(self, part: str) -> Headline:
+        """The score of `train` or `val` that shows how the training goes. A retriever's loss depends on its batch."""
+        if self.is_retriever and part == "val":
+            name = own if (own := self.settings.get("data.val_score")) not in (None, "auto") else HEADLINE
+            return Headline(f"val/{name}", score_named(str(name), with_common_scores({})).title)
+        name = REWARD if self.record and REWARD in self.record.scores else "loss"
+        return Headline(f"{part}/{name}", name)
 
     def last(self, column: str) -> float | None:
         found = next((row[column] for row in reversed(self.latest) if column in row), None)

@@ -21,7 +21,7 @@ from ltune.web.ui import commands, turns
 from ltune.web.ui.chat import Chat
 from ltune.web.ui.forms import fields, permissions
 from ltune.web.ui.forms.configs import Parse
-from ltune.web.ui.run_view import RunView
+from ltune.web.ui.run_view import RunView, all_runs
 from ltune.web.ui.wording import in_page_terms
 from ltune.web.ui.worker import Worker
 from ltune.web.ui.workspace import Workspace, argument
@@ -61,6 +61,12 @@ class Site:
             self.trust_code or not run.open().written.model.trust_remote_code,
             f"This run has model.trust_remote_code, which runs code from the model's repository. {permissions.REMEDY}",
         )
+
+    def serve(self, run: RunView) -> int:
+        """Returns the port of its server. A second model on the GPU could end another run's work."""
+        self.check_loadable(run)
+        is_taken = any(other.is_busy for other in all_runs(self.workspace))
+        return self.chat.load(run.folder.path, run.weights_changed, on_cpu=is_taken)
 
     def submit(self, run: RunView, arguments: list[str]) -> None:
         require(not run.is_being_swept, f"{run.name} belongs to a sweep that is at work. Wait for it, or stop it.")

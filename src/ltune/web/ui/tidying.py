@@ -22,7 +22,13 @@ _OF_A_MODEL = (
     *("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "merges.txt", "special_tokens_map.json"),
     *("added_tokens.json", "image_options.json"),
 )
+_OF_AN_EMBEDDING_MODEL = (
+    *("modules.json", "config_sentence_transformers.json"),
+    *(f"[0-9]_{module}/config.json" for module in ("WordWeights", "Pooling", "Normalize")),
+    *(route + name for route in ("", "query/", "document/") for name in _OF_A_MODEL),
+)
 _OF_A_RUN = (
+    *(f"sentence_transformers/{name}" for name in _OF_AN_EMBEDDING_MODEL),
     *("config.yaml", "run.json", "merge.json", "metrics.csv", "prompts.npy", "report.html"),
     *("evaluation.json", "predictions.jsonl", "rollouts.jsonl", "watched.jsonl"),
     *("evaluations/*/evaluation.json", "evaluations/*/predictions.jsonl"),

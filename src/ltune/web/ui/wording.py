@@ -43,7 +43,8 @@ _OF_EVALUATE: _Rules = {
 }
 _OF_ALL: _Rules = {
     r"add --data.on_error skip": "set “Bad rows” to skip",
-    r"([Ss])et\n  objective: (\w+)": _kind,
+    r"([Ss])et\s+objective: (\w+)\.?": _kind,
+    r"`ltune mine` finds hard ones": "“Find hard negatives”, under Data, adds some",
     r"(?m)data\.columns: \{(.*)\}(?:   # (.*))?$": _columns,
     r"Choose one, as in \{path: .*sheet: NAME\}": "Choose one under “Sheet”",
     r"(?s)in its source\. For .*": "under “Encoding”.",

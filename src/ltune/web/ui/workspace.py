@@ -131,22 +131,23 @@ class Workspace:
         require(is_run, f"There is no run {name} in {self.path}. It may have been moved or deleted.")
         return path.resolve()
 
+    def _data(self) -> Iterator[Path]:
+        """A folder in BEIR's layout is one source, and stands in for its files of grades."""
+        for path, files, is_run in self._walk():
+            if path.name == "qrels" and path != self.path:
+                yield path.parent
+            elif not is_run and "config.json" not in files:
+                yield from (path / name for name in sorted(files) if suffix_of(Path(name)) in SUFFIXES)
+
     def data_files(self) -> list[str]:
-        found = (
-            path / name
-            for path, files, is_run in self._walk()
-            if not is_run and "config.json" not in files
-            for name in sorted(files)
-            if suffix_of(Path(name)) in SUFFIXES
-        )
-        return [self.name_of(path) for path in islice(filter(self.holds, found), _LISTED_FILES)]
+        return [self.name_of(path) for path in islice(filter(self.holds, self._data()), _LISTED_FILES)]
 
     def place_for(self, name: str, is_folder: bool = False) -> Path:
         """For data that is about to be added."""
         name = re.sub(r"[\x00-\x1f*?\[\]{}]", "_", re.split(r"[/\\]", name)[-1]).lstrip(". ")
         require(
             name if is_folder else suffix_of(Path(name)) in SUFFIXES,
-            f"{name or 'That'} is not a data file. ltune reads {', '.join(SUFFIXES)}, and images in a folder or a zip.",
+            f"{name or 'That'} is not a data file. ltune reads {', '.join(SUFFIXES)}, and folders, also as a zip.",
         )
         check_name(name)
         require(len(name.encode()) <= 200, "The file's name is longer than 200 bytes. Shorten it.")

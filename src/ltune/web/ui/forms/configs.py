@@ -117,7 +117,7 @@ def faults_of(error: UserError, default: str = "") -> Faults:
         return Faults({f"{key}.encoding": choose if error.place else message})
     if key in SOURCES and re.search(r"\.xlsx has (the sheets|no sheet) ", message, re.IGNORECASE):
         return Faults({f"{key}.sheet": message})
-    if re.search(r"\n  objective: \w+", message.partition("data.columns: ")[0]):  # it advises that first
+    if re.search(r"(\n | Set) objective: \w+", message.partition("data.columns: ")[0]):  # it advises that first
         return Faults({"kind": message})
     if key == "objective" and (argument := re.match(r"objective: (\w+) must ", message)):
         key = f"objective.{argument[1]}"

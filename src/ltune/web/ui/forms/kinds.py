@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+from ltune.config.data import RETRIEVAL_ROLES
+
 
 class Kind(NamedTuple):
     title: str
@@ -16,12 +18,16 @@ class Kind(NamedTuple):
     """Those of the objective that have fields of their own."""
     model: str = ""
     """One that takes the place of the form's first model, which could not learn from such rows."""
+    extras: tuple[str, ...] = ("data.system_prompt",)
+    """The ids of other controls that only some kinds have."""
 
 
 class Argument(NamedTuple):
     label: str
     help: str
     takes: Literal["text", "yaml", "either"] = "yaml"
+    shapes_tokens: bool = False
+    """Then a run cannot resume with another value."""
 
 
 _ANSWERED = ("prompt", "response", "system", "messages", "text")
@@ -70,6 +76,15 @@ KINDS = (
         "The model sees Image, reads any Prompt, and learns to write Response. A path starts from its data file.",
         model="HuggingFaceTB/SmolVLM-256M-Instruct",
     ),
+    Kind(
+        "Retrieval pairs",
+        "Queries, and the passages that answer them",
+        ("contrastive",),
+        RETRIEVAL_ROLES,
+        "Query is to find Positive ahead of any Negative, and of other rows' passages. A BEIR folder needs none.",
+        ("instruction", "negatives", "temperature"),
+        extras=("mine",),
+    ),
 )
 ARGUMENTS = {
     "beta": Argument("Beta", "A higher one keeps the model nearer to where it started."),
@@ -78,6 +93,9 @@ ARGUMENTS = {
     "max_new_tokens": Argument("Longest answer", "In tokens."),
     "teacher": Argument("Teacher", "A run, or a model with the same vocabulary.", "text"),
     "on_policy": Argument("Own answers", "The share of rows that the student answers itself, from 0 to 1."),
+    "instruction": Argument("Instruction", "Text before each query.", "text", shapes_tokens=True),
+    "negatives": Argument("Hard negatives", "The most that a query draws from its row for an update."),
+    "temperature": Argument("Temperature", "It divides the cosines. A lower one stresses the closest negatives."),
 }
 
 

@@ -10,7 +10,7 @@ from ltune.errors import UserError, require
 from ltune.web.ui.forms import permissions
 from ltune.web.ui.forms.configs import config_of, faults_of, texts_of, values_of
 from ltune.web.ui.forms.fields import Faults, Texts, fields
-from ltune.web.ui.forms.kinds import kind_of
+from ltune.web.ui.forms.kinds import ARGUMENTS, kind_of
 from ltune.web.ui.run_view import RunView
 from ltune.web.ui.workspace import Workspace, argument
 
@@ -26,7 +26,7 @@ _CALMER = 3
 
 def objective_fields(run: RunView) -> list[str]:
     kind = kind_of(run.objective)
-    return [f"objective.{name}" for name in kind.arguments] if kind else []
+    return [f"objective.{name}" for name in kind.arguments if not ARGUMENTS[name].shapes_tokens] if kind else []
 
 
 def suggested(run: RunView) -> dict[str, str]:

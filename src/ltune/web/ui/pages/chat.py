@@ -3,12 +3,11 @@
 from typing import Any, Literal
 
 from fastapi import APIRouter
-from fastapi.responses import Response
+from fastapi.responses import RedirectResponse, Response
 from fastapi.sse import EventSourceResponse
 from pydantic import BaseModel
 
-from ltune.web.ui.run_view import all_runs
-from ltune.web.ui.site import Here, TheRun
+from ltune.web.ui.site import Here, TheRun, url
 
 router = APIRouter()
 
@@ -28,13 +27,11 @@ class Turn(BaseModel):
 
 @router.get("/run/chat")
 def chat(site: Here, run: TheRun) -> Response:
-    return site.page("chat", run=run)
+    return RedirectResponse(url("/run/search", run)) if run.is_retriever else site.page("chat", run=run)
 
 
 @router.post("/run/chat")
 def answer(site: Here, run: TheRun, turn: Turn) -> Response:
-    site.check_loadable(run)
-    is_taken = any(other.is_busy for other in all_runs(site.workspace))  # a second model on the GPU could end that work
-    port = site.chat.load(run.folder.path, run.weights_changed, on_cpu=is_taken)
+    port = site.serve(run)
     messages = turn.messages if run.open().record.is_chat else turn.messages[-1:]  # plain text has no turns
     return EventSourceResponse(site.chat.answer(port, turn.model_copy(update={"messages": messages}).model_dump()))

@@ -12,6 +12,7 @@ from ltune.reports.comparison_tables import comparison_tables
 from ltune.reports.excerpts import marked
 from ltune.reports.results import known_scores
 from ltune.run.run import Run
+from ltune.scores.retrieval import HEADLINE
 from ltune.web.ui.logs import logged_warnings
 from ltune.web.ui.pictures import RowPictures
 from ltune.web.ui.run_view import RunView
@@ -51,5 +52,5 @@ def comparison(site: Here, path: Names, data: str = "", by: str = "", page: int 
     tables = comparison_tables(result | {"disagreements": [], "other_rows": []}, names, known_scores(*runs))
     rows, paging = paged(result["disagreements"], page)
     values = {"tables": tables, "warnings": warnings, "rows": rows, "paging": paging, "marked": marked}
-    values["pictures"] = RowPictures(site.workspace, views[0])
+    values |= {"pictures": RowPictures(site.workspace, views[0]), "is_of_queries": HEADLINE in result["scores"]}
     return {"html": site.part("comparison", result=result, names=names, query={"data": data, "by": by}, **values)}

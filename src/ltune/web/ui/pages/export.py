@@ -8,7 +8,7 @@ from fastapi.responses import FileResponse, Response, StreamingResponse
 from ltune.errors import require
 from ltune.export.formats import GGUF_TYPES
 from ltune.web.ui import outputs
-from ltune.web.ui.forms.flags import FORMATS, export_flags
+from ltune.web.ui.forms.flags import export_flags, export_formats
 from ltune.web.ui.logs import without_tokens
 from ltune.web.ui.site import Here, TheRun, Typed, attachment, url
 from ltune.web.ui.workspace import argument
@@ -18,13 +18,14 @@ router = APIRouter()
 
 @router.get("/run/export")
 def exports(site: Here, run: TheRun) -> Response:
-    downloads = outputs.downloads(site.workspace, run)
-    return site.page("export", run=run, downloads=downloads, formats=FORMATS, gguf_types=GGUF_TYPES)
+    downloads, formats = outputs.downloads(site.workspace, run), export_formats(run.gives_embeddings, run.is_retriever)
+    return site.page("export", run=run, downloads=downloads, formats=formats, gguf_types=GGUF_TYPES)
 
 
 @router.post("/run/export")
 def export(site: Here, run: TheRun, texts: Typed, dry: bool = False) -> dict[str, str]:
-    arguments = ["export", argument(run.name), *export_flags(texts), *site.trust_flag]
+    flags = export_flags(texts, export_formats(run.gives_embeddings, run.is_retriever))
+    arguments = ["export", argument(run.name), *flags, *site.trust_flag]
     if not dry:
         site.check_loadable(run)
         site.submit(run, arguments)

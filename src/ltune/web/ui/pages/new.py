@@ -19,7 +19,7 @@ from ltune.run.folder import RunFolder
 from ltune.sweep.grid import spelled
 from ltune.web.ui.forms import grid, kinds, origins, permissions
 from ltune.web.ui.forms.configs import config_of, faults_of, values_of
-from ltune.web.ui.forms.fields import Faults, Texts
+from ltune.web.ui.forms.fields import Faults, Texts, fields
 from ltune.web.ui.run_view import RunView, all_runs
 from ltune.web.ui.site import Here, Site, Typed, attachment, url
 from ltune.web.ui.workspace import Workspace, argument, is_free
@@ -27,6 +27,7 @@ from ltune.web.ui.workspace import Workspace, argument, is_free
 router = APIRouter()
 _SHORT_ROWS = str(FOLDER / "data" / "quickstart_train.jsonl")
 _LISTED_RUNS = 50
+_MINED_COLUMNS = {"query": "query", "positive": "pos", "negative": "neg"}
 
 
 class _Plan(NamedTuple):
@@ -145,6 +146,23 @@ async def preview(site: Here, request: Request, texts: Typed) -> dict[str, str]:
         "action": f"Start {len(trials)} trials" if len(trials) > 1 else "Start training",
         "command": shlex.join(["ltune", *plan.arguments("config.yaml")]),
     }
+
+
+@router.post("/new/mine")
+async def mine(site: Here, request: Request, texts: Typed) -> dict[str, str]:
+    """The new rows name their own columns if the form names any, since those go on applying to the validation data."""
+    config = (await run_in_threadpool(_checked, site, texts)).config
+    source, *others = config.data.sources("train")
+    if others or config.data.transform or config.data.streaming:
+        raise Faults({"data.train": "Hard negatives are found for one source, without a transform or streaming."})
+    stem = Path(source.path).name.partition(".")[0].removesuffix("-mined")
+    place = site.workspace.place_for(f"{stem}-mined.jsonl")
+    try:
+        name, note = await site.worker.ask(request, "with_negatives", config, site.workspace, place)
+    except UserError as error:
+        raise faults_of(error, "data.train") from None
+    train = {"path": name, "columns": _MINED_COLUMNS} if config.data.columns else name
+    return {"train": fields()["data.train"].written(train), "note": note}
 
 
 @router.post("/new/start")

@@ -25,7 +25,7 @@ router = APIRouter()
 
 
 def _score(part: str) -> Callable[[RunView], float | None]:
-    return lambda run: (shown := run.winner or run).last(f"{part}/{shown.headline}")
+    return lambda run: (shown := run.winner or run).last(shown.headline(part).column)
 
 
 _COLUMNS: dict[str, Callable[[RunView], Any]] = {

@@ -155,6 +155,7 @@ form.addEventListener("input", ({ target }) => {
   if (!target.name) return;
   if (target.value === PATTERN) asPattern(target, "").focus();
   if (target.name === "kind") chooseKind(target);
+  if (target.name === "data.train") one("#mined").hidden = true;
   if (target.name === "data.val" && isSet(target)) form.elements["data.val_size"].value = "";
   // Half of a name would be looked up on the Hub at every key, so a name counts once it is left or picked.
   if (!target.matches("[list=models], [list=files], [list=runs]")) changed(500);
@@ -177,6 +178,18 @@ for (const button of all("[data-download]")) {
       Object.assign(element("a"), { download, href: URL.createObjectURL(await response.blob()) }).click();
     });
 }
+one("#mine").onclick = ({ target }) =>
+  act(target, async () => {
+    const source = form.elements["data.train"], before = source.value;
+    const { train, note } = await (await post("/new/mine", form)).json();
+    if (source.value === before) {
+      source.value = train;
+      source.dispatchEvent(new Event("input", { bubbles: true }));
+      if (given["data.train"] === before) given["data.train"] = train; // the same queries, so their validation data still fits
+      changed(0);
+    }
+    Object.assign(one("#mined"), { textContent: note, hidden: false });
+  });
 one("#hold-out").onclick = () => {
   form.elements["data.val_size"].value = "0.05";
   form.elements["data.val"].value = "";
@@ -199,7 +212,7 @@ one("#find").oninput = ({ target }) => {
     for (const field of all(".field", section)) field.hidden = !matches(field) && !firstError(field);
     Object.assign(section, { hidden: !one(".field:not([hidden])", section), open: words.length > 0 || Boolean(firstError(section)) });
   }
-  const above = words.length ? all(".field:not([hidden], .section *)").filter(matches) : [];
+  const above = words.length ? all(".field:has([name]):not([hidden], .section *)").filter(matches) : [];
   const names = above.map((field) => one("[name]", field).name).join(", ");
   Object.assign(one("#above"), { hidden: !names, textContent: `Further up: ${names}` });
 };

@@ -5,6 +5,7 @@ import { all, isSet, one } from "./common.js";
 const form = one("#new"), kinds = all("[name=kind]");
 const controls = () => all("[name^='data.columns.'], [name^='objective.']");
 const words = (text) => text.trim().split(" ");
+const extras = [...new Set(kinds.flatMap((kind) => words(kind.dataset.extras)))].map((id) => document.getElementById(id));
 
 function objective() {
   const { value, placeholder } = form.elements.objective;
@@ -26,8 +27,8 @@ export function showKind() {
   const chosen = [whole, fitting].map((list) => list.find((kind) => kind.checked) ?? list[0]).find(Boolean);
   for (const kind of kinds) kind.checked = kind === chosen;
   one("#meaning").textContent = chosen?.dataset.help ?? "";
-  for (const control of controls()) {
-    const belongs = chosen ? has(chosen, control) : control.name.startsWith("data.");
+  for (const control of [...controls(), ...extras]) {
+    const belongs = chosen ? has(chosen, control) || words(chosen.dataset.extras).includes(control.id) : control.name.startsWith("data.");
     const isNeeded = isSet(control) || control.ariaInvalid === "true" || control === document.activeElement;
     control.closest(".field").hidden = !belongs && !isNeeded;
   }

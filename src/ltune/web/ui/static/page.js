@@ -47,7 +47,7 @@ function keepFresh() {
 
 /** The parts of a page that depend on what is typed or chosen. */
 function follow() {
-  if (one("#format")) {
+  if (one("#gguf_type")) {
     const types = one("#format").selectedOptions[0].dataset.types.split(" "), list = one("#gguf_type");
     for (const option of list.options) option.hidden = option.disabled = !types.includes(option.value);
     if (!types.includes(list.value)) list.selectedIndex = 0;
