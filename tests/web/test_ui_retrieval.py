@@ -103,6 +103,7 @@ def test_a_retriever_is_trained_scored_tried_exported_and_deleted(work, form, vi
     expect(field(page, "data.val")).to_have_value("data/beir")
     choose(page.get_by_role("button", name="Upload a folder").first, folder)
     expect(field(page, "data.train")).to_have_value("data/beir-2")
+    expect(page.locator("#rows")).to_contain_text("What of bread?")
     expect(error(page, "data.val")).to_contain_text("It has: test, train")
     fill(page, {"data.val": "{path: data/beir, split: test}", "objective.instruction": "Find:", "output_dir": "run"})
     click(page, "Find hard negatives")
@@ -120,6 +121,7 @@ def test_a_retriever_is_trained_scored_tried_exported_and_deleted(work, form, vi
     click(page, "Train longer", "link")
     expect(page.locator("[name^='objective.']")).to_have_count(2)  # another instruction would be other data
 
+    work.ltune("evaluate", "run", "--no_base")
     visit("/run/results", path="run")
     expect(page.locator("#evaluate :is([name=judge], [name=shots], [name=max_new_tokens])")).to_have_count(0)
     page.get_by_text("More options").click()
@@ -129,12 +131,13 @@ def test_a_retriever_is_trained_scored_tried_exported_and_deleted(work, form, vi
     work.ltune(*submitted.pop())
     visit("/run/results", path="run")
     expect(page.locator("#evaluation")).to_contain_text(re.compile(r"BM25.*nDCG@10.*Dimensions\s*8", re.S))
-    rows = lines(run / "predictions.jsonl")
+    expect(page.locator("#kept li", has=page.locator("[aria-current]"))).to_contain_text("8 dimensions")
+    (rows,) = (own for own in map(lines, run.glob("evaluations/*/predictions.jsonl")) if "base" in own[0])
     ranks = sorted((row["tuned_rank"] for row in rows), reverse=True)
     expect(page.locator("#rows [data-name=Tuned]")).to_have_text(list(map(str, ranks)))
     for row in rows:
         shown = page.locator("#rows tbody", has_text=row["prompt"])
-        expect(shown.locator("[data-name=BM25]")).to_have_text(str(row["bm25_rank"] or "–"))
+        expect(shown.locator("[data-name=BM25]")).to_have_text(str(row["bm25_rank"] or "\N{EN DASH}"))
         found = int(row["tuned_ranking"][row["tuned_rank"] - 1][1:])
         expect(shown.locator("[data-name=Relevant]")).to_contain_text(passage(found))
 

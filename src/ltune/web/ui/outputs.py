@@ -64,6 +64,13 @@ def evaluations(workspace: Workspace, run: Run) -> list[Kept]:
     return sorted(found, key=lambda kept: (kept.is_stale, kept.id != "last", -kept.changed))
 
 
+def latest(kept: list[Kept]) -> Kept | None:
+    """Of the present weights. One with fewer dimensions never becomes the run's own, though the form starts it."""
+    current = [each for each in kept if not each.is_stale]
+    narrow = [each for each in current if "dimensions" in each.results]
+    return max(current[:1] + narrow, key=lambda each: each.changed, default=None)
+
+
 @lru_cache(maxsize=2)
 def _rows(run: Run, path: Path, *_changed: float) -> Evaluation | None:
     return read_evaluation(run, RunFolder(path))

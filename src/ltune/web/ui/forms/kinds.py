@@ -81,7 +81,7 @@ KINDS = (
         "Queries, and the passages that answer them",
         ("contrastive",),
         RETRIEVAL_ROLES,
-        "Query is to find Positive ahead of any Negative, and of other rows' passages. A BEIR folder needs none.",
+        "For Query, the model learns to rank Positive above any Negative, and above other rows' passages.",
         ("instruction", "negatives", "temperature"),
         extras=("mine",),
     ),

@@ -22,7 +22,7 @@ def results(site: Here, run: TheRun, of: str = "", which: str = "", words: str =
     """Without the id of one, it shows the latest evaluation of the run's present weights."""
     weights = run.open() if run.has_weights and not run.damage else None
     kept = outputs.evaluations(site.workspace, weights) if weights else []
-    chosen = next((each for each in kept if (each.id == of if of else not each.is_stale)), None)
+    chosen = next((each for each in kept if each.id == of), None) if of else outputs.latest(kept)
     require(chosen or not of, f"{run.name} no longer has that evaluation.")
     evaluation = outputs.with_rows(weights, chosen) if weights and chosen else None
     is_of_queries = bool(evaluation and outputs.is_of_queries(evaluation.results))
