@@ -15,7 +15,7 @@ from tests.model.test_llama2vec import ROWS
 from tests.support.browser import IN_CHROMIUM, MARKUP, choose, click, error, field, fill, start, upload
 from tests.support.models import tiny
 from tests.support.pages import text_of, typed
-from tests.support.retrieval import contrastive, passage, queries, write_beir
+from tests.support.retrieval import contrastive, passage, write_beir
 from tests.support.runs import column
 
 pytestmark = IN_CHROMIUM
@@ -36,27 +36,6 @@ def posting(page, route):
 
 def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
-
-
-def test_queries_lead_to_their_kind_and_are_previewed_as_what_they_are(work, form):
-    work.write("queries.jsonl", queries(negatives=12))
-    fill(form, {"data.train": "queries.jsonl"})
-    field(form, "data.train").blur()
-    expect(error(form, "kind")).to_contain_text("Choose “Retrieval pairs” under “What you have”")
-    expect(form.locator("#mine")).to_be_hidden()
-    form.get_by_role("radio", name="Retrieval pairs").check()
-    expect(form.locator("[data-role]:visible")).to_have_count(3)
-    expect(field(form, "data.system_prompt")).to_be_hidden()
-    fill(form, {"objective.instruction": "Find:"})
-    expect(form.locator("#preview pre").first).to_contain_text("Find: What of tides?")
-    expect(form.locator("#preview .badge")).to_have_text(["Query", "Positive", "Negative"] * 3)
-    expect(form.locator("#preview .place").nth(2)).to_contain_text("1 of 12")
-    expect(form.locator("#preview pre.neutral mark")).to_have_count(9)
-    expect(form.locator("#preview")).not_to_contain_text(re.compile("learns to (write|prefer)"))
-    fill(form, {"objective.temperature": 0})
-    expect(error(form, "objective.temperature")).to_contain_text("must be above 0")
-    form.get_by_label("Find a setting").fill("negatives")
-    expect(form.locator("#above")).to_contain_text("objective.negatives")
 
 
 def test_rows_that_could_be_queries_say_so_under_any_other_kind(work, pages):

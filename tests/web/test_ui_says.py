@@ -11,6 +11,7 @@ from ltune.config.files import parse_config, with_absolute_paths
 from ltune.run.config_file import read_config
 from tests.support.browser import IN_CHROMIUM, click, error, field, fill, start, upload
 from tests.support.models import tiny
+from tests.support.retrieval import queries
 from tests.support.rollouts import teacher
 from tests.support.runs import jsonl, pairs, sums
 
@@ -79,6 +80,27 @@ def test_what_the_user_has_picks_the_objective_and_its_columns(work, form):
     assert downloaded(form)["objective"] == {"name": "distill", "teacher": teacher()}
     fill(form, {"objective": "{name: orpo}", "objective.teacher": ""})
     expect(form.get_by_label("Preferences")).to_be_checked()
+
+
+def test_queries_lead_to_their_kind_and_are_previewed_as_what_they_are(work, form):
+    work.write("queries.jsonl", queries(negatives=12))
+    fill(form, {"data.train": "queries.jsonl"})
+    field(form, "data.train").blur()
+    expect(error(form, "kind")).to_contain_text("Choose “Retrieval pairs” under “What you have”")
+    expect(form.locator("#mine")).to_be_hidden()
+    form.get_by_role("radio", name="Retrieval pairs").check()
+    expect(form.locator("[data-role]:visible")).to_have_count(3)
+    expect(field(form, "data.system_prompt")).to_be_hidden()
+    fill(form, {"objective.instruction": "Find:"})
+    expect(form.locator("#preview pre").first).to_contain_text("Find: What of tides?")
+    expect(form.locator("#preview .badge")).to_have_text(["Query", "Positive", "Negative"] * 3)
+    expect(form.locator("#preview .place").nth(2)).to_contain_text("1 of 12")
+    expect(form.locator("#preview pre.neutral mark")).to_have_count(9)
+    expect(form.locator("#preview")).not_to_contain_text(re.compile("learns to (write|prefer)"))
+    fill(form, {"objective.temperature": 0})
+    expect(error(form, "objective.temperature")).to_contain_text("must be above 0")
+    form.get_by_label("Find a setting").fill("negatives")
+    expect(form.locator("#above")).to_contain_text("objective.negatives")
 
 
 @pytest.mark.slow

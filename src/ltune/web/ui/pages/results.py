@@ -29,7 +29,7 @@ def results(site: Here, run: TheRun, of: str = "", which: str = "", words: str =
     filters = outputs.QUERY_FILTERS if is_of_queries else outputs.ROW_FILTERS
     which = which or next(iter(filters))
     rows, paging = paged(outputs.worst_rows(evaluation, which, words) if evaluation else [], page)
-    scores = evaluation.results | {"worst_queries": []} if evaluation else {}  # the rows begin with those
+    scores = evaluation and evaluation.results | {"worst_queries": None}  # the rows begin with those
     return site.page(
         "results",
         run=run,
