@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from dataclasses import replace
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -15,7 +16,7 @@ from ltune.run.folder import RunFolder
 from ltune.run.status import Process, Status, write_status
 from ltune.sweep.halving import Halving
 from tests.support.browser import IN_CHROMIUM, click, error, field, fill, start
-from tests.support.pages import filled_in
+from tests.support.pages import filled_in, typed
 from tests.support.runs import FULL, PLAIN, SGD, assert_same_run, column, saved_config, sums
 
 pytestmark = IN_CHROMIUM
@@ -132,6 +133,7 @@ def test_a_next_stage_of_a_whole_model_takes_it_as_its_base(work, stored, visit,
 
 def test_a_run_is_renamed_and_then_deleted_without_the_users_files(work, stored, visit, page):
     mine = ["notes.txt", "adapter/rows.jsonl", "checkpoints/mine.ckpt", "evaluations/mine/rows.csv"]
+    mine += ["adapter/backup.safetensors", "adapter/my_config.json", "adapter/mine.jinja", "gguf/model-pruned.gguf"]
     for name in mine:
         work.write(f"run/{name}", "mine")
     (stored / "merged").symlink_to(work.path / "base")
@@ -141,6 +143,9 @@ def test_a_run_is_renamed_and_then_deleted_without_the_users_files(work, stored,
         fill(page, {"name": name})
         click(page, "Rename")
         expect(error(page, "name")).to_contain_text(words)
+    fill(page, {"name": "run"})
+    start(page, "Rename")
+    click(page, "Rename", "link")
     fill(page, {"name": "old/first"})
     click(page, "Rename")
     expect(page.locator("h1")).to_contain_text(re.compile(r"old/first\s+Finished"))
@@ -164,6 +169,53 @@ def test_a_run_that_is_busy_or_that_another_reads_stays(work, stored, pages):
         assert words in pages.errors("/run/delete", path=name)[""]
         assert words in pages.errors("/run/rename", {"name": "other"}, path=name)["name"]
         assert (work.path / name / "run.json").exists()
+
+
+def test_a_run_inside_another_folder_of_ltunes_holds_it_in_place(work, pages):
+    write_status(RunFolder("outer"), Status("fit", "failed", Process.of()))
+    write_status(RunFolder("outer/inner"), Status("fit", "running", Process.of()))
+    assert "outer/inner is busy" in pages.errors("/run/rename", {"name": "other"}, path="outer")["name"]
+
+
+def test_the_users_config_in_the_folder_of_a_failed_start_is_neither_run_nor_replaced(work, pages, submitted):
+    config = Path(work.config(name="mine/config"))
+    text = config.read_text()
+    write_status(RunFolder("mine"), Status("fit", "failed", Process.of(), error="It was killed."))
+    assert "Start again" not in pages.read("/run", path="mine")
+    assert not filled_in(pages.get("/new", params={"path": "mine"}).text)["output_dir"]
+    assert "is taken" in pages.errors("/new/start", typed({"output_dir": "mine"}))["output_dir"]
+    assert config.read_text() == text
+
+
+@pytest.mark.slow
+def test_a_new_run_starts_from_the_same_adapter_though_the_original_has_changed(work, stored, pages):
+    def form():
+        return filled_in(pages.get("/new", params={"path": "dpo"}).text)
+
+    assert form()["model.adapter.name_or_path"] == "run/adapter"
+    shutil.copy("dpo/adapter/adapter_model.safetensors", "run/adapter")
+    assert form()["model.adapter.name_or_path"] == "dpo/parent"
+    pages.submit("/run/rename", {"name": "moved"}, path="run")
+    assert "learns to prefer" in pages.submit("/new/preview", form()).text
+
+
+@pytest.mark.parametrize(
+    "key, value",
+    [("data.train", "train.jsonl"), ("data.train.0.path", "*.jsonl"), ("data.val", "{path: train.jsonl, fraction: 1}")],
+)
+def test_a_sweep_over_another_folders_files_does_not_take_their_namesakes(work, pages, submitted, key, value):
+    def write(origin):
+        identity, given = {"--over": [[key, [value]]]}, [str(origin), json.dumps(work.values({"data.val_size": 2}))]
+        state = {"format_version": 2, "identity": identity, "date": None, "marks": {}, "given": given}
+        work.write(f"{origin}/sweep/sweep.json", json.dumps(state))
+
+    work.write("exp/train.jsonl", sums(4))
+    write(work.path / "exp")
+    assert "where the same command goes on" in pages.read("/run", path="exp/sweep")
+    assert "cannot be resumed" in pages.errors("/run/resume", path="exp/sweep")[""]
+    assert f"{work.path}/exp/" in filled_in(pages.get("/new", params={"path": "exp/sweep"}).text)["over.0.values"]
+    write(work.path)
+    assert "Resume the sweep" in pages.read("/run", path="sweep")
 
 
 @pytest.mark.slow
@@ -214,7 +266,9 @@ def test_each_trial_has_its_own_state_and_only_the_sweep_stops_or_resumes(work, 
 
     for name, command in busy.items():
         write_status(RunFolder(name), Status(command, "stopped", Process.of(), step=2))
-    assert "cannot be resumed by itself" in pages.errors("/run/resume", path="sweep/2-lr=0.2")[""]
+    for name in ("sweep/2-lr=0.2", "sweep"):  # without a page's log, that config.yaml is the user's
+        assert "cannot be resumed by itself" in pages.errors("/run/resume", path=name)[""]
+    work.write("sweep/job.log", "")
     visit("/run", path="sweep")
     with page.expect_response("**/run/resume*"):
         click(page, "Resume the sweep")

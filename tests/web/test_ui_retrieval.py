@@ -10,11 +10,12 @@ import pytest
 from playwright.sync_api import expect
 
 import ltune
+from ltune.run.config_file import read_config
 from ltune.web.ui.workspace import Workspace
 from tests.model.test_llama2vec import ROWS
 from tests.support.browser import IN_CHROMIUM, MARKUP, choose, click, error, field, fill, start, upload
 from tests.support.models import tiny
-from tests.support.pages import text_of, typed
+from tests.support.pages import text_of, typed, until
 from tests.support.retrieval import contrastive, passage, write_beir
 from tests.support.runs import column
 
@@ -69,13 +70,51 @@ def test_hard_negatives_are_those_of_the_command(work, pages):
     each = f"{sum(len(row['neg']) for row in rows) / 4:.1f} hard negatives"
     assert answer["note"] == f"data/a-mined.jsonl has 4 rows, with {each} each."
     assert each in pages.panel("preview", fields | {"data.train": answer["train"]})
+    assert "neg as Negative. Those below are only" in pages.panel("rows", fields | {"data.train": answer["train"]})
     assert "one source" in pages.errors("/new/mine", typed(fields | {"data.train": "[a.csv, a.csv]"}))["data.train"]
+
+
+def test_mining_tells_what_it_has_left_out_or_not_found_and_adds_nothing_to_its_source(work, pages):
+    rows = [{"query": f"Hello {n}", "passage": passage(n)} for n in range(4)]
+    work.write("data/a.jsonl", [*rows, {"query": "Hello"}])
+    answer = pages.submit("/new/mine", typed(CONTRASTIVE | {"data.train": "data", "data.on_error": "skip"})).json()
+    assert re.fullmatch(r"uploads/data-mined.jsonl has 4 rows, .* Left out: .*: 1\.", answer["note"])
+    work.write("b.jsonl", [row | {"query": f"Unheard {n}"} for n, row in enumerate(rows)])
+    assert "found no further" in pages.errors("/new/mine", typed(CONTRASTIVE | {"data.train": "b.jsonl"}))["data.train"]
+    assert not list(work.path.rglob("b-mined*"))
+
+
+@pytest.mark.slow
+def test_start_takes_the_data_that_was_asked_for_last(work, form, submitted):
+    """A request is held back until a later step is done."""
+
+    def holding(pattern, action):
+        held = []
+        form.route(pattern, lambda route: held.append(route), times=1)
+        action()
+        until(lambda: form.wait_for_timeout(10) or held)
+        return held[0]
+
+    rows = [{"query": f"Hello {n}", "passage": passage(n)} for n in range(4)]
+    wrong, right = (work.write(f".downloads/{name}.jsonl", rows) for name in ("wrong", "right"))
+    form.get_by_role("radio", name="Retrieval pairs").check()
+    fill(form, {"output_dir": "run"})
+    slow = holding("**/files?name=wrong*", lambda: upload(form, "data.train", wrong))
+    upload(form, "data.train", right)
+    expect(field(form, "data.train")).to_have_value("data/right.jsonl")
+    slow.continue_()
+    mining = holding("**/new/mine", lambda: click(form, "Find hard negatives"))
+    click(form, "Start training")
+    mining.continue_()
+    form.wait_for_url(re.compile(r"/run\?path="))
+    assert read_config("run/config.yaml").data.train == "data/right-mined.jsonl"
 
 
 @pytest.mark.slow
 def test_a_retriever_is_trained_scored_tried_exported_and_deleted(work, form, visit, submitted, jobs):
     page, run = form, work.path / "run"
     (work.path / ".downloads").mkdir()
+    work.write("beir/corpus-2.jsonl", [{"_id": "d10", "text": "No bread here."}])  # for BM25 to find
     folder = shutil.move(write_beir(work), work.path / ".downloads")
     page.get_by_role("radio", name="Retrieval pairs").check()
     upload(page, "data.val", shutil.make_archive(".downloads/beir", "zip", ".downloads", "beir"))
@@ -169,9 +208,15 @@ def test_two_retrievers_are_compared(work, visit, page):
 
 
 @pytest.mark.slow
-def test_a_llama2vec_run_has_the_export_and_is_deleted_whole(work, pages, submitted):
+def test_a_llama2vec_run_is_scored_on_queries_exported_and_deleted_whole(work, pages, submitted):
     run = work.fit({"objective": "llama2vec", "data.train": work.write("a.jsonl", ROWS)})
     assert "Chat Search Export" in pages.read("/run", path="run")
+    assert "Judge" not in pages.read("/run/results", path="run")
+    work.write("a.csv", "title,body\n" + "".join(f"Hello {n},{passage(n)}\n" for n in range(4)))
+    asked = {"data": "a.csv", "data.query": "title", "data.positive": "body", "dimensions": "8", "no_base": "on"}
+    pages.submit("/run/evaluate", asked, path="run")
+    work.ltune(*submitted.pop())
+    assert re.search("Dimensions 8.*Queries, worst first", pages.read("/run/results", path="run"))
     pages.submit("/run/export", {"format": "sentence_transformers"}, path="run")
     work.ltune(*submitted.pop())
     content = pages.get("/run/download", params={"path": "run", "file": "sentence_transformers"}).content

@@ -6,6 +6,8 @@ import zipfile
 
 import pytest
 
+from ltune.run.folder import RunFolder
+from ltune.run.status import Process, Status, write_status
 from ltune.web.ui import unpacking
 
 
@@ -50,7 +52,25 @@ def test_what_cannot_be_unpacked_safely_leaves_nothing(pages, work, monkeypatch)
         for content, words in cases:
             assert words in pages.put("/files", params=query, content=content).json()["errors"][""]
     assert "would pass for a run" in pages.put("/files?name=run.json", content="{}").text
+    assert "the folder that holds it" in pages.put("/files?name=qrels.zip", content=zipped("train.tsv")).text
     assert [path.name for path in work.path.iterdir()] == ["train.jsonl"]
+
+
+def test_an_upload_takes_no_name_that_is_or_passes_for_anothers(pages, work):
+    def name_of(name, content):
+        return pages.put("/files", params={"name": name}, content=content).json()["name"]
+
+    (work.path / "data").mkdir()
+    (link := work.path / "data/v1.5.csv.gz").symlink_to("on-a-disk-that-is-away")
+    assert (name_of(link.name, "a"), link.is_symlink()) == ("data/v1.5-2.csv.gz", True)
+    assert [name_of(name, zipped("a.png")) for name in ("a.zip", "a .zip")] == ["data/a", "data/a-2"]
+
+
+@pytest.mark.parametrize("source, folder", [("data", "uploads"), ("data/*.csv", "uploads"), ("data/b/*.csv", "data")])
+def test_an_upload_does_not_join_the_rows_of_a_run(pages, work, source, folder):
+    work.config({"data.train": source}, "run/config")
+    write_status(RunFolder("run"), Status("fit", "queued", Process.of()))
+    assert pages.put("/files?name=a.csv", content="a").json()["name"] == f"{folder}/a.csv"
 
 
 @pytest.mark.parametrize("top", ["", "photos/"])

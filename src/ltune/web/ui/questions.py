@@ -15,14 +15,14 @@ from ltune.config import Config, Source
 from ltune.config.files import dump_yaml
 from ltune.config.presets import presets
 from ltune.data.reading.reader import Reader
-from ltune.data.reading.rows import BadRow, counted
+from ltune.data.reading.rows import BadRow, counted, listing
 from ltune.data.reading.sources import FileTable, is_hub_id, open_tables
 from ltune.data.retrieval.beir import Beir, is_beir, tables_of
 from ltune.data.retrieval.shape import query_shape
 from ltune.data.shapes.detect import known_columns
 from ltune.data.shapes.images import without_content
 from ltune.data.shapes.records import as_json
-from ltune.errors import UserError, causes
+from ltune.errors import UserError, causes, require
 from ltune.evaluation.retrieval.collection import Collection
 from ltune.evaluation.retrieval.mine import mine
 from ltune.hub import HTTPError
@@ -71,14 +71,18 @@ def _query_reader(config: Config) -> Reader:
 
 def with_negatives(config: Config, workspace: Workspace, place: Path) -> tuple[str, str]:
     """Adds the rows that `ltune mine` writes. Returns their file's name, and what it holds."""
-    collection, negatives = Collection.read([_query_reader(config)], ()), 0
+    tally = (reader := _query_reader(config)).check()
+    collection, found, negatives = Collection.read([reader], ()), 0, 0
     with writing(place), tempfile.TemporaryDirectory() as scratch:
         with (path := Path(scratch, "rows")).open("w", encoding="utf-8") as file:
-            for row in mine(collection, None, _MINED_NEGATIVES, 0):
+            for row, question in zip(mine(collection, None, _MINED_NEGATIVES, 0), collection.questions, strict=True):
                 print(json_line(row), file=file)
                 negatives += len(row["neg"])
+                found += len({*row["neg"]} - {collection.texts[own] for own in question.negatives})
+        require(found, "BM25 found no further passage that shares a word with a query, so the data stays as it is.")
         name, count = workspace.add(path, place), len(collection.questions)
-    return name, f"{name} has {counted(count, 'row')}, with {negatives / count:.1f} hard negatives each."
+    note = f"{name} has {counted(count, 'row')}, with {negatives / count:.1f} hard negatives each."
+    return name, note + (f" Left out: {listing(tally.dropped)}." if tally.dropped else "")
 
 
 def _files_of(source: Source, part: str, config: Config) -> list[Path]:

@@ -1,5 +1,6 @@
 """A run as the pages show it: also one that has not begun, one that cannot be read, and a sweep of them."""
 
+import os
 import re
 from contextlib import suppress
 from functools import cached_property, lru_cache
@@ -27,7 +28,7 @@ from ltune.web.ui.forms.grid import Grid
 from ltune.web.ui.logs import tail
 from ltune.web.ui.sweeps import Sweep, read_sweep
 from ltune.web.ui.wording import in_page_terms
-from ltune.web.ui.workspace import Workspace
+from ltune.web.ui.workspace import Workspace, is_free, with_paths
 
 _CHARTED_ROWS = 1200
 _PLAIN_EVENTS = 1000
@@ -121,6 +122,19 @@ class RunView:
         command = first_command(self.log)
         return self.log.exists() and (command is None or bool(re.match(r"\w+ --config .*config\.yaml", command)))
 
+    @property
+    def knows_its_command(self) -> bool:
+        """A config.yaml that ltune has not written is the user's, and lacks whatever flags it was run with."""
+        if self.sweep:
+            is_stored = self.is_from_a_page or self.shell_config
+            return bool(is_stored) and self.sweep.grid_in(self._workspace.path) == self.sweep.grid
+        return bool(self.record or self.is_from_a_page or (self.status and self.status.arguments))
+
+    @property
+    def is_free(self) -> bool:
+        """Whether a new run may take its folder, and write a config.yaml there."""
+        return is_free(self.folder) and (self.knows_its_command or not os.path.lexists(self.folder.config))
+
     @cached_property
     def shell_config(self) -> dict[str, Any] | None:
         """That of a sweep from a shell, which has no config.yaml of its own."""
@@ -138,6 +152,20 @@ class RunView:
             if self.status and self.status.arguments[:1] == ["sweep"]:
                 return Grid.of_flags(self.status.arguments)
         return None
+
+    @property
+    def inputs(self) -> list[Path]:
+        """What it would read again. It has a copy of its first adapter, and needs a teacher only to train."""
+        found = []
+
+        def note(key: str, name: str) -> str:
+            is_copied = key == "model.adapter.name_or_path" and self.folder.parent.is_dir()
+            if "\0" not in name and not (is_copied or (key == "objective.teacher" and self.is_finished)):
+                found.append(Path(os.path.realpath(self._workspace.from_here(name))))
+            return name
+
+        with_paths(self.settings, note)
+        return found
 
     @cached_property
     def trials(self) -> list["RunView"]:
@@ -224,7 +252,7 @@ class RunView:
             return self.trial_of.sweep.round is None and bool(self.saved)
         if self.sweep and self.sweep.round is None and "failed" not in self.sweep.outcomes.values():
             return False
-        return bool(self.settings) and bool(self.saved or not self.is_finished)
+        return bool(self.settings) and self.knows_its_command and bool(self.saved or not self.is_finished)
 
     @property
     def failure(self) -> str | None:
@@ -322,6 +350,10 @@ class RunView:
     def history(self) -> list[dict[str, float]]:
         """An even sample of the metrics."""
         return [] if self.damage else _history(self.folder.metrics, changed_at(self.folder.metrics))
+
+
+def all_inputs(workspace: Workspace) -> list[Path]:
+    return [path for run in workspace.runs() for path in RunView(workspace, run).inputs]
 
 
 def _place(run: RunView) -> tuple[int, float]:

@@ -1,15 +1,17 @@
 """A sweep as `sweep.json` has it: which trials are still in, and which has won."""
 
 import glob
+import re
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
 from ltune.config import CheckpointConfig
-from ltune.config.files import load_yaml
+from ltune.config.files import dump_yaml, load_yaml
+from ltune.config.values import read_flag
 from ltune.errors import UserError
 from ltune.reports.results import with_common_scores
 from ltune.run.folder import RunFolder, RunRecord
@@ -32,6 +34,15 @@ class Sweep(NamedTuple):
     """By each trial's name: winner, finished, dropped, diverged, failed, or due while it is still in."""
     config: dict[str, Any] | None
     """What its command gave all trials. Earlier releases did not keep that."""
+    origin: Path | None
+    """The folder that its command was run in."""
+
+    def grid_in(self, folder: Path) -> Grid:
+        """As a command in that folder would have to write it."""
+        origin, axes = self.origin, self.grid.axes
+        if origin is None or origin == folder:
+            return self.grid
+        return self.grid._replace(axes={key: [_absolute_flag(origin, key, text) for text in axes[key]] for key in axes})
 
     @property
     def winner(self) -> Trial | None:
@@ -63,13 +74,22 @@ def _monitor(trials: list[Trial], mode: str) -> Monitor:
     return Monitor()
 
 
-def _config(given: Given) -> dict[str, Any] | None:
-    def absolute(_: str, name: str) -> str:
-        origin = Workspace(Path(given.folder))
-        return str(origin.from_here(name)) if glob.has_magic(name) or origin.has(name) else name
+def _absolute(folder: Path, _key: str, name: str) -> str:
+    origin = Workspace(folder)
+    return str(origin.from_here(name)) if glob.has_magic(name) or origin.has(name) else name
 
+
+def _absolute_flag(folder: Path, key: str, text: str) -> str:
+    with suppress(UserError):
+        given = read_flag(key, text)
+        if (value := with_paths(given, partial(_absolute, folder), re.sub(r"\.\d+\b", "", key))) != given:
+            return value if isinstance(value, str) else dump_yaml(value, inline=True).strip()
+    return text
+
+
+def _config(given: Given) -> dict[str, Any] | None:
     with suppress(yaml.YAMLError, ValueError, AttributeError, UserError):
-        values = with_paths(load_yaml(given.config), absolute)
+        values = with_paths(load_yaml(given.config), partial(_absolute, Path(given.folder)))
         return {key: value for key, value in values.items() if key != "output_dir"}
     return None
 
@@ -87,4 +107,5 @@ def read_sweep(path: Path, _changed: float) -> Sweep:
         outcomes |= {trial.name: "due" for trial in halving.entrants(number) if outcomes[trial.name] != "finished"}
     elif best := halving.best:
         outcomes[best.name] = "winner"
-    return Sweep(grid, halving, number, outcomes, state.given and _config(state.given))
+    given = state.given
+    return Sweep(grid, halving, number, outcomes, given and _config(given), given and Path(given.folder))

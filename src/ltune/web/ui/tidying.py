@@ -1,5 +1,6 @@
 """Renaming and deleting a run. Neither takes away what another run needs, and only what ltune wrote is deleted."""
 
+import glob
 import os
 from contextlib import suppress
 from fnmatch import fnmatch
@@ -8,24 +9,31 @@ from typing import NamedTuple
 
 from ltune.atomic import writing
 from ltune.errors import require
+from ltune.export.formats import GGUF_TYPES
 from ltune.run.log import LOG, first_command
 from ltune.run.migrations import JOB_FILE
 from ltune.run.stamp import CARD, is_card_edited
 from ltune.sweep.state import FILE as SWEEP_FILE
 from ltune.web.ui.commands import SUBMITTING
 from ltune.web.ui.run_view import RunView
-from ltune.web.ui.workspace import Workspace, with_paths
+from ltune.web.ui.workspace import Workspace
 
 _OF_A_COMMAND = ("status.json", ".lock", JOB_FILE)
+_MODEL_FOLDERS = (
+    *("adapter", "model", "merged", "parent", "tokenizer"),
+    *("sentence_transformers", "sentence_transformers/query", "sentence_transformers/document"),
+)
 _OF_A_MODEL = (
-    *("*.safetensors", "*.safetensors.index.json", "*config.json", "*.jinja", "README.md", "ltune.json", "prompts.npy"),
-    *("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "merges.txt", "special_tokens_map.json"),
-    *("added_tokens.json", "image_options.json"),
+    *("model.safetensors", f"model-{'[0-9]' * 5}-of-{'[0-9]' * 5}.safetensors", "model.safetensors.index.json"),
+    *("adapter_model.safetensors", "adapter_config.json", "config.json", "generation_config.json"),
+    *("README.md", "ltune.json", "prompts.npy", "sentence_bert_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "chat_template.jinja", "special_tokens_map.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "added_tokens.json"),
+    *("image_options.json", "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
 )
 _OF_AN_EMBEDDING_MODEL = (
-    *("modules.json", "config_sentence_transformers.json"),
+    *("modules.json", "config_sentence_transformers.json", "router_config.json"),
     *(f"[0-9]_{module}/config.json" for module in ("WordWeights", "Pooling", "Normalize")),
-    *(route + name for route in ("", "query/", "document/") for name in _OF_A_MODEL),
 )
 _OF_A_RUN = (
     *(f"sentence_transformers/{name}" for name in _OF_AN_EMBEDDING_MODEL),
@@ -35,39 +43,27 @@ _OF_A_RUN = (
     *("evaluations/training-rows-*.json", "evaluations/comparison.html"),
     *("checkpoints/step-*.ckpt", "checkpoints/clock-*.ckpt", "checkpoints/last.ckpt"),
     *(f"lightning_logs/version_*/{name}" for name in ("events.out.tfevents.*", "hparams.yaml", "metrics.csv")),
-    *("gguf/model-*.gguf", "gguf/adapter-*.gguf", "gguf/Modelfile"),
-    *(f"{folder}/{name}" for folder in ("adapter", "model", "merged", "parent", "tokenizer") for name in _OF_A_MODEL),
+    *(f"gguf/{name}-{kind}.gguf" for name in ("model", "adapter") for kind in GGUF_TYPES),
+    "gguf/Modelfile",
 )
-
-
-def _inputs(run: RunView, workspace: Workspace) -> list[Path]:
-    """What it would read again. It has a copy of the adapter that it began with, and needs a teacher only to train."""
-    found = []
-
-    def note(key: str, name: str) -> str:
-        is_copied = key == "model.adapter.name_or_path" and run.folder.parent.is_dir()
-        if "\0" not in name and not (is_copied or (key == "objective.teacher" and run.is_finished)):
-            found.append(Path(os.path.realpath(workspace.from_here(name))))
-        return name
-
-    with_paths(run.settings, note)
-    return found
 
 
 def _check(run: RunView, workspace: Workspace) -> None:
     path = run.folder.path
     require(run.is_a_run and path != workspace.path, f"{run.name} is the served folder, or no run of ltune's.")
     require(not run.trial_of, f"{run.name} is a trial. Rename or delete its sweep as a whole.")
-    require(not any(each.is_busy for each in (run, *run.trials)), f"{run.name} is busy. Stop it first.")
-    others = (RunView(workspace, other) for other in workspace.runs() if not other.is_relative_to(path))
-    users = [other.name for other in others if any(p.is_relative_to(path) for p in _inputs(other, workspace))]
+    own = {each.folder.path for each in (run, *run.trials)}
+    others = [RunView(workspace, other) for other in workspace.runs() if other not in own]
+    for each in (run, *run.trials, *(other for other in others if other.folder.path.is_relative_to(path))):
+        require(not each.is_busy, f"{each.name} is busy. Stop it first.")
+    users = [other.name for other in others if any(p.is_relative_to(path) for p in other.inputs)]
     require(not users, f"{', '.join(users)} reads files in {run.name}, and would no longer open. Delete that first.")
 
 
 def rename(run: RunView, path: Path, workspace: Workspace) -> None:
     with SUBMITTING, writing(path):
         _check(run, workspace)
-        own = [p for each in (run, *run.trials) for p in _inputs(each, workspace) if p.is_relative_to(run.folder.path)]
+        own = [p for each in (run, *run.trials) for p in each.inputs if p.is_relative_to(run.folder.path)]
         require(not own, f"Its config names {own and own[0]}, which would move with it.")
         require(not path.is_relative_to(run.folder.path), "A run cannot move into its own folder.")
         require(not os.path.lexists(path), f"{workspace.name_of(path)} is taken. Choose another name.")
@@ -80,7 +76,9 @@ def _patterns(run: RunView) -> tuple[str, ...]:
     config = ("config.yaml",) if run.is_from_a_page else ()
     log = (LOG,) if first_command(run.log) != "" else ()
     sweep = (SWEEP_FILE, *(f"{name}.log" for name in run.sweep.outcomes)) if run.sweep else ()
-    return *_OF_A_COMMAND, *log, *sweep, *(_OF_A_RUN if run.folder.record.exists() else config)
+    names = (*_OF_A_MODEL, *map(glob.escape, run.record.tokenizer if run.record else ()))
+    trained = (*_OF_A_RUN, *(f"{folder}/{name}" for folder in _MODEL_FOLDERS for name in names))
+    return *_OF_A_COMMAND, *log, *sweep, *(trained if run.folder.record.exists() else config)
 
 
 def _files(folder: Path) -> list[Path]:
@@ -101,7 +99,7 @@ class Removal(NamedTuple):
 def removal(run: RunView, workspace: Workspace) -> Removal:
     _check(run, workspace)
     going, runs = set[Path](), [run, *run.trials]
-    inputs = {path for each in runs for path in _inputs(each, workspace)}
+    inputs = {path for each in runs for path in each.inputs}
     for each in runs:
         patterns = _patterns(each)
         for path in _files(each.folder.path):

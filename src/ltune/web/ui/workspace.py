@@ -58,9 +58,20 @@ def check_name(name: str) -> None:
     require(name.lower() not in _MARKS, f"A folder that holds a {name} would pass for a run. Rename that file.")
 
 
+def stem_of(path: Path) -> str:
+    """Its name without the suffixes of a data file. Other dots belong to the name."""
+    suffix = suffix_of(path)
+    return path.name[: path.name.lower().rindex(suffix)] if suffix in SUFFIXES else path.name
+
+
 def _numbered(place: Path) -> Iterator[Path]:
-    stem, dot, suffixes = place.name.partition(".")
-    return chain([place], (place.with_name(f"{stem}-{n}{dot}{suffixes}") for n in count(2)))
+    suffixes = place.name.removeprefix(stem := stem_of(place))
+    return chain([place], (place.with_name(f"{stem}-{n}{suffixes}") for n in count(2)))
+
+
+def _takes_from(folder: Path, source: Path) -> bool:
+    """Whether it is that folder, or a pattern for what lies in it."""
+    return source == folder or (source.is_relative_to(folder) and glob.has_magic(source.relative_to(folder).parts[0]))
 
 
 class Workspace:
@@ -142,24 +153,32 @@ class Workspace:
     def data_files(self) -> list[str]:
         return [self.name_of(path) for path in islice(filter(self.holds, self._data()), _LISTED_FILES)]
 
-    def place_for(self, name: str, is_folder: bool = False) -> Path:
-        """For data that is about to be added."""
-        name = re.sub(r"[\x00-\x1f*?\[\]{}]", "_", re.split(r"[/\\]", name)[-1]).lstrip(". ")
+    def place_for(self, name: str, inputs: list[Path], is_folder: bool = False) -> Path:
+        """For data that is about to be added, in a folder where it does not become a part of any of the `inputs`."""
+        name = re.sub(r"[\x00-\x1f*?\[\]{}]", "_", re.split(r"[/\\]", name)[-1]).lstrip(". ").rstrip()
         require(
             name if is_folder else suffix_of(Path(name)) in SUFFIXES,
             f"{name or 'That'} is not a data file. ltune reads {', '.join(SUFFIXES)}, and folders, also as a zip.",
         )
         check_name(name)
+        require(name != "qrels", "qrels is a part of BEIR's layout. Upload the folder that holds it.")
         require(len(name.encode()) <= 200, "The file's name is longer than 200 bytes. Shorten it.")
-        require(self.holds(self.path / "data"), f"{self.path / 'data'} leads outside {self.path}, so nothing is added.")
-        return self.path / "data" / name
+        folders = chain([self.path / "data"], _numbered(self.path / "uploads"))
+        folder = next(f for f in folders if not any(_takes_from(Path(os.path.realpath(f)), path) for path in inputs))
+        require(self.holds(folder), f"{folder} leads outside {self.path}, so nothing is added.")
+        return folder / name
 
     def add(self, source: Path, place: Path) -> str:
         """Returns its name here. A run may depend on a file that is there, so another of that name gets a number."""
-        place = next(p for p in _numbered(place) if not p.exists() or filecmp.cmp(p, source, shallow=False))
-        if not place.exists():
-            with replacing(place) as partial:
-                shutil.copyfile(source, partial)
+
+        def is_a_copy(path: Path) -> bool:
+            return self.holds(path) and path.is_file() and filecmp.cmp(path, source, shallow=False)
+
+        with claimed(place):
+            place = next(p for p in _numbered(place) if not os.path.lexists(p) or is_a_copy(p))
+            if not place.exists():
+                with replacing(place) as partial:
+                    shutil.copyfile(source, partial)
         return self.name_of(place)
 
     def add_folder(self, source: Path, place: Path) -> str:

@@ -70,8 +70,8 @@ def _ungrouped(groups: Groups) -> dict[str, Option]:
 OPTIONS = _ungrouped(_OF_A_RETRIEVER) | _ungrouped(_OF_ANSWERS)
 
 
-def evaluation_options(is_retriever: bool) -> Groups:
-    return _OF_A_RETRIEVER if is_retriever else _OF_ANSWERS
+def evaluation_options(gives_embeddings: bool) -> Groups:
+    return _OF_A_RETRIEVER if gives_embeddings else _OF_ANSWERS
 
 
 class Exported(NamedTuple):
@@ -129,8 +129,8 @@ def _check(name: str, text: str, workspace: Workspace) -> None:
         workspace.locate(text, option.label)
 
 
-def evaluation_flags(texts: Texts, workspace: Workspace, is_retriever: bool = False) -> list[str]:
-    flags, faults, offered = _rows(texts, workspace), {}, _ungrouped(evaluation_options(is_retriever))
+def evaluation_flags(texts: Texts, workspace: Workspace, gives_embeddings: bool = False) -> list[str]:
+    flags, faults, offered = _rows(texts, workspace), {}, _ungrouped(evaluation_options(gives_embeddings))
     typed = {name: text for name in offered if (text := texts.get(name, "").replace("\r\n", "\n").strip())}
     for name, text in ((name, text) for name, text in typed.items() if not name.startswith("data.")):
         takes = OPTIONS[name].takes

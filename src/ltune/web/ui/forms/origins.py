@@ -1,6 +1,8 @@
 """What the form for a new run starts from: nothing, a preset, an earlier run's settings, or its weights too."""
 
+import filecmp
 import re
+from pathlib import Path
 from typing import Any
 
 from ltune.config.files import load_yaml
@@ -10,19 +12,21 @@ from ltune.config.schema import flatten
 from ltune.errors import require
 from ltune.run.stamp import is_current
 from ltune.web.ui.forms.configs import texts_of
-from ltune.web.ui.run_view import RunView
-from ltune.web.ui.workspace import Workspace, is_free, with_paths
+from ltune.web.ui.run_view import RunView, all_inputs
+from ltune.web.ui.workspace import Workspace, with_paths
 
 BLANK = {"model.name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct", "data.val_size": "0.05"}
+_WEIGHTS = "adapter_model.safetensors"
 _OF_THE_BASE = ("model.revision", "model.config_name_or_path", "model.from_scratch", "model.adapter.")
 
 
 def from_preset(name: str, workspace: Workspace) -> dict[str, str]:
     """Like `ltune init`, it copies the bundled files that the preset names."""
-    text = BUNDLED.sub(
-        lambda match: workspace.add(FOLDER / match[1], workspace.place_for(match[1])), find_preset(name).text
-    )
-    return texts_of(load_yaml(text))
+
+    def copy(match: re.Match[str]) -> str:
+        return workspace.add(FOLDER / match[1], workspace.place_for(match[1], all_inputs(workspace)))
+
+    return texts_of(load_yaml(BUNDLED.sub(copy, find_preset(name).text)))
 
 
 def _as_given(run: RunView) -> dict[str, Any]:
@@ -35,9 +39,17 @@ def _as_given(run: RunView) -> dict[str, Any]:
     return merge(values, {key: None if key == "tokenizer.template_date" else "auto" for key in kept})
 
 
+def _first_adapter(run: RunView, path: str) -> str:
+    """The run's copy, if the original has since been moved or trained on."""
+    copy, original = (folder / _WEIGHTS for folder in (run.folder.parent, Path(path)))
+    is_lost = copy.is_file() and not (original.is_file() and filecmp.cmp(copy, original, shallow=False))
+    return str(run.folder.parent) if original.is_absolute() and is_lost else path
+
+
 def _settings(run: RunView, workspace: Workspace) -> dict[str, str]:
-    def from_here(_: str, path: str) -> str:
+    def from_here(key: str, path: str) -> str:
         """Unless it would then mean something else, such as a dataset on the Hub."""
+        path = _first_adapter(run, path) if key == "model.adapter.name_or_path" else path
         name = path.removeprefix(f"{workspace.path}/")
         return name if (workspace.has(name) or re.search(r"[*?[]", name)) and not name.startswith("~") else path
 
@@ -48,8 +60,9 @@ def _settings(run: RunView, workspace: Workspace) -> dict[str, str]:
 def from_run(run: RunView, workspace: Workspace) -> dict[str, str]:
     """A run that failed before its first update keeps its folder. A sweep that kept no config goes by a trial."""
     source = next(iter(run.trials), run) if not (run.folder.config.exists() or run.shell_config) else run
-    texts = _settings(source, workspace) | (run.grid.texts if run.grid else {})
-    keeps_its_folder = is_free(run.folder) and not run.trial_of
+    grid = run.sweep.grid_in(workspace.path) if run.sweep else run.grid
+    texts = _settings(source, workspace) | (grid.texts if grid else {})
+    keeps_its_folder = run.is_free and not run.trial_of
     return texts | {"output_dir": run.name if keeps_its_folder else ""}
 
 

@@ -19,6 +19,7 @@ from ltune.images.pictures import Picture
 from ltune.web.ui.forms.configs import values_of
 from ltune.web.ui.forms.fields import SOURCES
 from ltune.web.ui.pictures import RowPictures
+from ltune.web.ui.run_view import all_inputs
 from ltune.web.ui.site import Here, TheRun, Typed
 from ltune.web.ui.unpacking import unpack
 from ltune.web.ui.workspace import Workspace, with_paths
@@ -41,7 +42,8 @@ def _add_folder(workspace: Workspace, upload: Path, is_zip: bool, place: Path) -
 async def upload(site: Here, request: Request, name: str, folder: bool = False) -> dict[str, str]:
     """A folder, and a zip file of one, appear whole or not at all."""
     workspace, is_zip = site.workspace, not folder and name.lower().endswith(".zip")
-    place = workspace.place_for(name[: -4 if is_zip else None], is_folder=folder or is_zip)
+    inputs = await run_in_threadpool(all_inputs, workspace)
+    place = workspace.place_for(name[: -4 if is_zip else None], inputs, is_folder=folder or is_zip)
     with writing(place), tempfile.TemporaryDirectory(prefix=".upload-", dir=workspace.path) as scratch:
         with (path := Path(scratch, "file")).open("wb") as file:
             async for chunk in request.stream():

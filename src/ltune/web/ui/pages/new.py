@@ -20,9 +20,9 @@ from ltune.sweep.grid import spelled
 from ltune.web.ui.forms import grid, kinds, origins, permissions
 from ltune.web.ui.forms.configs import config_of, faults_of, values_of
 from ltune.web.ui.forms.fields import Faults, Texts, fields
-from ltune.web.ui.run_view import RunView, all_runs
+from ltune.web.ui.run_view import RunView, all_inputs, all_runs
 from ltune.web.ui.site import Here, Site, Typed, attachment, url
-from ltune.web.ui.workspace import Workspace, argument, is_free
+from ltune.web.ui.workspace import Workspace, argument, stem_of
 
 router = APIRouter()
 _SHORT_ROWS = str(FOLDER / "data" / "quickstart_train.jsonl")
@@ -65,7 +65,7 @@ def _folder_for(plan: _Plan, workspace: Workspace) -> Path:
     name = plan.config.output_dir or _usual_name(workspace, model, f"{datetime.now():%Y%m%d-%H%M%S}")
     try:
         path = workspace.run_place(name)
-        require(is_free(RunFolder(path)), f"{name} is taken. Choose another name.")
+        require(RunView(workspace, path).is_free, f"{name} is taken. Choose another name.")
     except (UserError, OSError) as error:
         raise Faults({"output_dir": str(error)}) from None
     return path
@@ -116,7 +116,8 @@ async def rows(site: Here, request: Request, texts: Typed) -> dict[str, Any]:
         table = await site.worker.ask(request, "rows", plan.config)
     except UserError as error:
         raise faults_of(error, "data.train") from None
-    return {"html": site.part("rows", table=table), "columns": table["columns"]}
+    roles = plan.config.data.sources("train")[0].columns
+    return {"html": site.part("rows", table=table, roles=roles), "columns": table["columns"]}
 
 
 @router.post("/new/model")
@@ -155,10 +156,11 @@ async def mine(site: Here, request: Request, texts: Typed) -> dict[str, str]:
     source, *others = config.data.sources("train")
     if others or config.data.transform or config.data.streaming:
         raise Faults({"data.train": "Hard negatives are found for one source, without a transform or streaming."})
-    stem = Path(source.path).name.partition(".")[0].removesuffix("-mined")
-    place = site.workspace.place_for(f"{stem}-mined.jsonl")
+    inputs = await run_in_threadpool(all_inputs, workspace := site.workspace)
+    inputs += [workspace.from_here(own.path).resolve() for own in (source, *config.data.sources("val"))]
+    place = workspace.place_for(f"{stem_of(Path(source.path)).removesuffix('-mined')}-mined.jsonl", inputs)
     try:
-        name, note = await site.worker.ask(request, "with_negatives", config, site.workspace, place)
+        name, note = await site.worker.ask(request, "with_negatives", config, workspace, place)
     except UserError as error:
         raise faults_of(error, "data.train") from None
     train = {"path": name, "columns": _MINED_COLUMNS} if config.data.columns else name

@@ -46,14 +46,14 @@ def results(site: Here, run: TheRun, of: str = "", which: str = "", words: str =
         rows=rows,
         pictures=RowPictures(site.workspace, run),
         paging=paging,
-        options=evaluation_options(run.is_retriever),
+        options=evaluation_options(run.gives_embeddings),
         files=site.workspace.data_files(),
     )
 
 
 @router.post("/run/evaluate")
 def evaluate(site: Here, run: TheRun, texts: Typed, dry: bool = False) -> dict[str, str]:
-    flags = evaluation_flags(texts, site.workspace, run.is_retriever)
+    flags = evaluation_flags(texts, site.workspace, run.gives_embeddings)
     arguments = ["evaluate", argument(run.name), *flags, *site.trust_flag]
     if not dry:
         site.check_loadable(run)

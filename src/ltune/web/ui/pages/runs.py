@@ -116,7 +116,8 @@ def rename(site: Here, run: TheRun, texts: Typed) -> dict[str, str]:
     try:
         require(name := texts.get("name", "").strip(), "Give it a name.")
         path = site.workspace.run_place(name)
-        tidying.rename(run, path, site.workspace)
+        if path != run.folder.path:
+            tidying.rename(run, path, site.workspace)
     except (UserError, OSError) as error:
         raise Faults({"name": str(error)}) from None
     return {"go": url("/run", RunView(site.workspace, path))}

@@ -134,12 +134,16 @@ function bringOut() {
   one("#sweep").open = all("#sweep input").some(isSet);
 }
 
-/** The work begins only once the preview has passed what is typed. */
+let acting;
+/** The work begins only once that of an earlier button has ended, and the preview has passed what is typed. */
 async function act(button, work) {
   if (button.ariaBusy) return;
+  const earlier = acting, { promise, resolve } = Promise.withResolvers();
+  acting = promise;
   button.ariaBusy = "true";
   report(form, "action", {});
   try {
+    await earlier;
     await uploaded();
     await update(true);
     for (let answered; answered !== (answered = preview()); ) await answered;
@@ -149,6 +153,7 @@ async function act(button, work) {
   }
   if (firstError(form)) focusError(form);
   button.ariaBusy = null;
+  resolve();
 }
 
 form.addEventListener("input", ({ target }) => {

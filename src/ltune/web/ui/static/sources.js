@@ -2,7 +2,7 @@
 
 import { all, isSet, offer, one, report, request } from "./common.js";
 
-const uploads = new Set();
+const uploads = new Set(), wanted = new WeakMap();
 export const uploaded = () => Promise.all(uploads);
 
 function controls(source) {
@@ -33,7 +33,7 @@ export async function drop(source, { items, files }) {
   uploads.delete(reading);
 }
 
-/** Adds a file or a folder to the served one, and puts its name in the field. */
+/** Adds a file or a folder to the served one, and puts its name in the field, unless another has been chosen since. */
 function upload(source, file, folder = false) {
   if (!file) return;
   const { path } = controls(source), { limit } = source.dataset;
@@ -41,12 +41,14 @@ function upload(source, file, folder = false) {
   const refuse = (text) => report(path.form, "upload", { [path.name]: text });
   if (file.size > limit) return refuse(`${file.name} is over ${limit / 2 ** 20} MiB. Copy it into the folder, and name it here.`);
   uploads.add(promise);
+  wanted.set(source, sending);
   Object.assign(bar, { hidden: false, value: 0 });
-  sending.upload.onprogress = ({ loaded, total }) => (bar.value = loaded / (total || 1));
+  sending.upload.onprogress = ({ loaded, total }) => wanted.get(source) === sending && (bar.value = loaded / (total || 1));
   sending.onloadend = () => {
-    bar.hidden = true;
     uploads.delete(promise);
     resolve();
+    if (wanted.get(source) !== sending) return;
+    bar.hidden = true;
     if (sending.status !== 200) return refuse(sending.response?.errors[""] ?? "The upload failed. Try again.");
     path.value = sending.response.name;
     path.list?.append(new Option("", path.value));
@@ -73,13 +75,14 @@ export const showAllLists = () => all("[data-source]").forEach(showLists);
 // An encoding or a sheet is one file's. Under the last file's, the next one would be misread without an error.
 document.addEventListener(
   "input",
-  ({ target }) => {
+  ({ target, isTrusted }) => {
     const source = target.closest("[data-source]");
     if (target.name) report(target.form, "upload", {});
     if (!source || target.id !== source.dataset.source) return;
     const { encoding, sheet } = controls(source);
     encoding.value = sheet.value = "";
     one("[data-left-out]", source).hidden = true;
+    if (isTrusted && wanted.delete(source)) one("progress", source).hidden = true; // what is typed wins over an upload
     showLists(source);
   },
   { capture: true },
