@@ -20,6 +20,7 @@ from ltune.config.presets import FOLDER
 from ltune.datamodule import DataModule
 from ltune.model.hardware import hardware_of
 from ltune.model.network import Network
+from ltune.run.metrics import read_metrics
 
 _MODEL, _QUESTION, _LR = "HuggingFaceTB/SmolVLM-256M-Instruct", "Which product is this?", 1e-4
 
@@ -89,23 +90,12 @@ def speed(options: argparse.Namespace, scratch: Path) -> None:
 
 def accuracy(options: argparse.Namespace, scratch: Path) -> None:
     """The test photos are seen by `evaluate` alone."""
-    given = "--data.train", options.data / "train.jsonl", "--data.cache_dir", scratch, "--output_dir", scratch / "run"
-    started = time.perf_counter()
+    run, cache = scratch / "run", options.cache_dir or scratch
+    given = "--data.train", options.data / "train.jsonl", "--data.cache_dir", cache, "--output_dir", run
     python("-m", "ltune", "fit", "--config", FOLDER / "grocery.yaml", *given)
-    print(f"fit took {(time.perf_counter() - started) / 60:.1f} min", flush=True)
-    print(
-        python(
-            "-m",
-            "ltune",
-            "evaluate",
-            scratch / "run",
-            "--data",
-            options.data / "test.jsonl",
-            "--shots",
-            0,
-            "--rank_base",
-        )
-    )
+    seconds = sum(row["step_seconds"] for row in read_metrics(run / "metrics.csv"))
+    print(f"{seconds / 60:.1f} min in updates", flush=True)
+    print(python("-m", "ltune", "evaluate", run, "--data", options.data / "test.jsonl", "--shots", 0, "--rank_base"))
 
 
 def main() -> None:
@@ -113,6 +103,7 @@ def main() -> None:
     parser.add_argument("data", type=lambda name: Path(name, "grocery").resolve())
     parser.add_argument("what", choices=("losses", "speed", "accuracy"))
     parser.add_argument("--photos", type=int, default=32, help="For speed. A multiple of 8.")
+    parser.add_argument("--cache_dir", help="For accuracy: it keeps the photos' features. Default: none are kept.")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         {"losses": losses, "speed": speed, "accuracy": accuracy}[options.what](options, Path(scratch))

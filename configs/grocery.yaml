@@ -6,17 +6,13 @@ model:
   name_or_path: HuggingFaceTB/SmolVLM-256M-Instruct
   quantization: null
   lora: {r: 32, alpha: 96}
-  train_projector: true
 data:
   train: grocery/train.jsonl
-  image_options: # A small tile, for speed, which the base cannot read. The first option alone gives its own 512 pixels.
-    do_image_splitting: false
-    size: {longest_edge: 256}
-    max_image_size: {longest_edge: 256}
-    image_seq_len: 16
+  image_options: {do_image_splitting: false} # one tile of 512 pixels, and not 17
   global_batch_size: 8
 optimizer:
-  lr: 3e-4
+  lr: 6e-4
   schedule: linear
+  warmup_ratio: 0.05
 trainer:
-  max_epochs: 4
+  max_epochs: 6

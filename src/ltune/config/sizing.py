@@ -3,10 +3,10 @@
 import math
 from typing import NamedTuple
 
-_UPDATES = 200
-"""Few tasks are learnt in fewer, however few the rows."""
-_MOST_EPOCHS = 6
-_SMALL_BATCHES = ((100, 4), (2000, 8))
+_UPDATES = 800
+"""A task that is new to the model still gains at this many, however few the rows."""
+_MOST_EPOCHS = 8
+_SMALL_BATCHES = ((1000, 4), (2000, 8))
 """Up to this many training rows, this batch size."""
 
 

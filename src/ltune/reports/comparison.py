@@ -23,6 +23,8 @@ _BY_THE_TOKEN = {"loss", "next_token", "perplexity", "token_accuracy"}
 
 def _differing_keys(runs: list[Run]) -> dict[str, list[Any]]:
     configs = [flatten(read_values(run.folder.config) | {"merge": read_recipe(run.folder) or None}) for run in runs]
+    for config in configs:  # an objective without arguments is written as its name alone
+        config["objective"] = config.pop("objective.name", config.get("objective"))
     keys = dict.fromkeys(key for config in configs for key in config if key != "output_dir")
     values = {key: [config.get(key) for config in configs] for key in keys}
     return {key: row for key, row in values.items() if any(value != row[0] for value in row)}

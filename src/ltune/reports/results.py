@@ -163,7 +163,6 @@ def _counts(results: dict[str, Any]) -> dict[str, int]:
     answered, repeated, counts = results["answered"], results["repeated_prompts"], dict[str, int]()
     if "passages" in results:
         counts |= {"Queries": answered, "Passages searched": results["passages"]}
-        counts |= {"Dimensions": results["dimensions"]} if "dimensions" in results else {}
     elif repeated or results.get("references", 0) > answered:
         counts |= {"Prompts, each scored once": answered, "References": results["references"]}
     counts |= {f"Left out: {reason}": count for reason, count in results["left_out"].items()}
@@ -192,6 +191,8 @@ def legend_table(results: dict[str, Any]) -> Cells:
         seen = f", and trained on {other['trained_on']:,} of these rows" if other.get("trained_on") else ""
         kinds = {"file": "A file", "run": f"A run{seen}", "model": f"A model, {how}", "endpoint": f"An endpoint, {how}"}
         rows.append([names[key], kinds.get(other["kind"], "A search by words, with English stems")])
+    if width := results.get("dimensions"):
+        rows.append(["The models", f"The first {width:,} dimensions of their embeddings"])
     if judge := results.get("judge"):
         rows.append(["Judge", judge["name"] + (", on both orders of each pair" if judge["pairwise"] else "")])
     return [["Column", "Answers from"], *rows] if rows else []
