@@ -6,7 +6,6 @@ python benchmarks/images.py DATA_FOLDER losses|speed|accuracy
 import argparse
 import json
 import tempfile
-import time
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any

@@ -523,7 +523,7 @@ def test_images(page, work, hub):
         Image.new("RGB", (20 + number, 20), color := ("red", "blue")[number % 2]).save("new.jpg")
         work.write(f"photos/{color}/{number}.jpg", (work.path / "new.jpg").read_bytes())
     page.run("init")
-    assert re.search(r"\[16 image tokens\].*\nAssistant:⟦ (red|blue)<end_of_utterance>⟧", page.run("inspect"))
+    assert re.search(r"\[4 image tokens\].*\nAssistant:⟦ (red|blue)<end_of_utterance>⟧", page.run("inspect"))
     page.run("fit")
     losses = column(work.path / "runs/grocery", "train/loss")
     assert losses[-1] < losses[0]
@@ -531,7 +531,7 @@ def test_images(page, work, hub):
     assert page.run("generate").strip()
     exported = transformers.AutoProcessor.from_pretrained(work.path / "runs/grocery/adapter")
     inputs = exported(text=["<image>"], images=[[Image.open("new.jpg")]])
-    assert inputs["input_ids"][0].count(exported.image_token_id) == 16
+    assert inputs["input_ids"][0].count(exported.image_token_id) == 4
 
 
 @pytest.mark.slow

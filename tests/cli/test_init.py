@@ -80,7 +80,7 @@ def test_another_objective_leaves_behind_what_the_preset_chose_for_its_own(work,
 
 
 @pytest.mark.parametrize(
-    ("rows", "held_out", "batch", "epochs"), [(1, 0, 4, 6), (280, 56, 8, 6), (1000, 200, 8, 2), (6000, 300, 16, 1)]
+    ("rows", "held_out", "batch", "epochs"), [(1, 0, 4, 8), (280, 56, 4, 8), (1000, 200, 4, 4), (6000, 300, 16, 3)]
 )
 def test_a_file_gets_its_own_sizes(work, rows, held_out, batch, epochs):
     work.ltune("init", "smollm2", "--data", work.write("rows.jsonl", sums(rows)))
@@ -88,9 +88,9 @@ def test_a_file_gets_its_own_sizes(work, rows, held_out, batch, epochs):
     assert (values["data"]["val_size"], values["data"]["global_batch_size"]) == (held_out, batch)
     assert values["trainer"]["max_epochs"] == epochs
     if rows == 280:
-        assert "Updates: about 168" in work.stderr
+        assert "Updates: about 448" in work.stderr
         shown = work.ltune("inspect", "--config", "smollm2.yaml", "--model.name_or_path", tiny())
-        assert re.search(r"Steps in all +168", shown)
+        assert re.search(r"Steps in all +448", shown)
 
 
 def test_a_presets_own_objective_changes_nothing(work):
