@@ -91,6 +91,9 @@ WALK = {
     "push_to_hub": (True, "name", {"output_dir": "out/name"}),
     **dict.fromkeys(("repo_id", "hub_model_id"), ("me/m", "me/m", {"push_to_hub": True})),
     "hub_private_repo": (False, False),
+    "passage_max_len": (160, 160),
+    "sub_batch_size": (4, 4),
+    "from_peft": ("adapter", "adapter"),
 }
 UNCHANGED = {
     True: "trust_remote_code gradient_checkpointing use_bnb_nested_quant bnb_4bit_use_double_quant remove_stop_words "

@@ -16,7 +16,7 @@ _OF_FINE_TUNING = {
     **derived("objective", f"train_group_size query_max_len negatives_cross_device normalized {_UNREAD}"),
     **derived("data.cutoff_len", "passage_max_len"),
     **derived("data.micro_batch_size", "sub_batch_size"),
-    **derived("model.adapter", "from_peft"),
+    **derived("model.adapter.name_or_path", "from_peft"),
 }
 OPTIONS = {
     "config_name": Option("model.config_name_or_path"),
@@ -76,7 +76,7 @@ def read_fine_tuning(draft: Draft) -> None:
     if adapter := recipe.text("from_peft"):
         for key in [key for key in keys if key.startswith("model.lora.") and key != "model.lora.dropout"]:
             del keys[key]  # the adapter has its own shape
-        keys["model.adapter"] = {"name_or_path": adapter}
+        keys["model.adapter.name_or_path"] = adapter
     draft.leave_out(_UNREAD, "the fine-tuning does nothing with it either")
     recipe.take("negatives_cross_device")
     draft.differences["negatives_cross_device"] = (
