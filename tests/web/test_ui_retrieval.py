@@ -148,7 +148,7 @@ def test_a_retriever_is_trained_scored_tried_exported_and_deleted(work, form, vi
         click(page, "Evaluate")
     work.ltune(*submitted.pop())
     visit("/run/results", path="run")
-    expect(page.locator("#evaluation")).to_contain_text(re.compile(r"BM25.*nDCG@10.*Dimensions\s*8", re.S))
+    expect(page.locator("#evaluation")).to_contain_text(re.compile(r"BM25.*nDCG@10.*The first 8 dimensions", re.S))
     expect(page.locator("#kept li", has=page.locator("[aria-current]"))).to_contain_text("8 dimensions")
     (rows,) = (own for own in map(lines, run.glob("evaluations/*/predictions.jsonl")) if "base" in own[0])
     ranks = sorted((row["tuned_rank"] for row in rows), reverse=True)
