@@ -65,12 +65,34 @@ def test_evaluate_and_compare(work, run, monkeypatch):
     work.ltune("evaluate", other, "--data", "beir", "--no_base")
     monkeypatch.setattr(Network, "load", None)  # everything is stored
     assert re.search(r"nDCG@10 .*\n(.*\n)*.*Worst queries", work.ltune("evaluate", run, "--against", other))
-    assert json.loads(work.ltune("compare", run, other, "--json"))["scores"]["ndcg_at_10"]["intervals"][1]
+    compared = json.loads(work.ltune("compare", run, other, "--json"))
+    assert compared["scores"]["ndcg_at_10"]["intervals"][1]
+    assert {key for key in compared["config"] if "objective" in key} == {
+        "objective.instruction",
+        "objective.query_cutoff_len",
+    }
     assert "nDCG@10" in work.ltune("compare", run, other)
     work.ltune("evaluate", run, "--dimensions", 8)
     assert "dimensions" not in json.loads((run / "evaluation.json").read_text())
     assert "--shots is for answers" in work.refused("evaluate", run, "--shots", 2)
     assert "{query: A, positive: B}" in work.refused("evaluate", run, "--data", "train.jsonl")
+
+
+def test_validation_searches_the_queries_own_passages_and_so_many_others(work):
+    options = contrastive(write_beir(work)) | {"data.val": {"path": "beir", "split": "dev"}, "data.val_score": "mrr"}
+    work.write("beir/qrels/dev.tsv", "t1 d1 1\nt3 d3 1\n")
+    run = work.fit(options | {"data.val_score_passages": 0})
+    assert "val/mrr, from searching 2 passages" in work.stderr
+    passages = ltune.embed(ltune.Run(run), [f"Bread {passage(1)}", f"Violins {passage(3)}"])
+    found = ltune.embed(ltune.Run(run), ["Why bread and maps?", "Why violins and steel?"], "query") @ passages.T
+    assert column(run, "val/mrr")[-1] == sum(1 if best == n else 0.5 for n, best in enumerate(found.argmax(1))) / 2
+    work.fit(options | {"data.val_score_passages": 3}, name="wider")
+    assert "from searching 5 passages" in work.stderr
+    for wrong, words in (
+        ({"data.val_score": "exact_match"}, "a retriever has"),
+        ({"objective": "next_token", "data.val_score_passages": 3}, "is for objective: contrastive"),
+    ):
+        assert words in work.refused("fit", "--config", work.config(options | wrong, name="wrong"))
 
 
 def test_embed_resumes_and_serve_and_the_card_agree(work, run, monkeypatch):

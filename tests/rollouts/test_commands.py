@@ -115,3 +115,12 @@ def test_a_student_is_scored_against_its_teacher_and_also_once_that_is_gone(work
     assert "The loss here is next_token. objective.teacher" in work.stderr
     assert "loss" not in alone
     assert alone["perplexity"] == pytest.approx(scores["perplexity"], rel=1e-4)
+
+
+def test_a_metric_may_have_a_rewards_name_only_if_it_is_that_reward(work):
+    work.plug("def brief(prediction, reference, row): return len(prediction)")
+    work.write("other.py", "def brief(prediction, reference, row): return 0")
+    run = work.fit(grpo(rewards=["mine.brief", "stopped"]) | {"trainer.max_steps": 1, "data.val_size": 2})
+    assert "Rename the function" in work.refused("evaluate", run, "--metric", "other.brief", "--trust_code")
+    results = json.loads(work.ltune("evaluate", run, "--metric", "mine.brief", "--no_base", "--json", "--trust_code"))
+    assert results["tuned"]["brief"] > 0

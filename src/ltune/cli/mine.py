@@ -31,7 +31,7 @@ def main(command: str, arguments: list[str]) -> None:
     Source.parse(options.data, "DATA")
 
     with importing():
-        from ltune.atomic import json_line, replacing
+        from ltune.atomic import replacing
         from ltune.data.reading.reader import Reader
         from ltune.data.reading.rows import counted, listing
         from ltune.data.retrieval.inputs import read_texts
@@ -51,21 +51,19 @@ def main(command: str, arguments: list[str]) -> None:
     except UserError as error:
         hint = "\nHere, give DATA as '{path: FILE, columns: {query: A, positive: B}}'."
         raise UserError(f"{error}{hint if error.key == 'data.columns' else ''}") from None
-    require(not tally.errors, "\n  ".join(["Bad rows:", *tally.errors]))
+    tally.raise_errors("Fix or remove them.")
     require(tally.read > tally.dropped.total(), f"{reader.source.path} has no query with a relevant passage.")
     more = read_texts(Source.parse(options.corpus, "--corpus"), "passage", config) if options.corpus else []
     inputs = {*(table.name for table in reader.tables), *(passage.source for passage in more)}
     check_rows_file("--output", options.output, KEYS, inputs)
     is_free = options.overwrite or not options.output.exists()  # a user's own rows may have just these keys
     require(is_free, f"{options.output} exists. Add --overwrite to replace it, or choose another name.")
-    collection, negatives = Collection.read([reader], (passage.text for passage in more)), 0
-    with replacing(options.output) as partial, partial.open("w", encoding="utf-8") as file:
-        for row in mine(collection, run, options.negatives, options.skip):
-            print(json_line(row), file=file)
-            negatives += len(row["neg"])
+    collection = Collection.read([reader], (passage.text for passage in more))
+    with replacing(options.output) as partial:
+        rows, negatives, _ = mine(partial, collection, run, options.negatives, options.skip)
     if tally.dropped:
         log.warning(f"Left out of {options.output}: {listing(tally.dropped)}.")
-    rows, corpus = len(collection.questions), counted(len(collection.ids), "passage")
+    corpus = counted(len(collection.ids), "passage")
     print(
         f"Wrote {counted(rows, 'row')} to {options.output}, with {negatives / rows:.1f} negatives each from {corpus}."
     )

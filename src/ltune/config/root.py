@@ -190,7 +190,7 @@ class Config:
         return self.objective_part.name == "contrastive"
 
     @property
-    def _own_rewards(self) -> list[str]:
+    def own_rewards(self) -> list[str]:
         """With the tools. A judge is among them, since it may be a server that the rows would be sent to."""
         name, arguments = self.objective_part
         given = (arguments.get(key) or [] for key in ("rewards", "tools", "environment") if name == "grpo")
@@ -213,7 +213,7 @@ class Config:
         config = replace(self, module=None, datamodule=None, data=replace(self.data, transform=None))
         if "objective" in paths:
             config = replace(config, objective="next_token", data=replace(config.data, remove_stop_words=False))
-        elif own := self._own_rewards:
+        elif own := self.own_rewards:
             config, paths = replace(config, objective="grpo"), paths | {"objective.rewards": ", ".join(own)}
         if "data.val_score" in paths:
             data = replace(config.data, val_score=None, val_score_examples=None, val_score_tokens=None)

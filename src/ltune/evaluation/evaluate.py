@@ -86,7 +86,7 @@ class _Evaluator:
         self._corpus, self.results = unseen_rows(run, self._data, options.max_examples)
         self._terms, self._constraint = terms_for(run, self._data), Constraint(run, options.schema)
         for path, metric in zip(options.metric, self._metrics, strict=True):  # a reward may be its own metric
-            is_free = metric.name not in self._terms.names(True) or repr(path) in repr(run.config.objective)
+            is_free = metric.name not in self._terms.names(True) or path in run.config.own_rewards
             require(is_free, f"--metric: there is a score named {metric.name} already. Rename the function.")
         is_own = self._data.config.objective == run.config.objective
         self._loss_name = (

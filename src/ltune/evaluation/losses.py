@@ -16,7 +16,6 @@ from ltune.evaluation.companions import open_companions
 from ltune.evaluation.evaluated_model import EvaluatedModel, example_key
 from ltune.evaluation.outcomes import Outcome, Problem
 from ltune.evaluation.prompts import EvalRow
-from ltune.model import batches
 from ltune.model.hardware import HOST
 from ltune.objectives.metrics import LossMetrics
 from ltune.objectives.objective import NextToken, Objective
@@ -67,7 +66,7 @@ def objective_scores(
         frozen = reference(model) if objective.uses_reference and not objective.max_new_tokens else None
         network = model.network
         companions = _companions(model.run, objective, data, network.device, network.dtype)
-        budget = batches.Budget(8192, network.hardware.micro_batch_tokens, options.micro_batch_size)
+        budget = network.scoring_budget(options.micro_batch_size)
         runner = StepRunner(network, terms, frozen, budget, options.cutoff_len, companions=companions)
         scores = LossMetrics(terms, validating=True).to(network.device)
         # Larger steps share more prefixes, but an objective that looks at a whole step must see those of validation.

@@ -16,7 +16,6 @@ from ltune.engine.generate import BATCH_SIZE, run_coroutines
 from ltune.engine.grammars import Grammar
 from ltune.engine.reads import Token
 from ltune.engine.sampling import Sampling
-from ltune.model import batches
 from ltune.model.network import Network
 from ltune.model.output import Output
 from ltune.objectives.reference import key_of
@@ -103,7 +102,7 @@ def _solving(network: Network, problem: Problem, sampling: Sampling) -> Coroutin
 
 
 def _losses(network: Network, examples: list[Example], most_examples: int | None) -> Iterator[tuple[int, Outcome]]:
-    budget = batches.Budget(8192, network.hardware.micro_batch_tokens, most_examples)
+    budget = network.scoring_budget(most_examples)
     for start in range(0, len(examples), _BLOCK):
         waiting = {n: list(map(key_of, example)) for n, example in enumerate(examples[start : start + _BLOCK], start)}
         found: dict[bytes, list[float]] = {}

@@ -264,7 +264,7 @@ def read_prompts(run: Run, source: Source, system: str | None, tools: Tools = No
                 found.append(_with_answer(run, question, table.folder, system))
             except BadRow as fault:
                 tally.drop(table.name, line, fault)
-    require(not tally.errors, "\n  ".join(["Bad rows:", *tally.errors]))
+    tally.raise_errors("Fix or remove them.")
     require(found, f"{source.path} holds no prompts.")
     if tally.dropped:
         log.info(f"Rows that get no answer: {listing(tally.dropped)}.")

@@ -311,6 +311,10 @@ class Network(nn.Module):
             self.train(training)
             self.unpatch(was_unpatched)
 
+    def scoring_budget(self, most_examples: int | None = None) -> batches.Budget:
+        """For passes that keep no activations, outside a run's own plan."""
+        return batches.Budget(8192, self.hardware.micro_batch_tokens, most_examples)
+
     def split(self, examples: list[Example], budget: batches.Budget, coupled: bool = False) -> list[list[Sequence]]:
         """The micro-batches in which each sequence gets what it would get alone."""
         flatten, share_prefixes = "flatten" in self.speed_ups, "share_prefixes" in self.speed_ups
@@ -350,7 +354,7 @@ class Network(nn.Module):
 
     def embed(self, sequences: list[Sequence]) -> Tensor:
         """[sequences, hidden size], in float32: the mean last state of each one's trained tokens, of equally many."""
-        return self(sequences, None)
+        return self(sequences, None)  # through `forward`, before which FSDP gathers the weights
 
     def _embeddings(self, sequences: list[Sequence]) -> Tensor:
         with self.patched(), autocast(self.device, self.dtype):

@@ -118,8 +118,8 @@ class Tally:
         if len(places) < SHOWN_ROWS:
             places.append(f"{source}:{line}: {fault}")
 
-    def raise_errors(self) -> None:
+    def raise_errors(self, remedy: str = "Fix them, or add --data.on_error skip to drop and count them.") -> None:
         if self.errors:
             heading = f"The first {SHOWN_ROWS} bad rows" if len(self.errors) == SHOWN_ROWS else "Bad rows"
             lines = "".join(f"\n  {error}" for error in self.errors)
-            raise UserError(f"{heading}:{lines}\nFix them, or add --data.on_error skip to drop and count them.")
+            raise UserError(f"{heading}:{lines}\n{remedy}")

@@ -3,19 +3,19 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from ltune.data.reading.rows import SHOWN_ROWS, BadRow, column_key
+from ltune.data.reading.rows import SHOWN_ROWS, BadRow, Tally, column_key
 from ltune.data.reading.sources import Table
 from ltune.data.retrieval.frames import TextKind
 from ltune.data.retrieval.shape import passage_text
 from ltune.data.shapes.records import as_text
 from ltune.data.shapes.selectors import optional, select
-from ltune.errors import require
 
 _COLUMNS = {
     "passage": ("text", "sentence", "content", "passage", "document", "context", "answer", "positive"),
     "query": ("text", "sentence", "content", "query", "question", "anchor"),
 }
 KNOWN_COLUMNS = {*_COLUMNS["passage"], *_COLUMNS["query"], "_id", "title"}
+_REMEDY = "Fix or remove them."
 
 
 class Passage(NamedTuple):
@@ -38,7 +38,7 @@ def read_passages(
     tables: Iterable[Table], kind: TextKind, selector: str | None = None, remedy: str = "Call it text"
 ) -> Iterator[Passage]:
     """One for each row. `selector` is a column or a pattern, as in `data.columns`."""
-    faults = list[str]()
+    tally = Tally()
     for table in tables:
         for line, row in table.rows():
             try:
@@ -48,6 +48,7 @@ def read_passages(
                 text = _text(row, kind, selector, remedy)
                 yield Passage(table.name, line, None if name is None else as_text(name, "the id"), text)
             except BadRow as fault:
-                faults.append(f"{table.name}:{line}: {fault}")
-            require(len(faults) < SHOWN_ROWS, "\n  ".join([f"The first {SHOWN_ROWS} bad rows:", *faults]))
-    require(not faults, "\n  ".join(["Bad rows:", *faults]))
+                tally.errors.append(f"{table.name}:{line}: {fault}")
+                if len(tally.errors) == SHOWN_ROWS:
+                    tally.raise_errors(_REMEDY)
+    tally.raise_errors(_REMEDY)

@@ -13,14 +13,11 @@ from ltune.hub import load_architecture
 from ltune.loading.data import load_encoder
 from ltune.loading.networks import load_fast
 from ltune.loading.pretrained import Pretrained
-from ltune.model.batches import Budget
 from ltune.model.network import Network
 from ltune.model.planning.dimensions import Dimensions
 from ltune.objectives.reference import key_of
 from ltune.run.run import Run
 from ltune.types import Sequence
-
-_MOST_TOKENS = 8192
 
 
 def embedding_encoder(run: Run) -> EmbeddingEncoder:
@@ -42,14 +39,10 @@ def unit_vectors(embeddings: Tensor, dimensions: int | None = None) -> Tensor:
     return normalize(embeddings[:, :dimensions])
 
 
-def budget_of(network: Network, most_texts: int | None = None) -> Budget:
-    return Budget(_MOST_TOKENS, network.hardware.micro_batch_tokens, most_texts)
-
-
 def embeddings(network: Network, sequences: list[Sequence], most_texts: int | None) -> Iterator[dict[bytes, Tensor]]:
     """A micro-batch at a time, by `key_of`. Equal sequences are embedded once."""
     distinct = {key_of(sequence): (sequence,) for sequence in sequences}
-    for batch in network.split(list(distinct.values()), budget_of(network, most_texts)):
+    for batch in network.split(list(distinct.values()), network.scoring_budget(most_texts)):
         with torch.no_grad():
             found = network.embed(batch).cpu()
         yield dict(zip(map(key_of, batch), found, strict=True))

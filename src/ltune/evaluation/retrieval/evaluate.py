@@ -14,9 +14,10 @@ from ltune.errors import UserError, require
 from ltune.evaluation.eval_rows import unseen_rows
 from ltune.evaluation.evaluated_model import EvaluatedModel
 from ltune.evaluation.options import Options
+from ltune.evaluation.retrieval.bm25 import by_bm25
 from ltune.evaluation.retrieval.collection import Collection, Question
 from ltune.evaluation.retrieval.embed import embedding_encoder, width_of
-from ltune.evaluation.retrieval.search import Rankings, by_bm25, by_embeddings
+from ltune.evaluation.retrieval.search import Rankings, by_embeddings
 from ltune.evaluation.retrieval.vectors import StoredVectors
 from ltune.loading.data import unchanged_data
 from ltune.loading.lineage import trained_prompts

@@ -1,10 +1,7 @@
-"""Each query's best passages, by embeddings or by BM25. Of two that tie, the earlier in the corpus wins."""
+"""Each query's best passages, by embeddings. Of two that tie, the earlier in the corpus wins."""
 
 from collections.abc import Callable, Iterable
 
-import bm25s
-import numpy as np
-import Stemmer
 import torch
 from torch import Tensor
 
@@ -18,7 +15,7 @@ Embed = Callable[[list[str], TextKind], Iterable[Tensor]]
 _QUERIES = 1024
 
 
-def _without_itself(collection: Collection, rankings: Rankings, depth: int) -> Rankings:
+def without_itself(collection: Collection, rankings: Rankings, depth: int) -> Rankings:
     pairs = zip(collection.questions, rankings, strict=True)
     return [[place for place in ranking if place != question.itself][:depth] for question, ranking in pairs]
 
@@ -33,19 +30,4 @@ def by_embeddings(collection: Collection, embed: Embed, depth: int = DEPTH) -> R
             places = torch.cat([places, torch.arange(start, start + len(chunk)).expand(len(block), -1)], 1)
             best[number] = scores[:, : depth + 1].clone(), places.gather(1, order[:, : depth + 1])
         start += len(chunk)
-    return _without_itself(collection, [ranking for _, places in best for ranking in places.tolist()], depth)
-
-
-def by_bm25(collection: Collection, depth: int = DEPTH) -> Rankings:
-    """With Anserini's parameters, as BEIR's baseline has them. A passage that shares no word is not found."""
-    options = {"stopwords": "en", "stemmer": Stemmer.Stemmer("english"), "return_ids": False, "show_progress": False}
-    words, index = bm25s.tokenize(collection.texts, **options), bm25s.BM25(k1=0.9, b=0.4)
-    if not any(words):
-        return [[] for _ in collection.questions]
-    index.index(words, show_progress=False)
-    rankings = []
-    for query in bm25s.tokenize([question.text for question in collection.questions], **options):
-        scores = index.get_scores(query) if query else np.zeros(0)
-        found = np.flatnonzero(scores > 0)
-        rankings.append(found[np.argsort(-scores[found], kind="stable")[: depth + 1]].tolist())
-    return _without_itself(collection, rankings, depth)
+    return without_itself(collection, [ranking for _, places in best for ranking in places.tolist()], depth)

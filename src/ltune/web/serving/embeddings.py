@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ltune.data.retrieval.frames import EmbeddingEncoder, TextKind
 from ltune.errors import UserError
-from ltune.evaluation.retrieval.embed import budget_of, unit_vectors, width_of
+from ltune.evaluation.retrieval.embed import unit_vectors, width_of
 from ltune.loading.data import load_encoder
 from ltune.model import batches
 from ltune.objectives.reference import key_of
@@ -32,7 +32,7 @@ class Embedding:
         self._sequences = [encoder.embedded(text, kind) for text in body.texts]
         distinct = {key_of(sequence): (sequence,) for sequence in self._sequences}
         # The engine has the model without its flat rows, so these are padded.
-        budget, limit = budget_of(model.network), model.batch_length_limit
+        budget, limit = model.network.scoring_budget(), model.batch_length_limit
         self._waiting = batches.split(list(distinct.values()), budget, False, False, max_batchable_length=limit)
         self.outcome = Future[dict[str, Any] | Refusal]()
 

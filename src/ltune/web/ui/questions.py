@@ -10,7 +10,7 @@ from typing import Any
 from huggingface_hub import model_info
 from huggingface_hub.errors import GatedRepoError
 
-from ltune.atomic import json_line, writing
+from ltune.atomic import writing
 from ltune.config import Config, Source
 from ltune.config.files import dump_yaml
 from ltune.config.presets import presets
@@ -72,15 +72,11 @@ def _query_reader(config: Config) -> Reader:
 def with_negatives(config: Config, workspace: Workspace, place: Path) -> tuple[str, str]:
     """Adds the rows that `ltune mine` writes. Returns their file's name, and what it holds."""
     tally = (reader := _query_reader(config)).check()
-    collection, found, negatives = Collection.read([reader], ()), 0, 0
     with writing(place), tempfile.TemporaryDirectory() as scratch:
-        with (path := Path(scratch, "rows")).open("w", encoding="utf-8") as file:
-            for row, question in zip(mine(collection, None, _MINED_NEGATIVES, 0), collection.questions, strict=True):
-                print(json_line(row), file=file)
-                negatives += len(row["neg"])
-                found += len({*row["neg"]} - {collection.texts[own] for own in question.negatives})
+        path = Path(scratch, "rows")
+        count, negatives, found = mine(path, Collection.read([reader]), None, _MINED_NEGATIVES)
         require(found, "BM25 found no further passage that shares a word with a query, so the data stays as it is.")
-        name, count = workspace.add(path, place), len(collection.questions)
+        name = workspace.add(path, place)
     note = f"{name} has {counted(count, 'row')}, with {negatives / count:.1f} hard negatives each."
     return name, note + (f" Left out: {listing(tally.dropped)}." if tally.dropped else "")
 
