@@ -158,6 +158,17 @@ def test_four_bits_come_from_llama_quantize(work, monkeypatch):
     work.ltune(*flags, "--overwrite")
 
 
+def test_only_an_edited_modelfile_is_set_aside(work):
+    run = work.fit(SHORT | {"model.name_or_path": str(base("qwen3"))})
+    path, flags = run / "gguf/Modelfile", ("export", run, "--format", "gguf", "--overwrite", "--gguf_type")
+    for kind in ("f16", "q8_0"):
+        work.ltune(*flags, kind)
+    assert not path.with_suffix(".edited").exists()
+    path.write_text(edited := path.read_text().replace("repeat_penalty 1", "repeat_penalty 2"))
+    work.ltune(*flags, "q8_0")
+    assert (path.with_suffix(".edited").read_text(), "repeat_penalty 1" in path.read_text()) == (edited, True)
+
+
 @pytest.mark.parametrize(
     ("options", "reason"),
     [

@@ -13,6 +13,7 @@ from playwright.sync_api import expect
 from ltune.errors import Stopped
 from ltune.run.config_file import read_config
 from ltune.run.folder import RunFolder
+from ltune.run.stamp import stamped_modelfile
 from ltune.run.status import Process, Status, write_status
 from ltune.sweep.halving import Halving
 from tests.support.browser import IN_CHROMIUM, click, error, field, fill, start
@@ -169,6 +170,19 @@ def test_a_run_that_is_busy_or_that_another_reads_stays(work, stored, pages):
         assert words in pages.errors("/run/delete", path=name)[""]
         assert words in pages.errors("/run/rename", {"name": "other"}, path=name)["name"]
         assert (work.path / name / "run.json").exists()
+
+
+def test_a_run_stays_that_a_waiting_sweep_will_try(work, stored, pages):
+    arguments = ["sweep", "--config", "grid/config.yaml", "--over", "model.name_or_path=base,run/merged"]
+    write_status(RunFolder("grid"), Status("sweep", "queued", Process.of(), arguments=arguments))
+    assert "grid reads files in run" in pages.errors("/run/delete", path="run")[""]
+
+
+@pytest.mark.parametrize("edit", ["", "PARAMETER temperature 0\n"])
+def test_a_modelfile_is_deleted_unless_it_was_edited(work, stored, pages, edit):
+    work.write("run/gguf/Modelfile", stamped_modelfile("FROM ./model-f16.gguf\n") + edit)
+    pages.post("/run/delete", params={"path": "run"})
+    assert ((stored / "run.json").exists(), (stored / "gguf/Modelfile").exists()) == (False, bool(edit))
 
 
 def test_a_run_inside_another_folder_of_ltunes_holds_it_in_place(work, pages):

@@ -42,7 +42,7 @@ from ltune.run.locks import turn
 from ltune.run.ownership import set_aside
 from ltune.run.run import Run
 from ltune.run.snapshot import Snapshot
-from ltune.run.stamp import is_current, is_export
+from ltune.run.stamp import MODELFILE, is_current, is_export, is_modelfile_edited, stamped_modelfile
 from ltune.run.status import tracking, update_status
 
 log = logging.getLogger(__name__)
@@ -104,10 +104,9 @@ def _write_gguf_files(run: Run, output: Path, options: GgufOptions, base: Base) 
         merged = Path(scratch, "model")
         check = _write_merged(run, merged, base)
         write_gguf(merged, partial, run, options)
-    beside = output.with_name("Modelfile")
-    if beside.exists() and beside.read_bytes().splitlines()[1:] != text.encode().splitlines()[1:]:
+    if (beside := output.with_name(MODELFILE)).exists() and is_modelfile_edited(beside):
         set_aside(beside)
-    write_text(beside, text)
+    write_text(beside, stamped_modelfile(text))
     return check
 
 
@@ -144,7 +143,7 @@ def _check_options(format: Format, base: Base, options: GgufOptions) -> None:
 def _check_replaceable(run: Run, path: Path, is_file: bool, overwrite: bool) -> None:
     if not path.exists() or (path.is_dir() and not is_file and not any(path.iterdir())):
         return
-    if path.name == "Modelfile" and is_file:
+    if path.name == MODELFILE and is_file:
         is_ours = path.is_file()  # an edited one is set aside
     else:
         is_ours = is_own_gguf(run, path) if is_file else path == run.result or is_export(path)
@@ -190,7 +189,7 @@ def export(
         run.snapshot.check()
         _check_replaceable(run, output, is_file, overwrite)
         if format == "gguf":
-            _check_replaceable(run, output.with_name("Modelfile"), is_file, overwrite)
+            _check_replaceable(run, output.with_name(MODELFILE), is_file, overwrite)
         update_status(run.folder, step=run.step)
         if format == "gguf":
             return output, _write_gguf_files(run, output, options, base)

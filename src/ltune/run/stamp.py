@@ -1,4 +1,4 @@
-"""`ltune.json` in an export: which weights it holds, and how its card read when ltune wrote it."""
+"""Which weights an export holds, and whether its card or its Modelfile has been edited since ltune wrote it."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,8 @@ from ltune.atomic import write_text
 from ltune.run import migrations
 from ltune.run.run import Run
 
-STAMP, CARD = "ltune.json", "README.md"
+STAMP, CARD, MODELFILE = "ltune.json", "README.md", "Modelfile"
+_AS_WRITTEN = "# As ltune wrote it: "
 
 
 def _text(path: Path) -> str:
@@ -54,3 +55,13 @@ def write_stamped(run: Run, folder: Path, card: str) -> None:
         write_text(folder / STAMP, json.dumps(stamp) + "\n")
     write_text(folder / CARD, card)
     write_text(folder / STAMP, json.dumps({"weights": run.digest, "card": _digest(_text(folder / CARD))}) + "\n")
+
+
+def stamped_modelfile(text: str) -> str:
+    """It has no ltune.json beside it, so its last line has the digest of those above."""
+    return f"{text}{_AS_WRITTEN}{_digest(text)}\n"
+
+
+def is_modelfile_edited(path: Path) -> bool:
+    text = _text(path)
+    return text != stamped_modelfile(text.rpartition(_AS_WRITTEN)[0])

@@ -28,7 +28,7 @@ from ltune.web.ui.forms.grid import Grid
 from ltune.web.ui.logs import tail
 from ltune.web.ui.sweeps import Sweep, read_sweep
 from ltune.web.ui.wording import in_page_terms
-from ltune.web.ui.workspace import Workspace, is_free, with_paths
+from ltune.web.ui.workspace import Workspace, is_free, with_flag_paths, with_paths
 
 _CHARTED_ROWS = 1200
 _PLAIN_EVENTS = 1000
@@ -165,6 +165,11 @@ class RunView:
             return name
 
         with_paths(self.settings, note)
+        if self.grid and not (self.sweep and self.sweep.round is None):  # a trial that has yet to begin has no config
+            grid = self.sweep.grid_in(self._workspace.path) if self.sweep else self.grid
+            for key, texts in grid.axes.items():
+                for text in texts:
+                    with_flag_paths(key, text, note)
         return found
 
     @cached_property

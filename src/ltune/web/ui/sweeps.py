@@ -1,7 +1,6 @@
 """A sweep as `sweep.json` has it: which trials are still in, and which has won."""
 
 import glob
-import re
 from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
@@ -10,8 +9,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from ltune.config import CheckpointConfig
-from ltune.config.files import dump_yaml, load_yaml
-from ltune.config.values import read_flag
+from ltune.config.files import load_yaml
 from ltune.errors import UserError
 from ltune.reports.results import with_common_scores
 from ltune.run.folder import RunFolder, RunRecord
@@ -22,7 +20,7 @@ from ltune.sweep.state import Given, SweepState
 from ltune.sweep.trial import Trial
 from ltune.training.monitor import Monitor
 from ltune.web.ui.forms.grid import Grid
-from ltune.web.ui.workspace import Workspace, with_paths
+from ltune.web.ui.workspace import Workspace, with_flag_paths, with_paths
 
 
 class Sweep(NamedTuple):
@@ -42,7 +40,8 @@ class Sweep(NamedTuple):
         origin, axes = self.origin, self.grid.axes
         if origin is None or origin == folder:
             return self.grid
-        return self.grid._replace(axes={key: [_absolute_flag(origin, key, text) for text in axes[key]] for key in axes})
+        absolute = partial(_absolute, origin)
+        return self.grid._replace(axes={key: [with_flag_paths(key, t, absolute) for t in axes[key]] for key in axes})
 
     @property
     def winner(self) -> Trial | None:
@@ -77,14 +76,6 @@ def _monitor(trials: list[Trial], mode: str) -> Monitor:
 def _absolute(folder: Path, _key: str, name: str) -> str:
     origin = Workspace(folder)
     return str(origin.from_here(name)) if glob.has_magic(name) or origin.has(name) else name
-
-
-def _absolute_flag(folder: Path, key: str, text: str) -> str:
-    with suppress(UserError):
-        given = read_flag(key, text)
-        if (value := with_paths(given, partial(_absolute, folder), re.sub(r"\.\d+\b", "", key))) != given:
-            return value if isinstance(value, str) else dump_yaml(value, inline=True).strip()
-    return text
 
 
 def _config(given: Given) -> dict[str, Any] | None:

@@ -12,7 +12,7 @@ from ltune.errors import require
 from ltune.export.formats import GGUF_TYPES
 from ltune.run.log import LOG, first_command
 from ltune.run.migrations import JOB_FILE
-from ltune.run.stamp import CARD, is_card_edited
+from ltune.run.stamp import CARD, MODELFILE, is_card_edited, is_modelfile_edited
 from ltune.sweep.state import FILE as SWEEP_FILE
 from ltune.web.ui.commands import SUBMITTING
 from ltune.web.ui.run_view import RunView
@@ -44,7 +44,7 @@ _OF_A_RUN = (
     *("checkpoints/step-*.ckpt", "checkpoints/clock-*.ckpt", "checkpoints/last.ckpt"),
     *(f"lightning_logs/version_*/{name}" for name in ("events.out.tfevents.*", "hparams.yaml", "metrics.csv")),
     *(f"gguf/{name}-{kind}.gguf" for name in ("model", "adapter") for kind in GGUF_TYPES),
-    "gguf/Modelfile",
+    f"gguf/{MODELFILE}",
 )
 
 
@@ -87,6 +87,12 @@ def _files(folder: Path) -> list[Path]:
     return sorted(path for path in entries if path.is_symlink() or not path.is_dir())
 
 
+def _is_edited(path: Path) -> bool:
+    if path.name == MODELFILE:
+        return is_modelfile_edited(path)
+    return path.name == CARD and is_card_edited(path.parent, "")
+
+
 class Removal(NamedTuple):
     going: list[Path]
     staying: list[Path]
@@ -105,7 +111,7 @@ def removal(run: RunView, workspace: Workspace) -> Removal:
         for path in _files(each.folder.path):
             name = path.relative_to(each.folder.path).as_posix()
             is_ours = any(fnmatch(name, pattern) and name.count("/") == pattern.count("/") for pattern in patterns)
-            if is_ours and path not in inputs and not (path.name == CARD and is_card_edited(path.parent, "")):
+            if is_ours and path not in inputs and not _is_edited(path):
                 going.add(path)
     return Removal(sorted(going), [path for path in _files(run.folder.path) if path not in going])
 

@@ -8,14 +8,17 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
 
 from ltune.atomic import claimed, replacing
+from ltune.config.files import dump_yaml
 from ltune.config.schema import dotted
+from ltune.config.values import read_flag
 from ltune.data.reading.folders import SUFFIXES, suffix_of
-from ltune.errors import require
+from ltune.errors import UserError, require
 from ltune.run.folder import RunFolder
 from ltune.run.migrations import JOB_FILE
 from ltune.run.status import is_held, read_status
@@ -43,6 +46,15 @@ def with_paths(value: Any, change: Callable[[str, str], str], key: str = "") -> 
         return [with_paths(item, change, key) for item in value]
     is_template = key == "tokenizer.chat_template" and str(value).endswith(".jinja")
     return change(key, value) if isinstance(value, str) and (is_template or _PATH_KEYS.fullmatch(key)) else value
+
+
+def with_flag_paths(key: str, text: str, change: Callable[[str, str], str]) -> str:
+    """The same for a flag's value."""
+    with suppress(UserError):
+        given = read_flag(key, text)
+        if (value := with_paths(given, change, re.sub(r"\.\d+\b", "", key))) != given:
+            return value if isinstance(value, str) else dump_yaml(value, inline=True).strip()
+    return text
 
 
 def is_free(folder: RunFolder) -> bool:
