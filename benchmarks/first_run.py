@@ -28,11 +28,13 @@ from ltune.scores.intervals import paired_interval
 MARGIN = 0.03
 TASKS = {"banking77": 280, "leg_counting": 500, "chain_sum": 200}
 """The rows in each one's file."""
+_TESTS = 1000
+"""Two runs' difference has an interval of 7 points on 200 rows, which cannot tell a margin of 3."""
 Rows = list[dict[str, str]]
 
 
 def read_task(name: str, folder: Path) -> tuple[Rows, Rows]:
-    """The user's file, and the test rows. Of Banking77, ten labels are drawn."""
+    """The user's file, and all other rows of the task to test on. Of Banking77, ten labels are drawn."""
     if name != "banking77":
         files = (folder / "reasoning_gym" / f"{name}_{part}.jsonl" for part in ("train", "test"))
         train, test = ([json.loads(line) for line in file.read_text().splitlines()] for file in files)
@@ -44,9 +46,9 @@ def read_task(name: str, folder: Path) -> tuple[Rows, Rows]:
             [{"question": row["text"], "answer": row["category"]} for row in table if row["category"] in labels]
             for table in tables
         )
-    train = random.Random(0).sample(train, TASKS[name])
-    seen = {row["question"] for row in train}
-    return train, [row for row in test if row["question"] not in seen]
+    own = random.Random(0).sample(train, TASKS[name])
+    seen = {row["question"] for row in own}
+    return own, list({row["question"]: row for row in test + train if row["question"] not in seen}.values())[:_TESTS]
 
 
 def ltune(*arguments: Any) -> str:

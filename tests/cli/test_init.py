@@ -80,17 +80,28 @@ def test_another_objective_leaves_behind_what_the_preset_chose_for_its_own(work,
 
 
 @pytest.mark.parametrize(
-    ("rows", "held_out", "batch", "epochs"), [(1, 0, 4, 8), (280, 56, 4, 8), (1000, 200, 4, 4), (6000, 300, 16, 3)]
+    ("rows", "answer", "held_out", "batch", "epochs"),
+    [
+        (1, "billing", 0, 4, 16),
+        (280, "12", 56, 4, 16),
+        (280, '{"name": "The Mill", "area": "city centre"}', 56, 4, 16),
+        (1000, "billing", 200, 4, 8),
+        (6000, "billing", 300, 16, 5),
+        (280, "The Mill is a pub.", 56, 4, 3),
+        (280, "磨坊是一家酒吧。", 56, 4, 3),
+        (6000, "The Mill is a pub.", 300, 16, 1),
+    ],
 )
-def test_a_file_gets_its_own_sizes(work, rows, held_out, batch, epochs):
-    work.ltune("init", "smollm2", "--data", work.write("rows.jsonl", sums(rows)))
+def test_a_file_gets_its_own_sizes(work, rows, answer, held_out, batch, epochs):
+    file = work.write("rows.jsonl", [row | {"response": answer} for row in sums(rows)])
+    work.ltune("init", "smollm2", "--data", file)
     values = yaml.safe_load(Path("smollm2.yaml").read_text())
     assert (values["data"]["val_size"], values["data"]["global_batch_size"]) == (held_out, batch)
     assert values["trainer"]["max_epochs"] == epochs
-    if rows == 280:
-        assert "Updates: about 448" in work.stderr
+    if answer == "12":
+        assert "Updates: about 896" in work.stderr
         shown = work.ltune("inspect", "--config", "smollm2.yaml", "--model.name_or_path", tiny())
-        assert re.search(r"Steps in all +448", shown)
+        assert re.search(r"Steps in all +896", shown)
 
 
 def test_a_presets_own_objective_changes_nothing(work):

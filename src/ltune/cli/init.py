@@ -6,6 +6,7 @@ import shlex
 import sys
 import textwrap
 from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -86,7 +87,8 @@ class _Data(NamedTuple):
     section: dict[str, Any]
     rows: int | None = None
     """The sound ones, of the user's own file."""
-    has_answers: bool = False
+    answers: Sequence[str] = ()
+    """Those of its first rows."""
 
 
 def _open_data(name: str, pairs: list[str] | None, objective: Named = "next_token") -> _Data:
@@ -118,17 +120,20 @@ def _open_data(name: str, pairs: list[str] | None, objective: Named = "next_toke
                 f"{tally.dropped.total():,} of its {tally.read:,} rows are bad. Fix them, or set data.on_error to skip:"
             )
             log.warning("\n  ".join([heading, *tally.errors]))
-        return _Data(section, tally.read - tally.dropped.total(), shape.has_answers)
+        return _Data(section, tally.read - tally.dropped.total(), reader.first_answers())
     return _Data(section)
 
 
-def _sized(values: dict[str, Any], rows: int, has_answers: bool) -> dict[str, Any]:
+def _sized(values: dict[str, Any], rows: int, answers: Sequence[str]) -> dict[str, Any]:
     """Epochs and batch are known only for answers that are learnt by next-token loss, one to a row."""
+    from ltune.scores.tasks import is_prose
+
     data, trainer = values["data"], values.get("trainer", {})
-    sizes = sizes_for(rows, data.get("global_batch_size", DataConfig.global_batch_size))
+    largest_batch = data.get("global_batch_size", DataConfig.global_batch_size)
+    sizes = sizes_for(rows, not answers or is_prose(list(answers)), largest_batch)
     data, chosen = data | {"val_size": sizes.held_out}, f"{sizes.held_out:,} of {rows:,} rows are held out"
     is_plain = values.get("objective", "next_token") == "next_token" and not data.get("packing")
-    if has_answers and is_plain and "max_steps" not in trainer:
+    if answers and is_plain and "max_steps" not in trainer:
         data["global_batch_size"] = sizes.batch_size
         values = values | {"trainer": trainer | {"max_epochs": sizes.epochs}}
         updates = sizes.epochs * math.ceil((rows - sizes.held_out) / sizes.batch_size)
@@ -194,7 +199,7 @@ def _customized(preset: Preset, options: Namespace) -> str:
         if kept.get("streaming"):
             values["data"].pop("val_size", None)
         elif data.rows:
-            values = _sized(values, data.rows, data.has_answers)
+            values = _sized(values, data.rows, data.answers)
     if options.hardware:
         kept = {key: value for key, value in values.get("trainer", {}).items() if key not in ("devices", "strategy")}
         values["trainer"] = kept | _HARDWARE[options.hardware][1]

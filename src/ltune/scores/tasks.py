@@ -8,6 +8,7 @@ from typing import Any
 
 from ltune.config.schema import flatten
 from ltune.scores.numbers import are_equal, final_number
+from ltune.scores.overlap import are_sentences
 
 Scores = dict[str, bool | float]
 """One answer's scores. The first that is not the user's own says whether it is right."""
@@ -103,3 +104,8 @@ def choose_task(references: list[str]) -> Task:
     if most([json_value(text) is not None for text in references]):
         return JsonTask()
     return NumberTask() if most(list(map(_ends_in_a_number, references))) else Task()
+
+
+def is_prose(references: list[str]) -> bool:
+    """Such an answer could be worded in many ways, unlike a label, a number or JSON."""
+    return are_sentences(references) and not isinstance(choose_task(references), JsonTask)
