@@ -5,7 +5,7 @@ output_dir: runs/grocery
 model:
   name_or_path: HuggingFaceTB/SmolVLM-256M-Instruct
   quantization: null
-  lora: {r: 32, alpha: 96}
+  lora: {r: 32, alpha: 96, dropout: 0.1}
 data:
   train: grocery/train.jsonl
   image_options: {do_image_splitting: false} # one tile of 512 pixels, and not 17
@@ -15,4 +15,4 @@ optimizer:
   schedule: linear
   warmup_ratio: 0.05
 trainer:
-  max_epochs: 6
+  max_epochs: 10
