@@ -212,7 +212,7 @@ def test_from_a_file_to_a_gguf_model(page, work):
     assert re.search(r"Hello \d<\|im_end\|>\n<\|im_start\|>assistant\n⟦[ab]<\|im_end\|>⟧", page.run("inspect"))
 
     run = work.path / "run"
-    assert f"{run / 'adapter'} (step 8)" in page.run("fit")
+    assert f"{run / 'adapter'} (step 16)" in page.run("fit")
     assert (run / "adapter/adapter_model.safetensors").exists()
     assert (run / "report.html").exists()
 

@@ -76,11 +76,12 @@ def assert_attends_as_alone(forest, window, chunk, softcap, has_sinks, kernel):
     )
 
 
-@pytest.mark.skipif(not hardware_of(HOST).has_onednn(torch.float32), reason="needs oneDNN")
 @pytest.mark.parametrize(("dtype", "bias"), [(torch.float32, 0), (torch.bfloat16, 0), (torch.bfloat16, 12)])
 @pytest.mark.parametrize("key_heads", [2, 4])
 def test_onednns_attention_is_as_exact_as_torchs(dtype, bias, key_heads):
     """The bias lifts scores to about 500, where bfloat16 has steps of 2."""
+    if not hardware_of(HOST).has_onednn(dtype):
+        pytest.skip(f"needs oneDNN in {dtype}")
     torch.manual_seed(0)
     forest = build_forest([np.array([7] * 150 + [n] * n, np.int32) for n in (1, 40, 128, 257)], True)
     q, k, v = (torch.randn(1, len(forest.ids), n, 12).transpose(1, 2) for n in (4, key_heads, key_heads))
