@@ -1,6 +1,7 @@
 """`ltune init` and the presets."""
 
 import io
+import json
 import re
 from pathlib import Path
 
@@ -83,25 +84,45 @@ def test_another_objective_leaves_behind_what_the_preset_chose_for_its_own(work,
     ("rows", "answer", "held_out", "batch", "epochs"),
     [
         (1, "billing", 0, 4, 16),
-        (280, "12", 56, 4, 16),
-        (280, '{"name": "The Mill", "area": "city centre"}', 56, 4, 16),
+        (280, "#", 56, 4, 16),
         (1000, "billing", 200, 4, 8),
         (6000, "billing", 300, 16, 5),
-        (280, "The Mill is a pub.", 56, 4, 3),
-        (280, "磨坊是一家酒吧。", 56, 4, 3),
-        (6000, "The Mill is a pub.", 300, 16, 1),
+        (280, "The Mill has # rooms.", 56, 4, 3),
+        (6000, "The Mill has # rooms.", 300, 16, 1),
     ],
 )
 def test_a_file_gets_its_own_sizes(work, rows, answer, held_out, batch, epochs):
-    file = work.write("rows.jsonl", [row | {"response": answer} for row in sums(rows)])
-    work.ltune("init", "smollm2", "--data", file)
+    table = [row | {"response": answer.replace("#", str(n))} for n, row in enumerate(sums(rows))]
+    work.ltune("init", "smollm2", "--data", work.write("rows.jsonl", table))
     values = yaml.safe_load(Path("smollm2.yaml").read_text())
     assert (values["data"]["val_size"], values["data"]["global_batch_size"]) == (held_out, batch)
     assert values["trainer"]["max_epochs"] == epochs
-    if answer == "12":
+    if answer == "#":
         assert "Updates: about 896" in work.stderr
         shown = work.ltune("inspect", "--config", "smollm2.yaml", "--model.name_or_path", tiny())
         assert re.search(r"Steps in all +896", shown)
+
+
+@pytest.mark.parametrize(
+    ("answers", "kind"),
+    [
+        (lambda n: [{"content": f"The card is {('lost', 'stolen')[n % 2]}."}], "exact answers"),
+        (lambda n: [{"content": ("账单问题", "物流问题")[n % 2]}], "exact answers"),
+        (lambda n: [{"content": json.dumps({"name": "The Mill", "area": "city centre", "rooms": n})}], "exact answers"),
+        (lambda n: [{"content": json.dumps({"reply": f'A "pub" with {n} rooms. ' * 5})}], "free text"),
+        (lambda n: [{"content": f"磨坊有{n}个房间。"}], "free text"),
+        (lambda n: [{"content": "billing" if n < 220 else f"The Mill has {n} rooms."}], "free text"),
+        (lambda n: [{"content": f"The Mill has {n} rooms."}, {"content": "Bye!"}], "free text"),
+        (lambda n: [{"reasoning_content": f"I count {n} rooms.", "content": "7"}], "free text"),
+    ],
+)
+def test_the_kind_of_answer_is_judged_from_all_that_is_trained(work, answers, kind):
+    def chat(n):
+        turns = (({"role": "user", "content": f"Say {n}"}, {"role": "assistant"} | answer) for answer in answers(n))
+        return {"messages": [message for turn in turns for message in turn]}
+
+    work.ltune("init", "smollm2", "--data", work.write("rows.jsonl", list(map(chat, range(280)))))
+    assert f"Epochs: {16 if kind == 'exact answers' else 3}, for {kind}." in work.stderr
 
 
 def test_a_presets_own_objective_changes_nothing(work):

@@ -149,6 +149,16 @@ def test_mine(work, run):
     assert "no query with a relevant passage" in work.refused("mine", "beir", "--output", "c.jsonl")
 
 
+@pytest.mark.parametrize(
+    ("moon", "near", "far"), [("月亮有多远", "月亮反射阳光", "面包要烤熟"), ("पानी कहाँ", "पानी ठंडा", "रोटी गरम")]
+)
+def test_bm25_finds_the_words_of_other_scripts_and_mine_counts_rows_without_a_find(work, moon, near, far):
+    rows = [{"query": moon, "pos": ["Here."]}, {"query": "Steel", "pos": [near]}, {"query": "Iron", "pos": [far]}]
+    work.ltune("mine", work.write("a.jsonl", rows), "--output", "b.jsonl")
+    assert [row["neg"] for row in lines(Path("b.jsonl"))] == [[near], [], []]
+    assert "2 of 3 rows got no new negative" in work.stderr
+
+
 @pytest.mark.slow
 def test_no_passage_is_called_new_that_an_earlier_run_may_have_seen(work, run):
     options = contrastive(work.write("a.jsonl", queries(10)[8:] + queries(1)))

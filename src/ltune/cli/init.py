@@ -6,7 +6,7 @@ import shlex
 import sys
 import textwrap
 from argparse import Namespace
-from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +21,8 @@ from ltune.errors import UserError, did_you_mean, require
 
 log = logging.getLogger(__name__)
 
+_JUDGED_ROWS = 30_000
+"""In batches of 16, more rows get one epoch whatever their answers are."""
 _HARDWARE: dict[str, tuple[str, dict[str, Any]]] = {
     "cpu": ("This machine's CPU", {"accelerator": "cpu"}),
     "gpu": ("One GPU", {"accelerator": "gpu", "devices": 1}),
@@ -87,8 +89,8 @@ class _Data(NamedTuple):
     section: dict[str, Any]
     rows: int | None = None
     """The sound ones, of the user's own file."""
-    answers: Sequence[str] = ()
-    """Those of its first rows."""
+    has_answers: bool = False
+    is_exact: bool = False
 
 
 def _open_data(name: str, pairs: list[str] | None, objective: Named = "next_token") -> _Data:
@@ -96,6 +98,7 @@ def _open_data(name: str, pairs: list[str] | None, objective: Named = "next_toke
     from ltune.data.reading.reader import Reader
     from ltune.data.reading.sources import is_hub_id
     from ltune.objectives.registry import encoder_class
+    from ltune.scores.tasks import are_exact
 
     require(
         all("=" in pair for pair in pairs or ()),
@@ -120,24 +123,25 @@ def _open_data(name: str, pairs: list[str] | None, objective: Named = "next_toke
                 f"{tally.dropped.total():,} of its {tally.read:,} rows are bad. Fix them, or set data.on_error to skip:"
             )
             log.warning("\n  ".join([heading, *tally.errors]))
-        return _Data(section, tally.read - tally.dropped.total(), reader.first_answers())
+        chats = (chat for table in range(len(reader.tables)) for chat in reader.conversations(table, None))
+        answers = [chat.answer_text() for chat in islice(chats, _JUDGED_ROWS)]
+        return _Data(section, tally.read - tally.dropped.total(), bool(answers), bool(answers) and are_exact(answers))
     return _Data(section)
 
 
-def _sized(values: dict[str, Any], rows: int, answers: Sequence[str]) -> dict[str, Any]:
+def _sized(values: dict[str, Any], rows: int, has_answers: bool, is_exact: bool) -> dict[str, Any]:
     """Epochs and batch are known only for answers that are learnt by next-token loss, one to a row."""
-    from ltune.scores.tasks import is_prose
-
     data, trainer = values["data"], values.get("trainer", {})
     largest_batch = data.get("global_batch_size", DataConfig.global_batch_size)
-    sizes = sizes_for(rows, not answers or is_prose(list(answers)), largest_batch)
+    sizes = sizes_for(rows, is_exact, largest_batch)
     data, chosen = data | {"val_size": sizes.held_out}, f"{sizes.held_out:,} of {rows:,} rows are held out"
     is_plain = values.get("objective", "next_token") == "next_token" and not data.get("packing")
-    if answers and is_plain and "max_steps" not in trainer:
+    if has_answers and is_plain and "max_steps" not in trainer:
         data["global_batch_size"] = sizes.batch_size
         values = values | {"trainer": trainer | {"max_epochs": sizes.epochs}}
         updates = sizes.epochs * math.ceil((rows - sizes.held_out) / sizes.batch_size)
-        chosen += f". Batch size: {sizes.batch_size}. Epochs: {sizes.epochs}. Updates: about {updates:,}"
+        epochs = f"{sizes.epochs}, for {'exact answers' if is_exact else 'free text'}"
+        chosen += f". Batch size: {sizes.batch_size}. Epochs: {epochs}. Updates: about {updates:,}"
     log.info(f"{chosen}.")
     return values | {"data": data}
 
@@ -199,7 +203,7 @@ def _customized(preset: Preset, options: Namespace) -> str:
         if kept.get("streaming"):
             values["data"].pop("val_size", None)
         elif data.rows:
-            values = _sized(values, data.rows, data.answers)
+            values = _sized(values, data.rows, data.has_answers, data.is_exact)
     if options.hardware:
         kept = {key: value for key, value in values.get("trainer", {}).items() if key not in ("devices", "strategy")}
         values["trainer"] = kept | _HARDWARE[options.hardware][1]

@@ -60,9 +60,12 @@ def main(command: str, arguments: list[str]) -> None:
     require(is_free, f"{options.output} exists. Add --overwrite to replace it, or choose another name.")
     collection = Collection.read([reader], (passage.text for passage in more))
     with replacing(options.output) as partial:
-        rows, negatives, _ = mine(partial, collection, run, options.negatives, options.skip)
+        rows, negatives, bare = mine(partial, collection, run, options.negatives, options.skip)
     if tally.dropped:
         log.warning(f"Left out of {options.output}: {listing(tally.dropped)}.")
+    if bare:
+        fixes = ["give a larger --corpus", *["lower --skip"] * bool(options.skip), *["search with --run"] * (not run)]
+        log.warning(f"{bare:,} of {counted(rows, 'row')} got no new negative. For more, {' or '.join(fixes)}.")
     corpus = counted(len(collection.ids), "passage")
     print(
         f"Wrote {counted(rows, 'row')} to {options.output}, with {negatives / rows:.1f} negatives each from {corpus}."

@@ -16,7 +16,8 @@ from ltune.reports.rows import closest_reference, mean_scores, overlap_statistic
 from ltune.scores.calls import calls_agree, score_calls
 from ltune.scores.custom import Metric
 from ltune.scores.intervals import proportion
-from ltune.scores.tasks import JsonTask, NumberTask, Scores, Task, choose_task, is_prose
+from ltune.scores.overlap import are_sentences
+from ltune.scores.tasks import JsonTask, NumberTask, Scores, Task, choose_task
 from ltune.scores.text import label_scores, rouge_l
 
 log = logging.getLogger(__name__)
@@ -56,7 +57,7 @@ class Scorer:
         """Those of training, if these rows are of its task."""
         self._earlier = self._earlier_turns()
         self._task = Task() if self._earlier else choose_task(expected)
-        self._is_prose = not self._earlier and is_prose(expected)
+        self._is_prose = not (self._earlier or isinstance(self._task, JsonTask)) and are_sentences(expected)
         names = [metric.name for metric in metrics]
         common = with_common_scores({})
         taken = {*common, *_DETAILS, *(f"{name}_interval" for name in (*common, *names))}

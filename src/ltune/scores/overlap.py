@@ -14,8 +14,8 @@ from ltune.scores.intervals import Statistics
 
 log = logging.getLogger(__name__)
 
-_UNSPACED = r"\p{Ideographic}\p{Hiragana}\p{Katakana}\p{Line_Break=Complex_Context}\p{Other_Symbol}"
-WORD = regex.compile(rf"[{_UNSPACED}]\p{{Mark}}*|[^\W{_UNSPACED}]+")
+UNSPACED = r"\p{Ideographic}\p{Hiragana}\p{Katakana}\p{Line_Break=Complex_Context}\p{Other_Symbol}"
+WORD = regex.compile(rf"[{UNSPACED}]\p{{Mark}}*|[^\W{UNSPACED}]+")
 """Where a script has no spaces, as Chinese, Japanese and Thai have none, each character counts as a word."""
 CORPUS_SCORES = ("bleu", "chrf")
 
@@ -27,7 +27,7 @@ def are_sentences(texts: Sequence[str]) -> bool:
 
 def _lacks_spaces(texts: Sequence[str]) -> bool:
     text = " ".join(texts)
-    return 2 * len(regex.findall(f"[{_UNSPACED}]", text)) > len(WORD.findall(text))
+    return 2 * len(regex.findall(f"[{UNSPACED}]", text)) > len(WORD.findall(text))
 
 
 @cache

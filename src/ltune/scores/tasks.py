@@ -7,14 +7,18 @@ from decimal import Decimal
 from typing import Any
 
 from ltune.config.schema import flatten
+from ltune.data.labels import are_labels
 from ltune.scores.numbers import are_equal, final_number
-from ltune.scores.overlap import are_sentences
+from ltune.scores.overlap import WORD
 
 Scores = dict[str, bool | float]
 """One answer's scores. The first that is not the user's own says whether it is right."""
 
 _MOST = 0.9
 _FENCED = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL)
+_JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
+_SHORT_ANSWER, _SHORT_FIELD = 3, 20
+"""In words."""
 
 
 def _number(text: str) -> tuple[Decimal]:
@@ -97,15 +101,28 @@ def _ends_in_a_number(text: str) -> bool:
     return number is not None and not re.search(r"\w", number.after)
 
 
+def _most(fits: list[bool]) -> bool:
+    return sum(fits) >= _MOST * len(fits)
+
+
 def choose_task(references: list[str]) -> Task:
-    def most(fits: list[bool]) -> bool:
-        return sum(fits) >= _MOST * len(references)
-
-    if most([json_value(text) is not None for text in references]):
+    if _most([json_value(text) is not None for text in references]):
         return JsonTask()
-    return NumberTask() if most(list(map(_ends_in_a_number, references))) else Task()
+    return NumberTask() if _most(list(map(_ends_in_a_number, references))) else Task()
 
 
-def is_prose(references: list[str]) -> bool:
-    """Such an answer could be worded in many ways, unlike a label, a number or JSON."""
-    return are_sentences(references) and not isinstance(choose_task(references), JsonTask)
+def _words(text: str) -> int:
+    return len(WORD.findall(text))
+
+
+def _is_terse(text: str) -> bool:
+    if json_value(text) is None:
+        return _words(text) <= _SHORT_ANSWER
+    return all(_words(field) <= _SHORT_FIELD for field in _JSON_STRING.findall(text))
+
+
+def are_exact(answers: list[str]) -> bool:
+    """Labels, a few words, or JSON with short fields. Other answers could be worded in many ways."""
+    counts = Counter(answers)
+    has_labels = are_labels(len(counts), len(answers), max(map(_words, counts)))
+    return _most([(has_labels and counts[text] > 1) or _is_terse(text) for text in answers])

@@ -118,14 +118,18 @@ class Reader:
         )
         return replace(shape, has_references=True)
 
-    def first_answers(self, count: int | None = _FIRST_ANSWERS) -> list[str]:
-        """Those that end the first rows of the first table. None is all its rows."""
-        shape, answers = self.shape(0), []
-        for _, value in islice(self.tables[0].rows(), count if shape.has_answers else 0):
+    def conversations(self, table: int, count: int | None) -> Iterator[Conversation]:
+        """The sound ones among so many of its first rows. None is all its rows."""
+        shape = self.shape(table)
+        for _, value in islice(self.tables[table].rows(), count if shape.has_answers else 0):
             with suppress(BadRow):
                 if isinstance(value, dict) and isinstance(chat := shape.read(value, None), Conversation):
-                    answers += [chat.messages[index]["content"] for index in chat.answers()[-1:]]
-        return answers
+                    yield chat
+
+    def first_answers(self, count: int | None = _FIRST_ANSWERS) -> list[str]:
+        """Those that end the first rows of the first table."""
+        chats = self.conversations(0, count)
+        return [chat.messages[index]["content"] for chat in chats for index in chat.answers()[-1:]]
 
     def check(self) -> Tally:
         """The bad rows that show without a tokenizer."""

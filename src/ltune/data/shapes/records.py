@@ -33,6 +33,11 @@ class Conversation(NamedTuple):
         indices = [index for index, message in enumerate(self.messages) if message["role"] == "assistant" and index]
         return [index for index in indices if with_context or index not in self.context_only]
 
+    def answer_text(self) -> str:
+        """All its answers, with their reasoning and without their tool calls."""
+        texts = (self.messages[index].get(key) for index in self.answers() for key in ("reasoning_content", "content"))
+        return "\n".join(filter(None, texts))
+
 
 class Text(NamedTuple):
     text: str

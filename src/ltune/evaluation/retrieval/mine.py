@@ -19,7 +19,8 @@ _BATCH_SIZE = 128
 class Mined(NamedTuple):
     rows: int
     negatives: int
-    new_negatives: int
+    bare_rows: int
+    """Those for which the search found nothing new."""
 
 
 def _is_copy(text: str, others: list[str]) -> bool:
@@ -44,10 +45,10 @@ def _mined(collection: Collection, run: Run | None, count: int, skip: int) -> It
 
 def mine(path: Path, collection: Collection, run: Run | None, count: int, skip: int = 0) -> Mined:
     """Write FlagEmbedding's rows, as JSON lines."""
-    negatives = new = 0
+    negatives = bare = 0
     with path.open("w", encoding="utf-8") as file:
         for row, question in zip(_mined(collection, run, count, skip), collection.questions, strict=True):
             print(json_line(row), file=file)
             negatives += len(row["neg"])
-            new += len({*row["neg"]} - {collection.texts[place] for place in question.negatives})
-    return Mined(len(collection.questions), negatives, new)
+            bare += {*row["neg"]} <= {collection.texts[place] for place in question.negatives}
+    return Mined(len(collection.questions), negatives, bare)

@@ -74,8 +74,10 @@ def with_negatives(config: Config, workspace: Workspace, place: Path) -> tuple[s
     tally = (reader := _query_reader(config)).check()
     with writing(place), tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "rows")
-        count, negatives, found = mine(path, Collection.read([reader]), None, _MINED_NEGATIVES)
-        require(found, "BM25 found no further passage that shares a word with a query, so the data stays as it is.")
+        count, negatives, bare = mine(path, Collection.read([reader]), None, _MINED_NEGATIVES)
+        require(
+            bare < count, "BM25 found no further passage that shares a word with a query, so the data stays as it is."
+        )
         name = workspace.add(path, place)
     note = f"{name} has {counted(count, 'row')}, with {negatives / count:.1f} hard negatives each."
     return name, note + (f" Left out: {listing(tally.dropped)}." if tally.dropped else "")
