@@ -69,6 +69,14 @@ def pytest_runtest_teardown():
     gc.freeze()  # what is left would make each later collection take most of a second
 
 
+@pytest.fixture(autouse=True)
+def torch_settings():
+    """A Trainer's `deterministic` and `benchmark` hold for the whole process, and so would for every later test."""
+    yield
+    torch.use_deterministic_algorithms(False)
+    torch.backends.cudnn.benchmark = False
+
+
 @pytest.fixture
 def hub():
     yield HUB

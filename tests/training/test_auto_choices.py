@@ -77,10 +77,12 @@ def test_timing_leaves_no_trace_and_stops_where_memory_ends(work, clock):
 
 
 def test_a_deterministic_run_is_not_timed(work, clock):
-    try:
-        work.fit({"data.global_batch_size": 10, "trainer.deterministic": True})
-    finally:
-        torch.use_deterministic_algorithms(False)
+    work.write("train.jsonl", sums(32))
+    clock.rate, options = lambda tokens: 1, {"data.global_batch_size": 16}
+    work.fit(options)
+    assert clock.sizes
+    clock.sizes.clear()
+    work.fit(options | {"trainer.deterministic": True}, name="deterministic")
     assert not clock.sizes
 
 
