@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 _OUT_OF_MEMORY = re.compile(r"out.?of.?memory|can't allocate memory|not enough memory|_ALLOC(ATION)?_FAILED", re.I)
 """Only torch's own GPU allocator has a class for it. The driver, cuBLAS, cuDNN, ROCm, MPS and the CPU's have words."""
+_SOURCE_KEY = re.compile(r"^data\.(train|val):")
 
 
 class UserError(Exception):
@@ -48,6 +49,15 @@ def about(key: str) -> Iterator[None]:
     except UserError as error:
         error.key = error.key or key
         raise
+
+
+@contextmanager
+def given_as(argument: str) -> Iterator[None]:
+    """A command reads its argument as it would `data.train` or `data.val`. A fault in here names the argument."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(_SOURCE_KEY.sub(f"{argument}:", str(error)), error.key) from None
 
 
 def did_you_mean(word: str, candidates: Iterable[str]) -> str:

@@ -224,3 +224,20 @@ def test_convert_takes_llaras_fine_tuning(work):
     arguments = {"temperature": 0.01, "negatives": 15, "pooling": "llama2vec", "query_cutoff_len": 32}
     assert (config.objective, config.data.cutoff_len) == ({"name": "contrastive", **arguments}, 160)
     assert "Differs in negatives_cross_device" in work.stderr
+
+
+def test_a_missing_file_is_reported_under_the_argument_that_names_it(work, run):
+    for name, arguments in (
+        ("DATA", ["mine", "absent.jsonl", "--output", "b.jsonl"]),
+        ("--corpus", ["mine", "beir", "--corpus", "absent.jsonl", "--output", "b.jsonl"]),
+        ("--input", ["embed", run, "--input", "absent.jsonl"]),
+        ("--input", ["generate", run, "--input", "absent.jsonl"]),
+        ("--data", ["evaluate", run, "--data", "absent.jsonl"]),
+        ("--data", ["init", "smollm2", "--data", "absent.jsonl"]),
+    ):
+        assert work.refused(*arguments).startswith(f"{name}: there is no file "), arguments
+
+
+def test_init_says_that_the_first_stage_has_not_got_the_users_rows(work):
+    work.ltune("init", "retriever", "--data", write_beir(work))
+    assert "Set data.train in llama2vec.yaml to your own" in work.stderr

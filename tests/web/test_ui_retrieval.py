@@ -71,6 +71,8 @@ def test_hard_negatives_are_those_of_the_command(work, pages):
     assert answer["note"] == f"data/a-mined.jsonl has 4 rows, with {each} each."
     assert each in pages.panel("preview", fields | {"data.train": answer["train"]})
     assert "neg as Negative. Those below are only" in pages.panel("rows", fields | {"data.train": answer["train"]})
+    work.write("b.csv", "title,body\nmoon,the tide\nsteel,a moon\n")
+    assert "For 1 of them, none" in pages.submit("/new/mine", typed(fields | {"data.train": "b.csv"})).json()["note"]
     assert "one source" in pages.errors("/new/mine", typed(fields | {"data.train": "[a.csv, a.csv]"}))["data.train"]
 
 

@@ -7,7 +7,7 @@ from ltune.cli.arguments import Parser, source
 from ltune.cli.console import importing
 from ltune.cli.trust import add_trust_option
 from ltune.config import Source
-from ltune.errors import require
+from ltune.errors import given_as, require
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,8 @@ def main(command: str, arguments: list[str]) -> None:
 
     run = Run(options.run, options.trust_code)
     encoder, width = embedding_encoder(run), width_of(run, options.dimensions, "--dimensions")
-    passages = read_texts(Source.parse(options.input, "--input"), options.kind, run.config)
+    with given_as("--input"):
+        passages = read_texts(Source.parse(options.input, "--input"), options.kind, run.config)
     if options.output:
         check_output(options.output, passages, options.overwrite)
     texts, frame = [passage.text for passage in passages], encoder.frames[options.kind]

@@ -11,7 +11,7 @@ from ltune.cli.model_options import add_model_argument, add_schema_option
 from ltune.config import Source
 from ltune.data.shapes.records import Conversation
 from ltune.display import printable
-from ltune.errors import require
+from ltune.errors import given_as, require
 
 if TYPE_CHECKING:
     from ltune.engine.sampling import Sampling
@@ -103,7 +103,8 @@ def main(command: str, arguments: list[str]) -> None:
     sampling, tools, run = sampling_from(options), read_tools(options.tools), model_from(options)
     constraint = Constraint(run, read_schema(options.schema))
     if options.input:
-        rows = read_prompts(run, Source.parse(options.input, "--input"), options.system, tools)
+        with given_as("--input"):
+            rows = read_prompts(run, Source.parse(options.input, "--input"), options.system, tools)
     else:
         message = asking(options.prompt or "", list(map(named_picture, options.image)))
         chat = Conversation([message], tools)

@@ -17,7 +17,7 @@ from ltune.config.parts import OBJECTIVES, Named, Part
 from ltune.config.presets import BUNDLED, FOLDER, Preset, dataset_sources, find_preset, presets
 from ltune.config.schema import KEYS, SECTIONS, flatten, nest
 from ltune.config.sizing import sizes_for
-from ltune.errors import UserError, did_you_mean, require
+from ltune.errors import UserError, did_you_mean, given_as, require
 
 log = logging.getLogger(__name__)
 
@@ -87,12 +87,13 @@ def _interview(options: Namespace) -> None:
 
 class _Data(NamedTuple):
     section: dict[str, Any]
-    rows: int | None = None
+    rows: int = 0
     """The sound ones, of the user's own file."""
     has_answers: bool = False
     is_exact: bool = False
 
 
+@given_as("--data")
 def _open_data(name: str, pairs: list[str] | None, objective: Named = "next_token") -> _Data:
     """A dataset preset, a Hub id, or the user's file, whose shape is detected now."""
     from ltune.data.reading.reader import Reader
@@ -129,18 +130,18 @@ def _open_data(name: str, pairs: list[str] | None, objective: Named = "next_toke
     return _Data(section)
 
 
-def _sized(values: dict[str, Any], rows: int, has_answers: bool, is_exact: bool) -> dict[str, Any]:
+def _sized(values: dict[str, Any], file: _Data) -> dict[str, Any]:
     """Epochs and batch are known only for answers that are learnt by next-token loss, one to a row."""
-    data, trainer = values["data"], values.get("trainer", {})
+    data, trainer, rows = values["data"], values.get("trainer", {}), file.rows
     largest_batch = data.get("global_batch_size", DataConfig.global_batch_size)
-    sizes = sizes_for(rows, is_exact, largest_batch)
+    sizes = sizes_for(rows, file.is_exact, largest_batch)
     data, chosen = data | {"val_size": sizes.held_out}, f"{sizes.held_out:,} of {rows:,} rows are held out"
     is_plain = values.get("objective", "next_token") == "next_token" and not data.get("packing")
-    if has_answers and is_plain and "max_steps" not in trainer:
+    if file.has_answers and is_plain and "max_steps" not in trainer:
         data["global_batch_size"] = sizes.batch_size
         values = values | {"trainer": trainer | {"max_epochs": sizes.epochs}}
         updates = sizes.epochs * math.ceil((rows - sizes.held_out) / sizes.batch_size)
-        epochs = f"{sizes.epochs}, for {'exact answers' if is_exact else 'free text'}"
+        epochs = f"{sizes.epochs}, for {'exact answers' if file.is_exact else 'free text'}"
         chosen += f". Batch size: {sizes.batch_size}. Epochs: {epochs}. Updates: about {updates:,}"
     log.info(f"{chosen}.")
     return values | {"data": data}
@@ -203,7 +204,7 @@ def _customized(preset: Preset, options: Namespace) -> str:
         if kept.get("streaming"):
             values["data"].pop("val_size", None)
         elif data.rows:
-            values = _sized(values, data.rows, data.has_answers, data.is_exact)
+            values = _sized(values, data)
     if options.hardware:
         kept = {key: value for key, value in values.get("trainer", {}).items() if key not in ("devices", "strategy")}
         values["trainer"] = kept | _HARDWARE[options.hardware][1]
@@ -263,6 +264,8 @@ def main(command: str, arguments: list[str]) -> None:
     for stage in stages:
         if not stage.exists():
             written += _write(find_preset(stage.stem).text, stage)
+            if options.data:
+                log.info(f"The first stage has a bundled sample of rows. Set data.train in {stage} to your own.")
     commands = [*(("fit", stage) for stage in stages), ("inspect", path), ("fit", path)]
     print(
         f"Wrote {', '.join(map(str, dict.fromkeys(written)))}. Next:",

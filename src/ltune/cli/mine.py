@@ -7,7 +7,7 @@ from ltune.cli.arguments import Parser, source
 from ltune.cli.console import importing
 from ltune.cli.trust import add_trust_option
 from ltune.config import Config, DataConfig, ModelConfig, Source
-from ltune.errors import UserError, require
+from ltune.errors import UserError, given_as, require
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,8 @@ def main(command: str, arguments: list[str]) -> None:
     if run := Run(options.run, options.trust_code) if options.run else None:
         embedding_encoder(run)
     config = Config(ModelConfig(""), DataConfig(options.data), objective="contrastive")
-    reader = Reader(config, config.data.sources("train")[0], "train", query_shape)
+    with given_as("DATA"):
+        reader = Reader(config, config.data.sources("train")[0], "train", query_shape)
     try:
         tally = reader.check()
     except UserError as error:
@@ -53,7 +54,8 @@ def main(command: str, arguments: list[str]) -> None:
         raise UserError(f"{error}{hint if error.key == 'data.columns' else ''}") from None
     tally.raise_errors("Fix or remove them.")
     require(tally.read > tally.dropped.total(), f"{reader.source.path} has no query with a relevant passage.")
-    more = read_texts(Source.parse(options.corpus, "--corpus"), "passage", config) if options.corpus else []
+    with given_as("--corpus"):
+        more = read_texts(Source.parse(options.corpus, "--corpus"), "passage", config) if options.corpus else []
     inputs = {*(table.name for table in reader.tables), *(passage.source for passage in more)}
     check_rows_file("--output", options.output, KEYS, inputs)
     is_free = options.overwrite or not options.output.exists()  # a user's own rows may have just these keys

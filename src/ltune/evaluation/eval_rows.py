@@ -19,7 +19,7 @@ from ltune.data.retrieval.beir import is_beir, splits_of
 from ltune.data.retrieval.frames import EmbeddingEncoder
 from ltune.data.shapes.references import listed, opens_a_list
 from ltune.datamodule import DataModule
-from ltune.errors import UserError, require
+from ltune.errors import UserError, given_as, require
 from ltune.loading.data import data_config, explain_withheld, load_encoder, restore_split
 from ltune.loading.lineage import trained_prompts
 from ltune.reports.results import NOT_SAMPLED
@@ -61,6 +61,7 @@ def _val_readers(config: Config) -> list[Reader]:
     return readers
 
 
+@given_as("--data")
 def _fitted(run: Run, config: Config) -> tuple[Config, list[Reader]]:
     """As the run reads its own rows, or else by the rows' own shape, with a next-token loss."""
     try:

@@ -80,6 +80,7 @@ def with_negatives(config: Config, workspace: Workspace, place: Path) -> tuple[s
         )
         name = workspace.add(path, place)
     note = f"{name} has {counted(count, 'row')}, with {negatives / count:.1f} hard negatives each."
+    note += f" For {bare:,} of them, none was found." if bare else ""
     return name, note + (f" Left out: {listing(tally.dropped)}." if tally.dropped else "")
 
 
