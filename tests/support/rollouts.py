@@ -6,6 +6,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -74,7 +75,12 @@ def assert_equals_trl(work, options, recorded):
     batches, tokenizer = rollouts(work.path, "answers.jsonl"), transformers.AutoTokenizer.from_pretrained(name)
     plain = {"output_dir": "trl", "optim": "sgd", "learning_rate": options["optimizer.lr"], "max_grad_norm": 0}
     logs = trl_rollouts.train(objective, model, tokenizer, batches, **plain)["logs"]
-    assert column(run, "train/loss") == pytest.approx([log["loss"] for log in logs], abs=1e-5)
+    losses = [log["loss"] for log in logs]
+    if objective.get("loss") == "rloo" and not objective.get("train_cut", True):
+        # TRL gives a masked answer a ratio of 1, so its loss keeps minus that answer's advantage, without a gradient.
+        kept = [answer["advantage"] * (answer["ended"] != "stop") for answer in answers(run)]
+        losses = (losses + np.reshape(kept, (len(logs), -1)).mean(1)).tolist()
+    assert column(run, "train/loss") == pytest.approx(losses, abs=1e-5)
     start, ours = (peft.load_peft_weights(str(folder)) for folder in ("start", run / "adapter"))
     moves = ({key: end[key] - start[key] for key in start} for end in (ours, peft.get_peft_model_state_dict(model)))
     assert relative_error(*moves) < 1e-4

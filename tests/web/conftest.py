@@ -1,4 +1,5 @@
 import logging
+import shlex
 import shutil
 import threading
 from urllib.parse import urlencode
@@ -7,7 +8,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from ltune.cli.ui import parse_config_file
-from ltune.run.log import LOG
+from ltune.run.log import LOG, heading
 from ltune.web.guards import address_of, listen, server_of
 from ltune.web.ui import commands
 from ltune.web.ui.app import build_app
@@ -37,7 +38,8 @@ def submitted(monkeypatch):
     """The commands that the pages would have queued. A test may run them in this process, which is quicker."""
 
     def submit(_workspace, folder, arguments, _gpus):
-        (folder.path / LOG).touch()
+        with (folder.path / LOG).open("a") as log:
+            print(heading(shlex.join(arguments)), file=log)
         found.append(arguments)
 
     found = []

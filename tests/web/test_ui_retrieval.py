@@ -218,7 +218,7 @@ def test_a_llama2vec_run_is_scored_on_queries_exported_and_deleted_whole(work, p
     asked = {"data": "a.csv", "data.query": "title", "data.positive": "body", "dimensions": "8", "no_base": "on"}
     pages.submit("/run/evaluate", asked, path="run")
     work.ltune(*submitted.pop())
-    assert re.search("Dimensions 8.*Queries, worst first", pages.read("/run/results", path="run"))
+    assert re.search("The first 8 dimensions.*Queries, worst first", pages.read("/run/results", path="run"))
     pages.submit("/run/export", {"format": "sentence_transformers"}, path="run")
     work.ltune(*submitted.pop())
     content = pages.get("/run/download", params={"path": "run", "file": "sentence_transformers"}).content
