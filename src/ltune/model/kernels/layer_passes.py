@@ -138,8 +138,9 @@ class GatedMlp(NamedTuple):
         gate, up = gate_and_up(outputs)
         activated = self.activation.forward(gate)
         grad, of_down = groups[1].backward(grads, activated * up, low_down)
-        grad_up = activated.mul_(grad)
-        grads = [self.activation.backward(grad.mul_(up), gate), grad_up]
+        activated.mul_(grad)
+        grads = [self.activation.backward(grad.mul_(up), gate), activated]
+        del grad, activated  # each is as large as the gate, and the layer's peak is still to come
         grads = grads if len(outputs) > 1 else [torch.cat(grads, 1)]
         return Linears(self.norm, self.dtype).backward(grads, (x, low_gate_up), groups, to_input) + of_down
 
