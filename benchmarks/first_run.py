@@ -17,7 +17,7 @@ import sys
 import time
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -57,17 +57,25 @@ def ltune(*arguments: Any) -> str:
     return output.getvalue()
 
 
-def settings(config: Path) -> list[tuple[int, int]]:
-    """Epochs and batch size: those of `init`, each of them halved and doubled, and what a config has without them."""
+class Setting(NamedTuple):
+    epochs: int
+    batch: int
+    lr: str = "auto"
+
+
+def settings(config: Path) -> list[Setting]:
+    """That of `init`, its sizes halved and doubled, a shorter and a gentler run, and a config without sizes."""
     values = yaml.safe_load(config.read_text())
     epochs, batch = values["trainer"]["max_epochs"], values["data"]["global_batch_size"]
-    around = [(max(epochs // 2, 1), batch), (2 * epochs, batch), (epochs, batch // 2), (epochs, 2 * batch)]
-    return list(dict.fromkeys([(epochs, batch), *around, (1, 16)]))
+    around = [(max(epochs // 2, 1), batch), (2 * epochs, batch), (epochs, batch // 2), (epochs, 2 * batch), (6, batch)]
+    sizes = dict.fromkeys([(epochs, batch), *around, (1, 16)])
+    return [*(Setting(*pair) for pair in sizes), Setting(epochs, batch, "5e-4")]
 
 
-def try_setting(folder: Path, epochs: int, batch: int, dtype: str) -> list[bool]:
+def try_setting(folder: Path, setting: Setting, dtype: str) -> list[bool]:
     """Which test rows it gets right."""
-    output, flags = folder / "run", ["--trainer.max_epochs", epochs, "--data.global_batch_size", batch]
+    output, flags = folder / "run", ["--trainer.max_epochs", setting.epochs, "--optimizer.lr", setting.lr]
+    flags += ["--data.global_batch_size", setting.batch]
     flags += ["--trainer.limit_val_batches", 0, "--checkpoint.every", "never", "--trainer.logger", "false"]
     shutil.rmtree(output, ignore_errors=True)
     ltune("fit", "--config", folder / "config.yaml", "--output_dir", output, "--model.dtype", dtype, *flags)
@@ -84,7 +92,7 @@ def main() -> None:
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="Start no further run after this time.")
     options = parser.parse_args()
-    table, behind = [["Task", "Epochs", "Batch", "Exact match", "Against init"]], []
+    table, behind = [["Task", "Epochs", "Batch", "LR", "Exact match", "Against init"]], []
     deadline = time.monotonic() + options.seconds
     for name in options.tasks:
         folder, found = options.output / name, {}
@@ -93,17 +101,17 @@ def main() -> None:
             (folder / file).write_text("".join(json.dumps(row) + "\n" for row in rows))
         (folder / "config.yaml").unlink(missing_ok=True)
         ltune("init", "smollm2", "--data", folder / "train.jsonl", "--output", folder / "config.yaml")
-        for epochs, batch in settings(folder / "config.yaml"):
-            if not (kept := folder / f"{epochs}-epochs-of-{batch}-{options.dtype}.json").exists():
+        for setting in settings(folder / "config.yaml"):
+            if not (kept := folder / f"{'-'.join(map(str, setting))}-{options.dtype}.json").exists():
                 if time.monotonic() > deadline:
                     sys.exit("The time is up. Run it again to go on.")
-                kept.write_text(json.dumps(try_setting(folder, epochs, batch, options.dtype)))
-            found[epochs, batch] = json.loads(kept.read_text())
+                kept.write_text(json.dumps(try_setting(folder, setting, options.dtype)))
+            found[setting] = json.loads(kept.read_text())
         own = next(iter(found.values()))
-        for (epochs, batch), right in found.items():
+        for setting, right in found.items():
             gain, (low, high) = (sum(right) - sum(own)) / len(own), paired_interval(own, right)
             change = "" if right is own else f"{gain:+.1%} ({low:+.1%} to {high:+.1%})"
-            table.append([name, str(epochs), str(batch), f"{sum(right) / len(right):.1%} of {len(right)}", change])
+            table.append([name, *map(str, setting), f"{sum(right) / len(right):.1%} of {len(right)}", change])
             behind += [name] * (gain > MARGIN)
     print(aligned(table))
     if behind:
