@@ -191,3 +191,13 @@ def test_a_path_that_exists_is_a_path(work, path):
     data = path.removesuffix("/a.jsonl")  # a folder with the name of a preset
     work.ltune("init", "smollm2", "--data", data)
     assert yaml.safe_load(Path("smollm2.yaml").read_text())["data"]["train"] == data
+
+
+def test_data_takes_the_source_that_an_error_suggests(work):
+    work.write("a.csv", ("prompt,response\n" + "".join(f"Café {n},oui\n" for n in range(10))).encode("cp1252"))
+    suggested = re.search(r"\{path: .*?\}", work.refused("init", "smollm2", "--data", "a.csv"))[0]
+    work.ltune("init", "smollm2", "--data", suggested)
+    data = yaml.safe_load(Path("smollm2.yaml").read_text())["data"]
+    assert (data["train"], data["val_size"]) == ({"path": "a.csv", "encoding": "cp1252"}, 2)
+    named = "{path: a.csv, columns: {text: prompt}}"
+    assert "Remove --columns" in work.refused("init", "smollm2", "--data", named, "--columns", "text=response")

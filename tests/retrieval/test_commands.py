@@ -236,8 +236,12 @@ def test_a_missing_file_is_reported_under_the_argument_that_names_it(work, run):
         ("--data", ["init", "smollm2", "--data", "absent.jsonl"]),
     ):
         assert work.refused(*arguments).startswith(f"{name}: there is no file "), arguments
+    other = work.fit(name="other")
+    assert "there is no such file" in work.refused("compare", run, other, "--data", "absent.jsonl")
 
 
 def test_init_says_that_the_first_stage_has_not_got_the_users_rows(work):
-    work.ltune("init", "retriever", "--data", write_beir(work))
-    assert "Set data.train in llama2vec.yaml to your own" in work.stderr
+    beir = write_beir(work)
+    for name in ("a.yaml", "b.yaml"):
+        work.ltune("init", "retriever", "--data", beir, "--output", name)
+        assert "sample rows until you set data.train in llama2vec.yaml" in work.stderr

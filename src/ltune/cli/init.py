@@ -10,13 +10,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ltune.cli.arguments import Parser
-from ltune.config import Config, DataConfig, ModelConfig
+from ltune.cli.arguments import Parser, source
+from ltune.config import Config, DataConfig, ModelConfig, Source
 from ltune.config.files import dump_yaml, parse_config
 from ltune.config.parts import OBJECTIVES, Named, Part
 from ltune.config.presets import BUNDLED, FOLDER, Preset, dataset_sources, find_preset, presets
 from ltune.config.schema import KEYS, SECTIONS, flatten, nest
 from ltune.config.sizing import sizes_for
+from ltune.config.values import is_existing_path
 from ltune.errors import UserError, did_you_mean, given_as, require
 
 log = logging.getLogger(__name__)
@@ -93,8 +94,13 @@ class _Data(NamedTuple):
     is_exact: bool = False
 
 
+def _is_own(data: str) -> bool:
+    """Whether `--data` is a path or a mapping, and so no preset's name."""
+    return data.startswith("{") or is_existing_path(data)
+
+
 @given_as("--data")
-def _open_data(name: str, pairs: list[str] | None, objective: Named = "next_token") -> _Data:
+def _open_data(text: str, pairs: list[str] | None, objective: Named = "next_token") -> _Data:
     """A dataset preset, a Hub id, or the user's file, whose shape is detected now."""
     from ltune.data.reading.reader import Reader
     from ltune.data.reading.sources import is_hub_id
@@ -106,19 +112,21 @@ def _open_data(name: str, pairs: list[str] | None, objective: Named = "next_toke
         "--columns takes ROLE=COLUMN, as in --columns prompt=text response=label.",
     )
     columns = dict(pair.split("=", 1) for pair in pairs) if pairs else None
-    (train,), val = ([name], []) if Path(name).exists() else dataset_sources(name)
+    named = Source.parse(given := source(text), "--data")
+    require(not (columns and named.columns), "--data names its columns already. Remove --columns.")
+    (train,), val = ([given], []) if _is_own(text) else dataset_sources(text)
     section = {"train": train, "val": val[0]} if val else {"train": train, "val_size": 0.05}
     if columns:
         section["columns"] = columns
-    if train == name and not is_hub_id(name):
-        config = Config(ModelConfig(""), DataConfig(name, columns=columns), objective=objective)
+    if train == given and not is_hub_id(named.path):
+        config = Config(ModelConfig(""), DataConfig(given, columns=columns), objective=objective)
         try:
             reader = Reader(config, config.data.sources("train")[0], "train", encoder_class(config).detect)
             shape, tally = reader.shape(0), reader.check()
         except UserError as error:
             hints = [hint for words, hint in _AS_FLAGS.items() if words in str(error)]
             raise UserError("\n".join([str(error), *hints]), error.key) from None
-        log.info(f"{name} has the shape: {shape}")
+        log.info(f"{named.path} has the shape: {shape}")
         if tally.errors:
             heading = (
                 f"{tally.dropped.total():,} of its {tally.read:,} rows are bad. Fix them, or set data.on_error to skip:"
@@ -239,7 +247,7 @@ def main(command: str, arguments: list[str]) -> None:
     parser.add_argument("preset", nargs="?", help="A job, a model family or a dataset. Without it, a terminal asks.")
     parser.add_argument("--list", action="store_true", help="Show the presets.")
     parser.add_argument("--version", help="A version of the model family, such as 7b.")
-    parser.add_argument("--data", help="A dataset preset, a Hub id, or your file.")
+    parser.add_argument("--data", help="A dataset preset, a Hub id, your file, or a source such as {path, encoding}.")
     parser.add_argument(
         "--columns", nargs="+", metavar="ROLE=COLUMN", help="As data.columns, if the file's shape is not detected."
     )
@@ -259,13 +267,15 @@ def main(command: str, arguments: list[str]) -> None:
     is_changed = options.version or options.data or options.columns or options.hardware or options.objective
     text = _customized(preset, options) if is_changed else preset.text
     path = options.output or Path(f"{preset.name}.yaml")
-    written = _write(text, path, bool(options.data) and Path(options.data).exists())
+    written = _write(text, path, bool(options.data) and _is_own(options.data))
     stages = [path.with_name(f"{name}.yaml") for name in preset.after]
     for stage in stages:
         if not stage.exists():
             written += _write(find_preset(stage.stem).text, stage)
-            if options.data:
-                log.info(f"The first stage has a bundled sample of rows. Set data.train in {stage} to your own.")
+        if options.data:
+            log.info(
+                f"--data is for {path} alone. The first stage has sample rows until you set data.train in {stage}."
+            )
     commands = [*(("fit", stage) for stage in stages), ("inspect", path), ("fit", path)]
     print(
         f"Wrote {', '.join(map(str, dict.fromkeys(written)))}. Next:",

@@ -103,10 +103,10 @@ def choose_prompting(
     try:
         shots = choose_shots(run, count or SHOTS, scored) if count != 0 else []
     except UserError as error:
-        reason = str(error).rstrip(".")
-        require(count is None, f"--shots: {reason}. Remove it, and give an instruction with --system.")
+        reason = str(error) if str(error).endswith((".", "?")) else f"{error}."
+        require(count is None, f"--shots: {reason} Remove it, and give an instruction with --system.")
         if system is None and not isinstance(run, Pretrained):
-            log.warning(f"No model is shown examples. {reason}. --system gives an instruction instead.")
+            log.warning(f"No model is shown examples. {reason} --system gives an instruction instead.")
     if system is not None:
         return Prompting(system, run.config.data.system_prompt, shots, count or SHOTS) if system or shots else None
     choices = f" The answer is one of: {', '.join(labels)}." if labels else ""

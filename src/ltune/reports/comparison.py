@@ -150,7 +150,8 @@ def compare(runs: list[Run], data: str | None = None, by: str | None = None) -> 
     evaluations = next((each for each in shared if not data or any(_is_of(one, data) for one in each)), None)
     if not evaluations:
         offer = f" They share: {'; '.join(dict.fromkeys(names))}." if names else ""
-        require(not data, f"--data: not all of these runs have been evaluated on {data}.{offer} {remedy}")
+        absent = ", and there is no such file" if data and not Path(data).exists() else ""
+        require(not data, f"--data: not all of these runs have been evaluated on {data}{absent}.{offer} {remedy}")
         unscored = [path for path, others in zip(paths, kept, strict=True) if not others]
         cause = f"{unscored[0]} has not been evaluated" if unscored else "These runs were scored on different rows"
     elif most := _fair_token_limit(runs, evaluations):
