@@ -226,7 +226,7 @@ def test_convert_takes_llaras_fine_tuning(work):
     assert "Differs in negatives_cross_device" in work.stderr
 
 
-def test_a_missing_file_is_reported_under_the_argument_that_names_it(work, run):
+def test_a_missing_file_is_reported_under_the_argument_that_names_it(work, run, monkeypatch):
     for name, arguments in (
         ("DATA", ["mine", "absent.jsonl", "--output", "b.jsonl"]),
         ("--corpus", ["mine", "beir", "--corpus", "absent.jsonl", "--output", "b.jsonl"]),
@@ -238,6 +238,10 @@ def test_a_missing_file_is_reported_under_the_argument_that_names_it(work, run):
         assert work.refused(*arguments).startswith(f"{name}: there is no file "), arguments
     other = work.fit(name="other")
     assert "there is no such file" in work.refused("compare", run, other, "--data", "absent.jsonl")
+    monkeypatch.setenv("HOME", str(work.path))
+    assert "train.jsonl. Run `ltune evaluate" in work.refused("compare", run, other, "--data", "~/train.jsonl")
+    Path("train.jsonl").rename("train2.jsonl")
+    assert "train2.jsonl? Remove it" in work.refused("evaluate", other, "--data", "train2.jsonl", "--shots", 2)
 
 
 def test_init_says_that_the_first_stage_has_not_got_the_users_rows(work):

@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from ltune.config.schema import flatten
+from ltune.config.values import is_existing_path
 from ltune.errors import require
 from ltune.reports.differences import Column, Difference, difference, field_differences, loss_difference, shared_scores
 from ltune.reports.pairing import on_the_same_rows
@@ -150,7 +151,7 @@ def compare(runs: list[Run], data: str | None = None, by: str | None = None) -> 
     evaluations = next((each for each in shared if not data or any(_is_of(one, data) for one in each)), None)
     if not evaluations:
         offer = f" They share: {'; '.join(dict.fromkeys(names))}." if names else ""
-        absent = ", and there is no such file" if data and not Path(data).exists() else ""
+        absent = ", and there is no such file" if data and not is_existing_path(data) else ""
         require(not data, f"--data: not all of these runs have been evaluated on {data}{absent}.{offer} {remedy}")
         unscored = [path for path, others in zip(paths, kept, strict=True) if not others]
         cause = f"{unscored[0]} has not been evaluated" if unscored else "These runs were scored on different rows"
